@@ -1,0 +1,129 @@
+"""Runs the work for each matrix on its own core, and stores the results in step order."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, Protocol, Self
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..kernels import worker_pool
+from .measure import Method, Sample, Stored
+from .sampling import GRADIENT
+
+MAX_WORKERS = 16
+# A job takes some tens of bytes for each entry. A larger matrix than this runs alone.
+MAX_ENTRIES_AT_ONCE = 2**25
+Read = Callable[[int, str], Tensor]  # (step, tensor name)
+Result = tuple[Sample, dict[str, Any]]
+
+
+@attrs.frozen
+class Described:
+    """A matrix, as the manifest lists it."""
+
+    name: str
+    shape: tuple[int, ...] = attrs.field(converter=tuple)
+    dtype: str
+    role: str | None = None
+    type: str | None = None
+    block: int | None = None
+    factors: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.factors or (self.name,)
+
+    @property
+    def entries(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    def columns(self) -> dict[str, Any]:
+        shape = "x".join(map(str, self.shape))
+        return {"type": self.type or None, "block": self.block, "shape": shape, "dtype": self.dtype}
+
+    def load(self, read: Read, step: int) -> Stored:
+        return (
+            [read(step, part) for part in self.factors] if self.factors else read(step, self.name)
+        )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def measure_stored(
+    method: Method,
+    step: int,
+    matrix: Described,
+    references: Mapping[str, int | None],
+    read: Read,
+    has_gradient: bool = False,
+) -> list[Sample]:
+    """Read what the spectra need, each tensor once, and measure them."""
+    loaded = {at: matrix.load(read, at) for at in {step, *references.values()} if at is not None}
+    earlier = {label: None if at is None else loaded[at] for label, at in references.items()}
+    gradient = read(step, matrix.name + GRADIENT) if has_gradient else None
+    samples = method.measure(step, matrix.name, loaded[step], earlier, gradient)
+    for sample in samples:
+        sample.columns = (
+            matrix.columns() | {"step_before": references[sample.spectrum]} | sample.columns
+        )
+    return samples
+
+
+@attrs.frozen
+class Job:
+    entries: int
+    work: Callable[[], list[Sample]]
+
+
+class Results(Protocol):
+    def append(self, step: int, results: list[Result]) -> None: ...
+
+
+class Analyzer:
+    def __init__(self, method: Method, results: Results) -> None:
+        self._method, self._results = method, results
+        self._workers = min(MAX_WORKERS, torch.get_num_threads())
+        self._pool = worker_pool(self._workers)
+        self._steps: deque[tuple[int, list[Future[list[Result]]]]] = deque()
+        self._running: dict[Future[list[Result]], int] = {}
+
+    def submit(self, step: int, jobs: Iterable[Job]) -> None:
+        """Returns once the last job is under way or next in line."""
+        futures = []
+        for job in jobs:
+            self._make_room(job.entries)
+            futures.append(self._pool.submit(self._run, job))
+            self._running[futures[-1]] = job.entries
+        self._steps.append((step, futures))
+        while self._steps and all(future.done() for future in self._steps[0][1]):
+            self._store_oldest()
+
+    def drain(self) -> None:
+        while self._steps:
+            self._store_oldest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _make_room(self, entries: int) -> None:
+        while self._running and (
+            len(self._running) >= 4 * self._workers
+            or sum(self._running.values()) + entries > MAX_ENTRIES_AT_ONCE
+        ):
+            for future in wait(self._running, return_when=FIRST_COMPLETED).done:
+                del self._running[future]
+
+    def _run(self, job: Job) -> list[Result]:
+        return [(sample, self._method.fit(sample)) for sample in job.work()]
+
+    def _store_oldest(self) -> None:
+        step, futures = self._steps.popleft()
+        self._results.append(step, [result for future in futures for result in future.result()])

@@ -1,0 +1,43 @@
+"""A power-law fit of any array."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..analysis.fitting import Fitting, fit_columns, usable
+from ..errors import InputError
+from ..registry import Registry
+from ..spec.draft import Draft
+from ..spec.sections import AnalysisSpec
+
+
+def fit(
+    values: ArrayLike,
+    *,
+    fitter: str | dict[str, Any] = "clauset",
+    bootstrap: int = 0,
+    drop_largest: int = 0,
+    seed: int = 1337,
+) -> dict[str, Any]:
+    """The columns of fits.csv for one array. Zeros and negatives are left out, and counted.
+
+    With `bootstrap` resamples come intervals, the goodness of fit and likelihood ratios.
+    """
+    analysis = {"fitter": fitter, "bootstrap": bootstrap, "drop_largest": drop_largest}
+    table = {"seed": seed, "analysis": analysis}
+    settings = Draft(table, "").check(AnalysisSpec, Registry.discover()).analysis
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double()
+    array = np.squeeze(np.asarray(values))
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"A fit takes real numbers, not {array.dtype}.")
+    if array.ndim > 1:
+        raise InputError(
+            f"A fit takes one list of values, not an array of shape {array.shape}. "
+            "For the spectrum of a matrix, use inspect."
+        )
+    fitting, kept = Fitting(settings.fitter.build(), drop_largest, bootstrap), usable(array)
+    result = fitting(kept)
+    extras = fitting.extras(kept, result, np.random.default_rng(seed))
+    return fit_columns(result) | {"n_not_positive": array.size - len(kept)} | extras

@@ -1,0 +1,85 @@
+"""Randomised counterparts of weights, updates and gradients."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis.contracts import Null
+from ..analysis.matrices import Pair, seeded_rng
+from ..kernels import times_transpose
+
+
+def _gaussian(rng: np.random.Generator, *shape: int) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
+
+
+@functools.lru_cache(maxsize=8)
+def _haar_frames(seed: int, rows: int, columns: int) -> list[Tensor]:
+    """[rows, rows] and [columns, rows], each with uniformly random orthonormal columns."""
+    rng = seeded_rng(seed, rows, columns)
+    factored = (torch.linalg.qr(_gaussian(rng, n, rows)) for n in (rows, columns))
+    return [(q * r.diagonal().sign()).contiguous() for q, r in factored]
+
+
+def _scramble(frame: Tensor, rng: np.random.Generator) -> Tensor:
+    """Rows in random order with random signs: still Haar, and uncorrelated with the original."""
+    order, signs = torch.from_numpy(rng.permutation(len(frame))), _gaussian(rng, len(frame), 1)
+    return frame.index_select(0, order).mul_(torch.ones(1).copysign(signs))
+
+
+class RotatedUpdate(Null):
+    subjects = ("flow",)
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        # Two QRs would cost more than the spectra, so draws scramble one pair of frames.
+        rng = pair.rng("rotated-update", index)
+        frames = _haar_frames(pair.seed, pair.after.rows, pair.after.columns)
+        left, right = (_scramble(frame, rng) for frame in frames)
+        sigma = pair.update.singular_values
+        shares = _scramble((sigma / sigma[0]).float()[:, None], rng)
+        update = times_transpose(left * shares.T, right).double().mul_(sigma[0])
+        return pair.with_update(update, rotated=True)
+
+
+class GaussianUpdate(Null):
+    subjects = ("flow", "update")
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        noise = _gaussian(pair.rng("gaussian-update", index), *pair.after.stored.shape).double()
+        return pair.with_update(noise * (pair.update.norm / noise.norm()))
+
+
+def shuffle(matrix: Tensor, rng: np.random.Generator) -> Tensor:
+    wide_enough = torch.promote_types(matrix.dtype, torch.float32)  # numpy has no bfloat16
+    entries = matrix.to(wide_enough, copy=True, memory_format=torch.contiguous_format)
+    rng.shuffle(entries.view(-1).numpy())
+    return entries
+
+
+class ShuffledUpdate(Null):
+    subjects = ("update",)
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        return pair.with_update(shuffle(pair.update.values, pair.rng("shuffled-update", index)))
+
+
+def shuffled_weights(pair: Pair, index: int) -> Pair:
+    return pair.with_weights(shuffle(pair.after.stored, pair.rng("shuffled-weights", index)))
+
+
+class ShuffledWeights(Null):
+    subjects = ("weights",)
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        # The count of traps reads the first draw too. Keeping the others would only cost memory.
+        return pair.shared(shuffled_weights, 0) if index == 0 else shuffled_weights(pair, index)
+
+
+class ShuffledGradient(Null):
+    subjects = ("gradient",)
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        rng = pair.rng("shuffled-gradient", index)
+        return pair.with_gradient(shuffle(pair.gradient.stored, rng))

@@ -1,0 +1,75 @@
+"""Spectra of weights, updates, gradients and relative flows."""
+
+import torch
+from torch import Tensor
+
+from ..analysis.contracts import Lag, Spectrum, Unavailable
+from ..analysis.matrices import Matrix, Pair
+from ..flows import Flow, log_deviation, rank_problem, rank_problem_after, relative_log_squares
+
+PINV_RTOL = 1e-6
+FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this
+
+
+def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
+    sigma = matrix.singular_values
+    if sigma[0] == 0:
+        return Unavailable("degenerate", "every entry is zero")
+    if len(sigma) > 1 and sigma[0] - sigma[-1] <= max(2 * matrix.resolution, FLAT * sigma[0]):
+        return Unavailable("degenerate", "the singular values are equal, up to rounding")
+    return sigma[:rank] ** 2
+
+
+class WeightEsd(Spectrum):
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.after, pair.after.rank)
+
+
+class UpdateEsd(Spectrum):
+    singular_values_only = True
+
+    def __init__(self, lag: Lag = 1) -> None:
+        self.lag = lag
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.update, pair.update_rank())
+
+
+class GradientEsd(Spectrum):
+    needs_gradient = True
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.gradient, pair.gradient.rank)
+
+
+def _supported_modes(matrix: Matrix) -> int:
+    sigma = matrix.singular_values
+    return min(matrix.rank, int((sigma > PINV_RTOL * sigma[0]).sum()))
+
+
+def _log_squares(pair: Pair) -> Tensor:
+    """log sigma(J)^2, without the zeros that the pseudo-inverse's cut-off puts into J."""
+    modes = _supported_modes(pair.before)
+    if modes == pair.before.rows:
+        return pair.shared(relative_log_squares)
+    _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
+    flow = pair.after.values @ vh[:modes].T / sigma[:modes]
+    return 2 * torch.linalg.svdvals(flow).log()  # type: ignore[no-any-return]
+
+
+class RelativeFlow(Flow):
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        if pair.before.rank == 0:
+            return Unavailable("rank-deficient", "the earlier matrix is zero")
+        squares = pair.shared(_log_squares).exp()
+        if rank_problem_after(pair, squares.log()):  # the modes that collapsed are only rounding
+            return squares.sort(descending=True).values[: pair.after.rank]
+        return squares
+
+
+class LogFlow(Flow):
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        if problem := rank_problem(pair.before):
+            return problem
+        logs = pair.shared(_log_squares)
+        return rank_problem_after(pair, logs) or log_deviation(pair, logs)

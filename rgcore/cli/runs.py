@@ -1,0 +1,120 @@
+"""Commands on one spec or one run."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..console import note, print_json, print_table
+from ..errors import InputError
+from ..sweep.arms import arms_of, one_spec
+from .shared import PATH, json_option, large_option, print_summary, registry, set_option
+
+arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [sweep].")
+ENDINGS = {
+    "interrupted": "Interrupted at step {step}. Continue with the same command and --resume.",
+    "diverged": "The run diverged: a loss, gradient or weight was no longer finite. "
+    "final.safetensors holds step {step}, the last with finite weights.",
+}
+
+
+@click.command()
+@click.argument("spec_file", metavar="SPEC", type=PATH)
+@click.option("--out", type=PATH, metavar="DIR", help="The run folder.  [default: runs/SPEC]")
+@set_option
+@arm_option
+@click.option("--resume", is_flag=True, help="Continue from the last checkpoint, if there is one.")
+@click.option("--overwrite", is_flag=True, help="Replace the run that is in the folder.")
+@large_option
+@json_option
+def run(
+    spec_file: Path,
+    out: Path | None,
+    changes: dict[str, Any],
+    arm: str | None,
+    as_json: bool,
+    **choices: bool,
+) -> None:
+    """Train, capture, analyse and report."""
+    from ..folder.files import safe_name
+    from ..folder.run_folder import RunFolder
+    from ..training.start import start
+
+    spec = one_spec(spec_file, changes, arm, registry())
+    out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
+    summary = start(spec, out, registry(), **choices)
+    manifest = RunFolder(out).manifest()
+    status, final = manifest["status"], manifest.get("final", {})
+    if as_json:
+        print_json({"run": out, "status": status, "metrics": final, "summary": summary})
+    elif status != "interrupted":
+        shown = {k: k for k in final if k == "step" or k.startswith(("train_", "val_", "test_"))}
+        print_table([final], shown)
+        print_summary(summary)
+        note(f"Report: {out / 'report.html'}")
+    if status != "complete":
+        note(ENDINGS[status].format(step=manifest["step"]))
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("spec_file", metavar="SPEC", type=PATH)
+@set_option
+@arm_option
+@json_option
+def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bool) -> None:
+    """Validate a spec; show its steps, parameter routing and storage."""
+    arms = arms_of(spec_file, changes, registry(), only=arm).arms
+
+    from ..training.preview import preview
+
+    previews = [preview(each.spec) for each in arms]
+    if as_json:
+        listed = [{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)]
+        print_json(previews[0] | {"arms": listed} if len(arms) > 1 else previews[0])
+        return
+    print_table(previews[0]["routing"], title=f"Parameters ({arms[0].name})")
+    headings = {"arm": "arm"} | {k: k.replace("_", " ") for k in previews[0] if k != "routing"}
+    del headings["capture_bytes"]
+    print_table([{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)], headings)
+
+
+@click.command()
+@click.argument("folder", metavar="RUN", type=PATH)
+@set_option
+@click.option("--skip-damaged", is_flag=True, help='Mark damaged captures "damaged", and go on.')
+@json_option
+def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: bool) -> None:
+    """Build other spectra or fits, without training again."""
+    from ..folder.run_folder import RunFolder
+    from ..spec.draft import Draft
+    from ..spec.sections import AnalysisSpec
+
+    run = RunFolder.open(folder)
+    for key in changes:
+        if key.partition(".")[0] != "analysis":
+            raise InputError(f"{key} is fixed once a run is trained; only analysis.* can change.")
+    # Without the rest of the spec, so the model and data plugins need not be installed.
+    table = {key: run.manifest()["spec"][key] for key in ("seed", "capture", "analysis")}
+    spec = Draft(table, str(folder)).override(changes).check(AnalysisSpec, registry())
+
+    from ..analysis.again import analyze_run
+
+    _conclude(folder, analyze_run(run, spec, skip_damaged=skip_damaged), as_json)
+
+
+@click.command()
+@click.argument("folder", metavar="RUN", type=PATH)
+@json_option
+def report(folder: Path, as_json: bool) -> None:
+    """Write a run's tables and report from what it has committed."""
+    from ..folder.publish import publish
+    from ..folder.run_folder import RunFolder
+
+    _conclude(folder, publish(RunFolder.open(folder)), as_json)
+
+
+def _conclude(folder: Path, summary: list[dict[str, Any]], as_json: bool) -> None:
+    (print_json if as_json else print_summary)(summary)
+    note(f"Report: {folder / 'report.html'}")

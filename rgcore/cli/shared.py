@@ -1,0 +1,42 @@
+"""Options and output that several commands have in common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ..console import Row, print_table
+from ..registry import Registry
+from ..report.wording import SUMMARY_HEADINGS, findings
+from ..spec.draft import parse_assignments
+
+PATH = click.Path(path_type=Path, readable=False)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+set_option = click.option(
+    "--set",
+    "changes",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda _, __, assignments: parse_assignments(assignments),
+    help="Override a key with a TOML value or a bare word. KEY= restores its default.",
+)
+large_option = click.option(
+    "--allow-large-capture", "allow_large", is_flag=True, help="Store more than 8 GiB."
+)
+
+
+def registry() -> Registry:
+    """Discovered once for each invocation."""
+    meta = click.get_current_context().meta
+    if "registry" not in meta:
+        meta["registry"] = Registry.discover()
+    return meta["registry"]  # type: ignore[no-any-return]
+
+
+def print_summary(summary: Sequence[Row]) -> None:
+    if summary:
+        first, last = min(r["first_step"] for r in summary), max(r["last_step"] for r in summary)
+        title = f"Medians over steps {first} to {last}" if first != last else f"Step {last}"
+        print_table(summary, SUMMARY_HEADINGS, title)
+        click.echo(findings(summary)[0])

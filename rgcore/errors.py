@@ -1,0 +1,38 @@
+"""Errors that reach the user as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RgError(Exception):
+    """Work that was validly asked for has failed."""
+
+    exit_status = 1
+
+
+class InputError(RgError):
+    """A spec, an argument or an input file is wrong."""
+
+    exit_status = 2
+
+
+class DamagedError(RgError):
+    """Stored data is missing or fails its checksum."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "no such name": the nearest choice, or else all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f'Did you mean "{by_lower_case[nearest[0]]}"?'
+    if not by_lower_case:
+        return "There are none."
+    names = sorted(by_lower_case.values())
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return f"Choose from: {', '.join(names[:20])}{more}."
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line; the type is named only where the message is not ours."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, RgError) else f"{type(error).__name__}: {text}"

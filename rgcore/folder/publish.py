@@ -1,0 +1,53 @@
+"""Derives the tables and the report from what a run has committed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..analysis import summary
+from .files import write_csv
+from .results import StoredAnalysis
+from .run_folder import RunFolder
+
+Row = dict[str, Any]
+
+
+def write_log_tables(run: RunFolder) -> None:
+    for name in run.tables():
+        write_csv(run.path / f"{name}.csv", run.table(name).__iter__)
+
+
+def final_summary(analysis: StoredAnalysis) -> list[Row]:
+    window: list[Row] = []
+    for window in analysis.windows(summary.WINDOW):  # noqa: B007
+        pass
+    return summary.first_nulls(summary.summarise(window))
+
+
+def publish(
+    run: RunFolder, analysis: StoredAnalysis | None = None, status: str | None = None
+) -> list[Row]:
+    """Write every derived file, each of them whole or not at all. Returns the summary.
+
+    `status` is the one that the run is about to have.
+    """
+    from ..report.run_report import render_run
+
+    with run.publishing():
+        manifest = run.manifest()
+        manifest["status"] = status or run.status(manifest)
+        stored = analysis or run.analysis(manifest["analysis"])
+        windows = [summary.summarise(rows) for rows in stored.windows(summary.WINDOW)]
+        final = summary.first_nulls(windows[-1]) if windows else []
+        verdicts = [row for window in windows for row in window]
+        # Drawn first: if anything stored is damaged, the earlier tables stay as they were.
+        report = render_run(run, manifest, stored, final, verdicts)
+
+        def fits() -> Iterator[Row]:
+            return map(summary.flat, stored.rows())
+
+        write_log_tables(run)
+        write_csv(run.path / "fits.csv", fits, summary.FIT_COLUMNS)
+        write_csv(run.path / "summary.csv", final, summary.SUMMARY_COLUMNS)
+        write_csv(run.path / "verdicts.csv", verdicts, summary.SUMMARY_COLUMNS)
+        report.write(run.path)
+    return final

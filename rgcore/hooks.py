@@ -1,0 +1,76 @@
+"""Every hook that a plugin can implement. Each returns `{name: ConfigClass}`."""
+
+import click
+import pluggy
+
+API_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("rgcore")
+hookimpl = pluggy.HookimplMarker("rgcore")
+
+
+class Hooks:
+    @hookspec
+    def rg_datasets(self) -> dict[str, type] | None:
+        """`build() -> Dataset`"""
+
+    @hookspec
+    def rg_models(self) -> dict[str, type] | None:
+        """`build(data: DataInfo) -> Model`"""
+
+    @hookspec
+    def rg_optimizers(self) -> dict[str, type] | None:
+        """`build(model: Model) -> Optimizer`"""
+
+    @hookspec
+    def rg_schedules(self) -> dict[str, type] | None:
+        """`build(steps: int, steps_per_epoch: float) -> Schedule`"""
+
+    @hookspec
+    def rg_interventions(self) -> dict[str, type] | None:
+        """`build(model: Model) -> Intervention`"""
+
+    @hookspec
+    def rg_retractions(self) -> dict[str, type] | None:
+        """`build() -> Retraction`"""
+
+    @hookspec
+    def rg_sinks(self) -> dict[str, type] | None:
+        """`build(folder: Path) -> Sink`"""
+
+    @hookspec
+    def rg_spectra(self) -> dict[str, type] | None:
+        """`build() -> Spectrum`"""
+
+    @hookspec
+    def rg_nulls(self) -> dict[str, type] | None:
+        """`build() -> Null`"""
+
+    @hookspec
+    def rg_fitters(self) -> dict[str, type] | None:
+        """`build() -> Fitter`"""
+
+    @hookspec
+    def rg_metrics(self) -> dict[str, type] | None:
+        """`build() -> Metric`"""
+
+    @hookspec
+    def rg_commands(self) -> dict[str, click.Command] | None:
+        """Subcommands of `rg`."""
+
+
+HOOK_OF_KIND = {
+    "dataset": "rg_datasets",
+    "model": "rg_models",
+    "optimizer": "rg_optimizers",
+    "schedule": "rg_schedules",
+    "intervention": "rg_interventions",
+    "retraction": "rg_retractions",
+    "sink": "rg_sinks",
+    "spectrum": "rg_spectra",
+    "null": "rg_nulls",
+    "fitter": "rg_fitters",
+    "metric": "rg_metrics",
+    "command": "rg_commands",
+}
+COMPONENT_KINDS = tuple(kind for kind in HOOK_OF_KIND if kind != "command")

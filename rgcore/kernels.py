@@ -1,0 +1,117 @@
+"""Matrix products by the fastest route for the hardware and shapes. Part of the plugin API.
+
+On x86, torch's `@` goes to MKL, which runs at half speed on AMD processors; oneDNN does not. The
+route never depends on a timing, so results repeat.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+R = TypeVar("R")
+GRAM_BLOCK = 128
+_MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        _HAS_ONEDNN
+        and a.is_cpu
+        and a.dtype == b.dtype == torch.float32
+        and b.ndim == 2
+        and a.numel() * len(b) >= _MIN_ONEDNN_WORK
+    )
+
+
+def times_transpose(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b^T, outside autograd."""
+    if not _suits_onednn(a, b):
+        return a @ b.mT
+    if not (b.is_contiguous() or b.T.is_contiguous()):
+        b = b.contiguous()  # other strides send oneDNN to its slow reference kernel
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+    return product
+
+
+def gram(x: Tensor) -> Tensor:
+    """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
+    if not x.is_cpu or x.ndim != 2 or len(x) < 2 * GRAM_BLOCK:
+        return times_transpose(x, x)
+    if x.dtype == torch.float32:
+        x = x.contiguous()
+    out = x.new_empty(len(x), len(x))
+    block = max(GRAM_BLOCK, len(x) // 8)
+    for start in range(0, len(x), block):
+        stop = start + block
+        panel = times_transpose(x[start:], x[start:stop])
+        out[start:, start:stop] = panel
+        out[start:stop, stop:] = panel[block:].T
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return times_transpose(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        # A second derivative needs products that autograd can follow.
+        product = nn.functional.linear if torch.is_grad_enabled() else times_transpose
+        return (
+            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            product(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, with gradients."""
+    if x.ndim < 2 or not _suits_onednn(x, weight) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(x, weight, bias)
+    y: Tensor = _Linear.apply(x, weight)
+    return y if bias is None else y + bias
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` on the faster route."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def worker_pool(workers: int) -> ThreadPoolExecutor:
+    """Threads that each keep torch to one core, which beats sharing every product among cores."""
+    own_threads = torch.get_num_threads()
+    all_started = threading.Barrier(workers)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+        all_started.wait()
+
+    pool = ThreadPoolExecutor(workers)
+    list(pool.map(start, range(workers)))
+    torch.set_num_threads(own_threads)  # the workers have changed the default for new threads
+    return pool
+
+
+_shared_pool = functools.cache(worker_pool)
+
+
+def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`function` of each item, one core to an item, without gradients. Do not nest calls."""
+    return list(_shared_pool(torch.get_num_threads()).map(function, items))

@@ -1,0 +1,109 @@
+"""The report of one run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tomli_w
+
+from ..console import Row
+from ..folder.results import StoredAnalysis
+from ..folder.run_folder import Manifest, RunFolder
+from ..training.contracts import Chart
+from .figures import Panel, Series
+from .page import Page, Section, render
+from .spectrum_panels import spectrum_sections
+from .wording import SUMMARY_HEADINGS, findings
+
+MAX_EVENTS = 20
+_HEADINGS = SUMMARY_HEADINGS | {
+    "null_alpha_low": "null, low",
+    "null_alpha_high": "null, high",
+    "spectrum_effect": "effect",
+    "null_effect": "by chance",
+    "scale_ratio": "scale",
+    "bound_hits": "bound hits",
+    "erg_gap_median": "ERG gap",
+    "num_traps_median": "traps",
+}
+_ABOUT_SUMMARY = (
+    "Medians over the last ten sampled steps. The null's range is where one more random draw would "
+    "fall 99 times in 100. The effect is the mean abs(log ratio) between the spectrum and its "
+    "null's, matched by rank."
+)
+
+
+def render_run(
+    run: RunFolder,
+    manifest: Manifest,
+    stored: StoredAnalysis,
+    final: Sequence[Row],
+    verdicts: Sequence[Row],
+) -> Page:
+    metrics, events = list(run.table("metrics")), list(run.table("events"))
+    charts = [Chart(**chart) for chart in manifest["charts"]]
+    panels = [_panel(chart, metrics) for chart in _training_charts(metrics)]
+    panels += [_panel(chart, run.table(chart.table)) for chart in charts]
+    sentences = _outcome(manifest, metrics)
+    sentences += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENTS]]
+    sections = [
+        Section("Summary", _ABOUT_SUMMARY, final, _HEADINGS),
+        Section("Training", panels=[panel for panel in panels if panel.series]),
+        *spectrum_sections(stored, final, verdicts),
+        Section("Skipped tensors", rows=manifest.get("skipped", ()), folded=True),
+        Section("Spec", code=tomli_w.dumps(manifest["spec"]), folded=True),
+    ]
+    title = run.path.resolve().name
+    return render(title, _provenance(manifest), sentences + findings(final), sections)
+
+
+def _provenance(manifest: Manifest) -> str:
+    spec, versions = manifest["spec"], manifest["versions"]
+    parts = [spec[key]["use"] for key in ("data", "model", "optimizer") if key in spec]
+    parts += [*manifest.get("sources", [])[:3], f"seed {spec['seed']}", manifest["device"]]
+    return " · ".join([*parts, f"rg {versions['rgcore']}", f"torch {versions['torch']}"])
+
+
+def _outcome(manifest: Manifest, metrics: Sequence[Row]) -> list[str]:
+    sentences = []
+    if manifest["status"] != "complete":
+        cause = f" ({manifest['error']})" if manifest.get("error") else ""
+        sentences.append(
+            f"This run's status is {manifest['status']}{cause}, at step {manifest['step']:,}. "
+            "The page shows what it has committed."
+        )
+    if metrics and (last := metrics[-1]).get("val_loss") is not None:
+        accuracy = f" and accuracy {last['val_accuracy']:.2%}" if last.get("val_accuracy") else ""
+        sentences.append(
+            f"At step {last['step']:,}, validation loss is {last['val_loss']:.4g}{accuracy}."
+        )
+    return sentences
+
+
+def _training_charts(metrics: Sequence[Row]) -> list[Chart]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for key in dict.fromkeys(key for row in metrics for key in row):
+        split, _, quantity = key.partition("_")
+        if split == "lr":
+            groups["learning rate"].append(key)
+        elif split in ("train", "val", "test") and quantity != "perplexity":
+            groups[quantity].append(key)
+        elif key in ("loss", "accuracy"):
+            groups[key].append(key)
+    return [
+        Chart(title, "metrics", tuple(keys), log_scale=title == "loss")
+        for title, keys in groups.items()
+    ]
+
+
+def _panel(chart: Chart, rows: Iterable[Row]) -> Panel:
+    lines: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+    for row in rows:
+        for column in chart.columns:
+            if isinstance(row.get(column), int | float):
+                parts = [str(row.get(chart.by))] if chart.by else []
+                label = " ".join(parts + [column] * (len(chart.columns) > 1 or not parts))
+                lines[label][0].append(row["step"])
+                lines[label][1].append(row[column])
+    series = [Series(label, *points) for label, points in lines.items()]
+    return Panel(chart.title, series, log_y=chart.log_scale, level=chart.threshold)

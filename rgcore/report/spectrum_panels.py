@@ -1,0 +1,135 @@
+"""The figures of a run's spectra and fits."""
+
+import functools
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..analysis.summary import flat
+from ..console import Row
+from ..folder.results import StoredAnalysis, StoredSpectra
+from .figures import GREY, RED, Panel, Series, colour
+from .page import Section
+from .wording import DIFFERS
+
+MAX_DETAILED = 30  # spectra that get figures of their own
+MAX_DRAWS_SHOWN = 8
+_TRENDS = {
+    "n_tail": "tail size",
+    "ks": "KS distance",
+    "max_angle": "largest angle, radians",
+    "erg_gap": "ERG gap",
+}
+_TRACKED = ("step", "alpha", "null_alpha", *_TRENDS)
+History = dict[str, "array[float]"]  # by column
+
+
+def spectrum_sections(
+    stored: StoredAnalysis, final: Sequence[Row], verdicts: Sequence[Row]
+) -> list[Section]:
+    histories: dict[tuple[str, str], History] = defaultdict(lambda: defaultdict(lambda: array("d")))
+    latest: dict[tuple[str, str], Row] = {}
+    for row in map(flat, stored.rows()):
+        history = histories[key := (row["matrix"], row["spectrum"])]
+        for column in _TRACKED:
+            history[column].append(np.nan if row.get(column) is None else row[column])
+        if row["status"] == "at-bound":
+            history["bound_hits"].append(row["step"])
+        if row["n_values"] and row["status"] != "non-finite":
+            latest[key] = row
+    drawable = [row for row in final if (row["matrix"], row["spectrum"]) in latest]
+    detailed = sorted(drawable, key=lambda row: row["verdict"] != DIFFERS)[:MAX_DETAILED]
+    spectra_at = functools.lru_cache(1)(stored.spectra)
+    bound = stored.settings["fitter"].get("alpha_max", 10.0)
+    sections = []
+    for spectrum in dict.fromkeys(row["spectrum"] for row in drawable):
+        rows = [row for row in drawable if row["spectrum"] == spectrum]
+        shown, panels = [row for row in rows if row in detailed], []
+        over_time = {
+            r["matrix"]: h for r in rows if (h := histories[r["matrix"], spectrum])["step"][1:]
+        }
+        if len(rows) > 3 or not over_time:
+            panels.append(_alpha_by_matrix(spectrum, rows))
+        for row in shown:
+            key = (row["matrix"], spectrum)
+            if row["matrix"] in over_time:
+                panels.append(_alpha_by_step(row, histories[key], verdicts, bound))
+            panels.append(_log_log(latest[key], row["null"], spectra_at(latest[key]["step"])))
+        panels += _trends(spectrum, over_time)
+        text = "Grey is the null. The dotted line is alpha = 2."
+        if len(shown) < len(rows):
+            text += f" {len(shown)} of {len(rows)} matrices have figures; fits.csv has them all."
+        sections.append(Section(spectrum, text, panels=panels))
+    return sections
+
+
+def _alpha_by_matrix(spectrum: str, rows: Sequence[Row]) -> Panel:
+    def column(key: str) -> list[float | None]:
+        return [row[key] for row in rows]
+
+    places = range(1, len(rows) + 1)
+    series = [Series("alpha", places, column("alpha_median"), "points", colour(0))]
+    if any(null := column("null_alpha_median")):
+        low, high = column("null_alpha_low"), _clipped(column("null_alpha_high"), 12)
+        series.insert(0, Series("null", places, null, "points", GREY, low, high))
+    return Panel(f"{spectrum}: alpha by matrix", series, "matrix, in the table's order", level=2)
+
+
+def _clipped(values: Sequence[float | None], ceiling: float) -> np.ndarray:
+    return np.minimum(np.array(values, dtype=float), ceiling)
+
+
+def _alpha_by_step(row: Row, history: History, verdicts: Sequence[Row], bound: float) -> Panel:
+    series = []
+    same = ("matrix", "spectrum", "null")
+    if row["null"] and (windows := [v for v in verdicts if all(v[k] == row[k] for k in same)]):
+        steps = [window[end] for window in windows for end in ("first_step", "last_step")]
+        centre, low, high = (
+            _clipped([window[f"null_alpha_{key}"] for window in windows], bound).repeat(2)
+            for key in ("median", "low", "high")
+        )
+        series.append(Series(row["null"], steps, centre, "dashes", GREY, low, high))
+    series.append(Series("alpha", history["step"], history["alpha"], colour=colour(0)))
+    if hits := history["bound_hits"]:
+        series.append(Series("at-bound: no fit", hits, [bound] * len(hits), "crosses", RED))
+    return Panel(f"{row['matrix']} {row['spectrum']}: alpha", series, level=2)
+
+
+def _log_log(row: Row, null: str | None, spectra: StoredSpectra) -> Panel:
+    def survival(label: str, values: np.ndarray, style: str, shade: str) -> Series:
+        # Every one of the largest values, and ever fewer towards the bulk.
+        ranks = np.unique(np.geomspace(1, len(values), 160).round().astype(int))
+        return Series(label, values[-ranks], ranks / len(values), style, shade)  # type: ignore[arg-type]
+
+    key = (row["matrix"], row["spectrum"])
+    draws = spectra.draws(*key, null)[:MAX_DRAWS_SHOWN] if null else []
+    series = [
+        survival("" if index else str(null), draw, "line", "#bbbbbb")
+        for index, draw in enumerate(draws)
+        if len(draw)
+    ]
+    values = spectra.values(*key)
+    assert values is not None
+    series.append(survival("spectrum", values, "points", colour(0)))
+    if row["status"] == "ok":
+        ends = np.array([row["xmin"], values[-1]])
+        shares = row["tail_fraction"] * (ends / row["xmin"]) ** (1 - row["alpha"])
+        label = f"alpha {row['alpha']:.2f}, tail of {row['n_tail']}"
+        series.append(Series(label, ends, shares, "dashes", RED))
+    title = f"{row['matrix']} {row['spectrum']}: step {row['step']}"
+    return Panel(title, series, "value", "share at least as large", log_x=True, log_y=True)
+
+
+def _trends(spectrum: str, histories: dict[str, History]) -> list[Panel]:
+    panels = []
+    for column, title in _TRENDS.items():
+        series = [
+            Series(matrix, history["step"], history[column], colour=colour(index))
+            for index, (matrix, history) in enumerate(histories.items())
+            if np.isfinite(history[column]).any()
+        ]
+        if series:
+            panels.append(Panel(f"{spectrum}: {title}", series))
+    return panels

@@ -1,0 +1,79 @@
+"""A summary in plain sentences. Nothing here imports a heavy library."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ..console import Row
+
+DIFFERS, SAME = "differs-from-null", "same-as-null"
+MAX_SENTENCES = 15
+SUMMARY_HEADINGS = {
+    "matrix": "matrix",
+    "spectrum": "spectrum",
+    "status": "status",
+    "alpha_median": "alpha",
+    "null_alpha_median": "null",
+    "ks_median": "KS",
+    "n_tail_median": "tail",
+    "verdict": "exponent",
+    "spectrum_verdict": "shape and scale",
+}
+
+
+def findings(summary: Sequence[Row]) -> list[str]:
+    """An overall sentence, then one for each spectrum; for many, only those that differ."""
+    if not summary:
+        return ["No spectrum has been analysed."]
+    tested = [row for row in summary if {row["verdict"], row["spectrum_verdict"]} & {DIFFERS, SAME}]
+    exponents = Counter(row["verdict"] for row in tested)
+    shapes = Counter(row["spectrum_verdict"] for row in tested)
+    overall = (
+        f"Of {len(tested)} spectra tested against a null, {exponents[DIFFERS]} differ from it in "
+        f"their exponent and {shapes[DIFFERS]} in shape or scale. "
+        '"same-as-null" means no evidence of a difference, not proof of none.'
+        if tested
+        else "No spectrum was tested against a null, so these exponents are no evidence of learning."
+    )
+    fitted = [row for row in summary if row["status"] == "ok" or row in tested]
+    if len(fitted) > MAX_SENTENCES:
+        fitted = sorted(fitted, key=lambda row: row["verdict"] != DIFFERS)
+    sentences = [overall, *map(_sentence, fitted[:MAX_SENTENCES])]
+    if fitted[MAX_SENTENCES:]:
+        sentences.append(f"The table has the other {len(fitted) - MAX_SENTENCES}.")
+    for status, count in Counter(row["status"] for row in summary if row not in fitted).items():
+        example = next(row for row in summary if row["status"] == status and row not in fitted)
+        others = f" So are {count - 1} more." if count > 1 else ""
+        sentences.append(f"{_subject(example)} is {status}: {example['reason']}.{others}")
+    return sentences
+
+
+def _subject(row: Row) -> str:
+    return f"{row['spectrum']} of {row['matrix']}"
+
+
+def _sentence(row: Row) -> str:
+    if row["status"] != "ok":
+        text = f"{_subject(row)} has no exponent ({row['reason']})."
+    elif row["verdict"] in (DIFFERS, SAME):
+        outcome = (
+            "a real difference" if row["verdict"] == DIFFERS else "no evidence of a difference"
+        )
+        text = (
+            f"{_subject(row)} has alpha {row['alpha_median']:.2f}, and its {row['null']} null "
+            f"{row['null_alpha_median']:.2f} ({row['null_alpha_low']:.2f} to "
+            f"{row['null_alpha_high']:.2f}): {outcome}."
+        )
+    else:
+        cause = (
+            "its null gave too few fits to judge that by" if row["null"] else "no null tested it"
+        )
+        text = f"{_subject(row)} has alpha {row['alpha_median']:.2f}, but {cause}."
+    if row["spectrum_verdict"] == DIFFERS:
+        return (
+            f"{text} The spectrum as a whole differs from the null's: the mean log ratio is "
+            f"{row['spectrum_effect']:.2g}, where chance gives {row['null_effect']:.2g}, and the "
+            f"typical value is {row['scale_ratio']:.3g} times the null's."
+        )
+    if row["spectrum_verdict"] == SAME:
+        return f"{text} Its shape and scale show no evidence of a difference."
+    return text

@@ -1,0 +1,1 @@
+"""From TOML to typed, checked settings. Nothing here imports torch."""

@@ -1,0 +1,130 @@
+"""The tables of a spec."""
+
+from typing import Any, Literal
+
+import attrs
+
+from ..options import REQUIRED, Component, component, option
+
+MAX_STEPS = 10**9
+MAX_SEED = 2**32 - 1
+
+
+@attrs.frozen(kw_only=True)
+class Train:
+    """How long to train, in what batches, and on what."""
+
+    epochs: float | None = option(
+        None, "The schedule's horizon, in epochs; 1 if `steps` is not given.", one_of="end", gt=0
+    )
+    steps: int | None = option(None, "The horizon in steps.", one_of="end", ge=1, le=MAX_STEPS)
+    max_steps: int | None = option(None, "Stop early, without changing the schedule.", ge=1)
+    batch_size: int = option(128, "Examples in one forward pass.", ge=1, le=2**20)
+    accumulate: int = option(1, "Batches whose gradients are averaged in a step.", ge=1, le=2**16)
+    clip_norm: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
+    eval_every: int = option(50, "Steps between rows of metrics.csv.", ge=1)
+    test_every_epochs: float | None = option(
+        None, "Epochs between test metrics; by default every row has them.", gt=0
+    )
+    checkpoint_every: int = option(500, "Steps between checkpoints.", ge=1)
+    precision: Literal["float32", "bfloat16"] = option(
+        "float32", "Of the forward and backward pass. Weights stay in float32."
+    )
+    device: str = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    threads: int | None = option(None, "CPU threads; by default torch's choice.", ge=1, le=1024)
+    deterministic: bool = option(True, "On CUDA, allow only kernels that repeat bit for bit.")
+
+
+@attrs.frozen(kw_only=True)
+class Capture:
+    """Which weights to store. Any other key of this table is an option of the sink."""
+
+    sink: Component | None = attrs.field(default=None, metadata={"inline": "sink"})
+    every: int | Literal["analysis"] = option(
+        "analysis", 'Store every k-th step, or with "analysis" only the steps it reads.', ge=1
+    )
+    matrices: tuple[str, ...] = option(("*",), "Names or globs.")
+    dtype: Literal["float16", "float32", "float64"] = option(
+        "float32", "float16 is enough for weight spectra, but not for flows."
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Analysis:
+    """Which spectra to build, and how to fit and test them."""
+
+    every: int | None = option(
+        None, "Steps between samples; 10 by default. The last step is one too.", one_of="k", ge=1
+    )
+    every_epochs: float | None = option(None, "The same in epochs.", one_of="k", gt=0)
+    matrices: tuple[str, ...] = option(("*",), "Names or globs.")
+    spectra: tuple[Component, ...] = component("spectrum", ("weight-esd",), "What to fit.")
+    nulls: tuple[Component, ...] = component(
+        "null",
+        ("rotated-update", "shuffled-weights", "shuffled-update"),
+        "Each spectrum meets every null that applies to it; the first gives its verdict.",
+    )
+    null_draws: int = option(4, "Draws of each null at each sampled step.", ge=1, le=1000)
+    fitter: Component = component("fitter", "clauset", "How to fit.")
+    metrics: tuple[Component, ...] = component(
+        "metric", ("weightwatcher", "traps"), "Further columns of fits.csv."
+    )
+    drop_largest: int = option(0, "Also fit without this many of the largest values.", ge=0)
+    bootstrap: int = option(
+        0,
+        "Resamples for intervals and goodness of fit; above 0, likelihood ratios come too.",
+        ge=0,
+        le=100_000,
+    )
+    max_rounding: float = option(
+        0.01, "An update is below-precision if rounding is a larger share of it.", gt=0
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Sweep:
+    """Arms times seeds, for `rg sweep`."""
+
+    seeds: tuple[int, ...] = option((), "By default the spec's one seed.", ge=0, le=MAX_SEED)
+    arms: dict[str, dict[str, Any]] = option(
+        attrs.Factory(dict), "A table of overrides for each arm, which may hold its own `grid`."
+    )
+    grid: dict[str, Any] = option(
+        attrs.Factory(dict), "A list of values for each key; every arm runs every combination."
+    )
+    slurm: dict[str, Any] = option(
+        attrs.Factory(dict), "Resources of each job, under submitit's names."
+    )
+    stage: Literal["screen", "rank", "replicate"] | None = option(
+        None, "Which stage of a qualification this sweep is."
+    )
+    next: dict[str, dict[str, Any]] = option(
+        attrs.Factory(dict), "Overrides for the spec of a later stage: next.rank, next.replicate."
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Spec:
+    """One experiment."""
+
+    seed: int = option(1337, "Decides initial weights, batches and null draws.", ge=0, le=MAX_SEED)
+    data: Component = component("dataset", REQUIRED, "What to train on.")
+    model: Component = component("model", REQUIRED, "What to train.")
+    optimizer: Component = component("optimizer", REQUIRED, "How to update it.")
+    schedule: Component = component("schedule", "constant", "How the rates change.")
+    interventions: tuple[Component, ...] = component(
+        "intervention", (), "What acts around each step, in this order."
+    )
+    train: Train
+    capture: Capture
+    analysis: Analysis
+    sweep: Sweep | None = None
+
+
+@attrs.frozen(kw_only=True)
+class AnalysisSpec:
+    """The part of a spec that applies to weights trained elsewhere."""
+
+    seed: int = option(1337, "Decides null draws.", ge=0, le=MAX_SEED)
+    capture: Capture
+    analysis: Analysis

@@ -1,0 +1,33 @@
+"""Wall time by phase."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+
+class Stopwatch:
+    """Time in an inner phase does not count for the outer one."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._phase, self._since = "setup", time.perf_counter()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self._switch(name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def totals(self, earlier: dict[str, float]) -> dict[str, float]:
+        self._switch(self._phase)
+        names = earlier | self.seconds
+        return {name: round(earlier.get(name, 0) + self.seconds[name], 3) for name in names}
+
+    def _switch(self, name: str) -> str:
+        now, previous = time.perf_counter(), self._phase
+        self.seconds[previous] += now - self._since
+        self._phase, self._since = name, now
+        return previous

@@ -1,0 +1,57 @@
+"""Rows of metrics.csv, and the weights with the lowest validation loss."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..analysis.sampling import Cadence
+from .checkpoint import weights_of
+from .contracts import Split
+from .device import autocast, move, rng_state, set_rng_state
+from .experiment import Experiment
+
+
+class Evaluation:
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, train = experiment, experiment.spec.train
+        self._rows = Cadence(train.eval_every)
+        epochs = train.test_every_epochs
+        self._tests = Cadence(epochs * experiment.steps_per_epoch) if epochs else self._rows
+        self.best: dict[str, Any] = {}  # its row
+        self.best_weights: dict[str, torch.Tensor] = {}
+
+    def due(self, step: int) -> bool:
+        return self._rows.due(step) or self._tests_due(step)
+
+    def _tests_due(self, step: int) -> bool:
+        return self._tests.due(step) or step in (0, self._experiment.steps)
+
+    def row(self, step: int, extra: dict[str, float]) -> dict[str, Any]:
+        experiment = self._experiment
+        model, random_state = experiment.model, rng_state(experiment.device)
+        model.module.eval()
+        with torch.no_grad(), autocast(experiment.spec.train, experiment.device):
+            row = {"step": step, "epoch": step / experiment.steps_per_epoch}
+            row |= self._probe("train") | self._probe("val")
+            improved = row["val_loss"] < self.best.get("val_loss", math.inf)
+            if improved or self._tests_due(step):  # so the selected checkpoint always has them
+                row |= self._probe("test")
+                row |= {f"test_{k}": v for k, v in model.monitor(experiment.dataset).items()}
+        model.module.train()
+        set_rng_state(random_state, experiment.device)  # how often we look must not change the run
+        row |= extra
+        if improved:
+            self.best, self.best_weights = row, weights_of(model.module)
+        return row
+
+    def _probe(self, split: Split) -> dict[str, float]:
+        experiment = self._experiment
+        batches = (move(batch, experiment.device) for batch in experiment.dataset.probe(split))
+        return {f"{split}_{k}": float(v) for k, v in experiment.model.evaluate(batches).items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"row": self.best, "weights": self.best_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.best_weights = state["row"], state["weights"]

@@ -1,0 +1,90 @@
+"""A spec with its components built. It has loaded no data and written nothing."""
+
+import math
+from typing import Any
+
+import attrs
+import torch
+
+from ..analysis.analyzer import Described, dtype_name
+from ..analysis.capture_plan import CapturePlan
+from ..analysis.measure import Method
+from ..analysis.sampling import Sampling
+from ..errors import InputError
+from ..folder.provenance import digest
+from ..spec.sections import MAX_STEPS, Spec
+from ..spec.structure import unstructure
+from .contracts import Dataset, Intervention, Model, Optimizer, Schedule
+from .device import seed_everything
+
+
+class Experiment:
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.spec, self.device, train = spec, device, spec.train
+        self.dataset: Dataset = spec.data.build()
+        self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
+        self.horizon = train.steps or math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
+        if not 1 <= self.horizon <= MAX_STEPS:
+            raise InputError(f"train.epochs comes to {self.horizon:,} steps; rg runs 1 to 10^9.")
+        self.steps = min(self.horizon, train.max_steps or self.horizon)
+        self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
+
+        seed_everything(spec.seed)  # on the CPU, so that every device starts from the same weights
+        self.model: Model = spec.model.build(self.dataset.info)
+        self.interventions: list[Intervention] = [c.build(self.model) for c in spec.interventions]
+        self.model.module.to(device)
+        self.optimizer: Optimizer = spec.optimizer.build(self.model)
+        self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
+        self.matrices = {name: self._describe(name) for name in self.model.matrices}
+        self.groups = self._name_groups()
+
+        self.method = Method(spec.analysis, spec.seed)
+        sampling = Sampling.of(self.method, self.steps, self.steps_per_epoch)
+        self.plan = CapturePlan.of(spec.capture, self.method, sampling, self.matrices)
+
+    def capture_bytes(self) -> int:
+        return self.plan.estimate(self.steps, {n: p.numel() for n, p in self.parameters.items()})
+
+    def routing(self) -> list[dict[str, Any]]:
+        """Which group updates each parameter."""
+        group_of = {
+            id(p): {"group": name, "lr": peak, "min_lr": floor}
+            | {"weight_decay": group.get("weight_decay")}
+            for (name, peak, floor), group in zip(
+                self.groups, self.optimizer.param_groups, strict=True
+            )
+            for p in group["params"]
+        }
+        return [
+            {"parameter": name, "shape": "x".join(map(str, p.shape)), "role": self.model.role(name)}
+            | group_of.get(id(p), {"group": "not trained"})
+            for name, p in self.model.module.named_parameters()
+        ]
+
+    def model_identity(self) -> dict[str, Any]:
+        shapes = {name: list(p.shape) for name, p in self.model.module.named_parameters()}
+        return {
+            "use": self.spec.model.use,
+            "parameters": sum(math.prod(shape) for shape in shapes.values()),
+            "identity": digest([unstructure(self.spec.model), shapes]),
+        }
+
+    def _describe(self, name: str) -> Described:
+        info = self.model.matrices[name]
+        for part in info.factors or (name,):
+            if part not in self.parameters:
+                raise InputError(f"{self.spec.model} lists {part}, which is not a parameter of it.")
+        first = self.parameters[info.factors[0] if info.factors else name]
+        shape = (len(first), len(self.parameters[info.factors[2]])) if info.factors else first.shape
+        return Described(name, tuple(shape), dtype_name(first.dtype), **attrs.asdict(info))
+
+    def _name_groups(self) -> list[tuple[str, float, float]]:
+        """(name, peak, floor) of each parameter group."""
+        groups = self.optimizer.param_groups
+        members = [id(p) for group in groups for p in group["params"]]
+        if len(members) != len(set(members)):
+            raise InputError(f"{self.spec.optimizer} would update a parameter twice.")
+        return [
+            (group.get("name", f"group{i}"), float(group["lr"]), float(group.get("min_lr", 0.0)))
+            for i, group in enumerate(groups)
+        ]

@@ -1,0 +1,224 @@
+"""One launch of a run, from claiming its folder to its report."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from ..analysis.again import Replay, replace_analysis
+from ..analysis.analyzer import Analyzer
+from ..analysis.capture_plan import check_storage
+from ..analysis.observer import Observer
+from ..console import note, progress
+from ..errors import InputError, describe
+from ..folder.files import remove
+from ..folder.log import Log
+from ..folder.provenance import digest, launch_record
+from ..folder.publish import publish, write_log_tables
+from ..folder.results import StoredAnalysis
+from ..folder.run_folder import Manifest, RunFolder
+from ..registry import Registry
+from ..spec.sections import AnalysisSpec, Spec
+from ..spec.structure import unstructure
+from ..stopwatch import Stopwatch
+from .checkpoint import load_checkpoint, save_checkpoint, save_weights, weights_of
+from .device import choose_device, configured
+from .experiment import Experiment
+from .loop import Trainer
+from .resume import check_identity, check_recipe
+
+SECONDS_BETWEEN_TABLES = 30
+
+
+def launch(
+    spec: Spec,
+    run: RunFolder,
+    registry: Registry,
+    *,
+    refusal: str | None,
+    resume: bool,
+    allow_large: bool,
+) -> list[dict[str, Any]]:
+    """Train. Nothing on disk changes until the spec has proved sound. Returns the summary."""
+    stopwatch, device = Stopwatch(), choose_device(spec.train.device)
+    with configured(spec.train, device):
+        experiment = Experiment(spec, device)
+        held = sum(file.stat().st_size for file in run.captures.rglob("*") if file.is_file())
+        allowed = allow_large or (resume and held > 0 and _same_length(run, experiment))
+        check_storage(experiment.capture_bytes(), run.path, allow_large=allowed, reclaimed=held)
+        details = experiment.dataset.load()
+        data = {"use": spec.data.use, "identity": digest(details), "details": details}
+        with run.writing():
+            run.check_claim(refusal)  # again, now that nobody else can be first
+            this = _Launch(experiment, run, _manifest(experiment, registry, data), stopwatch)
+            state = this.reopen() if resume and run.exists() else None
+            return this.train(state)
+
+
+def _same_length(run: RunFolder, experiment: Experiment) -> bool:
+    return run.exists() and bool(run.manifest()["steps"] >= experiment.steps)
+
+
+def _manifest(experiment: Experiment, registry: Registry, data: dict[str, Any]) -> Manifest:
+    spec = experiment.spec
+    return {
+        "kind": "training",
+        "status": "running",
+        "step": 0,
+        "steps": experiment.steps,
+        "horizon": experiment.horizon,
+        "steps_per_epoch": experiment.steps_per_epoch,
+        "data": data,
+        "model": experiment.model_identity(),
+        "precision": spec.train.precision,
+        **launch_record(spec, registry, experiment.device),
+        "earlier_launches": [],
+        "seconds": {},
+        "analysis": 1,
+        "matrices": [attrs.asdict(matrix) for matrix in experiment.matrices.values()],
+        "charts": [attrs.asdict(c) for each in experiment.interventions for c in each.charts],
+        "spec": unstructure(spec),
+    }
+
+
+class _Launch:
+    def __init__(
+        self, experiment: Experiment, run: RunFolder, manifest: Manifest, stopwatch: Stopwatch
+    ) -> None:
+        self.experiment, self.run, self.manifest = experiment, run, manifest
+        self.stopwatch, self.log = stopwatch, Log(run)
+        self.earlier_seconds: dict[str, float] = {}
+        chosen = experiment.spec.capture.sink
+        self.sink = chosen.build(run.captures) if chosen else None
+        self.tables_written = time.monotonic()
+        self.best_written: int | None = None
+
+    def reopen(self) -> dict[str, Any] | None:
+        """Check the stored run against this one, and wind it back to its checkpoint."""
+        experiment, run, new = self.experiment, self.run, self.manifest
+        old, spec = run.manifest(), experiment.spec
+        check_recipe(run, old, spec)
+        for part in ("data", "model"):
+            check_identity(run, old, part, new[part])
+        if not run.checkpoint.exists():
+            if old["status"] == "complete":
+                raise InputError(f"{run.checkpoint} is gone, so the run cannot be extended.")
+            note("There is no checkpoint yet, so the run starts afresh.")
+            return None
+        state = load_checkpoint(run.checkpoint)
+        step = state["step"]
+        if experiment.steps <= step and experiment.steps != old["steps"]:
+            raise InputError(f"{run.path} has reached step {step}; train.max_steps must be later.")
+        keys = ("started", "device", "device_name", "threads", "versions", "plugins")
+        if changed := [key for key in keys[1:] if old[key] != new[key]]:
+            note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")
+        new["earlier_launches"] = [*old["earlier_launches"], {key: old[key] for key in keys}]
+        new["analysis"], new["step"], self.earlier_seconds = old["analysis"], step, old["seconds"]
+        new["spec"]["analysis"], wanted = old["spec"]["analysis"], new["spec"]["analysis"]
+        run.write_manifest(new)  # "running" from here on, since what follows removes things
+
+        remove(run.path / "final.safetensors")
+        run.remove_leftovers()
+        self.log.rewind(state["log"])
+        if self.sink:
+            self.sink.forget_after(step)
+        for stored in run.analyses(new["analysis"]):
+            stored.forget_after(step)
+        if wanted != new["spec"]["analysis"]:
+            part = AnalysisSpec(seed=spec.seed, capture=spec.capture, analysis=spec.analysis)
+            replace_analysis(Replay(run, new, part, experiment.method, allow_gaps=True))
+        if not experiment.plan.sampling.samples(step):  # sampled only for having been the last
+            run.analysis(new["analysis"]).forget_after(step - 1)
+        note(f"Resuming from step {step}.")
+        return state
+
+    def train(self, state: dict[str, Any] | None) -> list[dict[str, Any]]:
+        run, manifest = self.run, self.manifest
+        if state is None:
+            remove(run.checkpoint)  # first, so that no crash can pair it with the new manifest
+            run.write_manifest(manifest)
+            run.clear()
+            StoredAnalysis.create(run.analysis_folder(1), manifest["spec"]["analysis"])
+        run.write_spec(manifest["spec"])
+        try:
+            with _stop_on_signals() as stop:
+                status = self._run_trainer(state, stop)
+            self._record()
+            # Until the report is there, a crash must leave the run resumable.
+            with self.stopwatch.phase("report"):
+                summary = [] if status == "interrupted" else publish(run, status=status)
+            self._record(status=status)
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            with contextlib.suppress(OSError):  # the disk may be full
+                self._record(status=status, error=describe(error))
+            raise
+        return summary
+
+    def _run_trainer(self, state: dict[str, Any] | None, stop: Callable[[], bool]) -> str:
+        experiment, run = self.experiment, self.run
+        results = run.analysis(self.manifest["analysis"])
+        with Analyzer(experiment.method, results) as analyzer:
+            observer = Observer(
+                experiment.plan, experiment.method, self.sink, results, analyzer, self.stopwatch
+            )
+            trainer = Trainer(experiment, observer, self.log, self.stopwatch)
+            if state:
+                trainer.load_state_dict(state)
+                state.clear()
+            bar = progress("training", experiment.steps, trainer.step)
+            with bar as advance, self.stopwatch.phase("train"):
+                status = trainer.run(lambda: self._save(trainer), stop, advance)
+            observer.commit()
+        if self.sink:
+            self.sink.close()
+        self.log.commit()
+        self._save_best(trainer)
+        self.manifest |= {"step": trainer.step, "final": trainer.latest}
+        if status == "interrupted":
+            write_log_tables(run)
+        else:
+            weights = weights_of(experiment.model.module)
+            save_weights(run.path / "final.safetensors", weights, trainer.step)
+        return status
+
+    def _save(self, trainer: Trainer) -> None:
+        with self.stopwatch.phase("checkpoint"):
+            save_checkpoint(self.run.checkpoint, trainer.state_dict())
+            self._save_best(trainer)
+            self._record(step=trainer.step)
+            if time.monotonic() - self.tables_written > SECONDS_BETWEEN_TABLES:
+                write_log_tables(self.run)
+                self.tables_written = time.monotonic()
+
+    def _save_best(self, trainer: Trainer) -> None:
+        best = self.manifest["best"] = trainer.evaluation.best
+        if best and best["step"] != self.best_written:
+            weights = trainer.evaluation.best_weights
+            save_weights(self.run.path / "best.safetensors", weights, best["step"])
+            self.best_written = best["step"]
+
+    def _record(self, **changes: Any) -> None:
+        self.manifest |= changes | {"seconds": self.stopwatch.totals(self.earlier_seconds)}
+        self.run.write_manifest(self.manifest)
+
+
+@contextlib.contextmanager
+def _stop_on_signals() -> Iterator[Callable[[], bool]]:
+    """SIGINT and SIGTERM ask for a stop after this step. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, handle))
+        yield lambda: bool(received)

@@ -1,0 +1,143 @@
+"""The training loop: backward, clip, step, interventions, capture, always in that order."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..analysis.measure import blame
+from ..analysis.observer import Observer
+from ..analysis.sampling import Cadence
+from ..folder.log import Log
+from ..stopwatch import Stopwatch
+from .device import autocast, move, rng_state, set_rng_state
+from .evaluation import Evaluation
+from .experiment import Experiment
+from .step import Step
+from .vitals import Vitals
+
+STEPS_BETWEEN_GPU_CHECKS = 50
+
+
+class Trainer:
+    def __init__(
+        self, experiment: Experiment, observer: Observer, log: Log, stopwatch: Stopwatch
+    ) -> None:
+        self.experiment, self.observer, self.log = experiment, observer, log
+        self.stopwatch, self.settings = stopwatch, experiment.spec.train
+        self.epochs = Cadence(experiment.steps_per_epoch)
+        self.evaluation = Evaluation(experiment)
+        self.vitals = Vitals(experiment.model.module, 0)
+        self.step = 0
+        self.latest: dict[str, Any] = {}  # the last row of metrics
+
+    def run(
+        self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
+    ) -> str:
+        """Train to the end, or until `stop()`. Returns the run's status."""
+        experiment, settings = self.experiment, self.settings
+        start = self.step * settings.accumulate
+        batches = experiment.dataset.batches(experiment.spec.seed, settings.batch_size, start)
+        check_every = 1 if experiment.device.type == "cpu" else STEPS_BETWEEN_GPU_CHECKS
+        if self.step == 0:
+            self.observer.observe(0, experiment.parameters)
+        # A step's checkpoint comes before its evaluation, so a run that is extended goes on
+        # exactly as if it had never had a last step.
+        while self._evaluate():
+            if self.step == experiment.steps:
+                return "complete"
+            self.step += 1
+            self._update([next(batches) for _ in range(settings.accumulate)])
+            stopping, last = stop(), self.step == experiment.steps
+            saving = stopping or last or self.step % settings.checkpoint_every == 0
+            observing = self.observer.wants(self.step)
+            looking = saving or observing or self.evaluation.due(self.step)
+            if (looking or self.step % check_every == 0) and not self.vitals.alive():
+                self.step = self.vitals.restore()
+                break
+            if observing:
+                self.observer.observe(self.step, experiment.parameters)
+            if saving:
+                save()
+            if stopping and not last:
+                return "interrupted"
+            advance(self.step, f"val loss {self.latest['val_loss']:.4f}" if self.latest else "")
+        return "diverged"
+
+    def _update(self, batches: list[Any]) -> None:
+        experiment, settings = self.experiment, self.settings
+        model, optimizer, device = experiment.model, experiment.optimizer, experiment.device
+        for group, rate in zip(optimizer.param_groups, self._rates(), strict=True):
+            group["lr"] = rate
+        model.module.zero_grad()
+        loss = torch.zeros((), device=device)
+        for batch in batches:
+            with autocast(settings, device):
+                share = model.loss(move(batch, device)) / len(batches)
+            share.backward()  # type: ignore[no-untyped-call]
+            loss += share.detach()
+        with torch.no_grad():
+            parameters = [p for p in model.module.parameters() if p.grad is not None]
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters]).to(device)
+            if settings.clip_norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip_norm, norm)
+            step = Step(self, self.step)
+            acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
+            try:
+                for chosen, intervention in acting:
+                    blame(chosen, intervention.before_step, step)
+                blame(experiment.spec.optimizer, optimizer.step)
+                for chosen, intervention in acting:
+                    blame(chosen, intervention.after_step, step)
+            except Exception:
+                self.vitals.record(loss, norm, settings.clip_norm)
+                if self.vitals.alive():  # otherwise it only choked on a run that had diverged
+                    raise
+            else:
+                self.vitals.record(loss, norm, settings.clip_norm)
+
+    def _rates(self) -> list[float]:
+        """Of the update that produces the current step."""
+        schedule, groups = self.experiment.schedule, self.experiment.groups
+        return [schedule(self.step - 1, peak, floor) for _, peak, floor in groups]
+
+    def _evaluate(self) -> bool:
+        """Add a row of metrics if one is due. False if the model has diverged."""
+        if not self.evaluation.due(self.step):
+            return True
+        with self.stopwatch.phase("evaluate"):
+            names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
+            rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
+            self.latest = self.evaluation.row(self.step, rates | self.vitals.take_row())
+            self.log.add("metrics", self.latest)
+        return math.isfinite(self.latest["val_loss"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the position in the data, which follows from the step."""
+        experiment = self.experiment
+        self.observer.commit()
+        return {
+            "step": self.step,
+            "model": experiment.model.module.state_dict(),
+            "optimizer": experiment.optimizer.state_dict(),
+            "interventions": [each.state_dict() for each in experiment.interventions],
+            "rng": rng_state(experiment.device),
+            "vitals": self.vitals.state_dict(),
+            "best": self.evaluation.state_dict(),
+            "observer": self.observer.state_dict(),
+            "log": self.log.commit(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        experiment = self.experiment
+        self.step = state["step"]
+        experiment.model.module.load_state_dict(state["model"])
+        experiment.optimizer.load_state_dict(state["optimizer"])
+        for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
+            each.load_state_dict(saved)
+        set_rng_state(state["rng"], experiment.device)
+        self.vitals = Vitals(experiment.model.module, self.step)
+        self.vitals.load_state_dict(state["vitals"])
+        self.evaluation.load_state_dict(state["best"])
+        self.observer.load_state_dict(state["observer"], self.step)

@@ -1,0 +1,58 @@
+"""Decides what a request to run comes to. A refusal needs no torch, so it is quick."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ..console import note
+from ..errors import InputError
+from ..folder.run_folder import RunFolder
+from ..registry import Registry
+from ..spec.sections import AnalysisSpec, Spec
+from ..spec.structure import unstructure
+from .resume import check_recipe, planned_steps
+
+
+def start(
+    spec: Spec,
+    out: Path,
+    registry: Registry,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    allow_large: bool = False,
+) -> list[dict[str, Any]]:
+    """Train, resume, or find that there is nothing to do. Returns the summary."""
+    if resume and overwrite:
+        raise InputError("Choose one of --resume and --overwrite.")
+    run, spec = RunFolder(out), attrs.evolve(spec, sweep=None)
+    advice = "Continue it with --resume, replace it with --overwrite, or choose another --out."
+    refusal = None if resume or overwrite else advice
+    if run.is_live():
+        raise InputError(f"Another process is writing to {out}.")
+    run.check_claim(refusal)
+    if resume and run.exists():
+        manifest = run.manifest()
+        check_recipe(run, manifest, spec)
+        same_end = planned_steps(manifest, spec) == manifest["steps"]
+        if manifest["status"] == "diverged" or (manifest["status"] == "complete" and same_end):
+            return _revisit(run, spec)
+
+    from .launch import launch
+
+    return launch(spec, run, registry, refusal=refusal, resume=resume, allow_large=allow_large)
+
+
+def _revisit(run: RunFolder, spec: Spec) -> list[dict[str, Any]]:
+    manifest = run.manifest()
+    if unstructure(spec.analysis) != manifest["spec"]["analysis"]:
+        from ..analysis.again import analyze_run
+
+        part = AnalysisSpec(seed=spec.seed, capture=spec.capture, analysis=spec.analysis)
+        return analyze_run(run, part)
+
+    from ..folder.publish import final_summary
+
+    note(f"{run.path} has already ended as {manifest['status']}; there is nothing to resume.")
+    return final_summary(run.analysis(manifest["analysis"]))

@@ -1,0 +1,71 @@
+"""What an intervention can see and do during a step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ..analysis.contracts import Fit
+from ..console import note
+from ..errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .contracts import Model, Optimizer
+    from .loop import Trainer
+
+
+class Step:
+    """Interventions are called without autograd, so they may change tensors in place."""
+
+    def __init__(self, trainer: Trainer, number: int) -> None:
+        self._trainer = trainer
+        self.number = number  # the first update is step 1
+        self.model: Model = trainer.experiment.model
+        self.optimizer: Optimizer = trainer.experiment.optimizer
+
+    @property
+    def epoch(self) -> float:
+        """Epochs done once this step is."""
+        return self.number / self._trainer.experiment.steps_per_epoch
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self._trainer.epochs.due(self.number)
+
+    def parameter(self, name: str) -> Tensor:
+        parameters = self._trainer.experiment.parameters
+        if name not in parameters:
+            raise InputError(f'The model has no parameter "{name}". {suggest(name, parameters)}')
+        return parameters[name]
+
+    def update(self, name: str) -> Tensor:
+        """How far a trainable parameter has moved in this step, weight decay included."""
+        return self.parameter(name).detach() - self._trainer.vitals.previous(name)
+
+    def set_update(self, name: str, update: Tensor) -> None:
+        """Replace that move. For `after_step`."""
+        self.parameter(name).detach().copy_(self._trainer.vitals.previous(name) + update)
+
+    def optimizer_state(self, name: str) -> dict[str, Any]:
+        """A parameter's live buffers, such as "momentum_buffer". Empty before its first update."""
+        return self.optimizer.state[self.parameter(name)]  # type: ignore[no-any-return]
+
+    def latest_fit(self, matrix: str, spectrum: str = "weight-esd") -> Fit | None:
+        """The fit at the last sampled step before this one, if there has been one."""
+        plan = self._trainer.experiment.plan
+        if spectrum not in plan.sampling.lags or all(m.name != matrix for m in plan.analysed):
+            raise InputError(f"An intervention reads {spectrum} of {matrix}; add it to [analysis].")
+        row = self._trainer.observer.latest_row(matrix, spectrum)
+        return Fit(**{key: row[key] for key in attrs.fields_dict(Fit)}) if row else None
+
+    def log(self, table: str, **columns: Any) -> None:
+        """Add a row to TABLE.csv in the run folder. A resume neither loses nor repeats rows."""
+        self._trainer.log.add_for_plugin(table, {"step": self.number, **columns})
+
+    def announce(self, event: str, message: str) -> None:
+        """Tell the user now, and keep it in events.csv and the report."""
+        note(f"Step {self.number}: {message}")
+        self._trainer.log.add("events", {"step": self.number, "event": event, "message": message})
