@@ -1,0 +1,45 @@
+"""MNIST, and the three-layer perceptron of the pilot."""
+
+from pathlib import Path
+
+import attrs
+
+import rgcore
+from rgcore import option
+
+
+@attrs.frozen(kw_only=True)
+class Mnist:
+    """Handwritten digits, by LeCun, Cortes and Burges; or any other folder of IDX files."""
+
+    path: Path | None = option(None, "A folder of IDX files, gzipped or not; by default our copy.")
+    validation: int | None = option(
+        None, "Training images held out; by default a twelfth, which is 5,000 of MNIST.", ge=1
+    )
+
+    def build(self) -> rgcore.Dataset:
+        from .dataset import IdxDataset
+
+        return IdxDataset(self.path or Path(__file__).with_name("data"), self.validation)
+
+
+@attrs.frozen(kw_only=True)
+class Mlp3:
+    """Three linear layers, fc1 to fc3, with ReLU between them."""
+
+    hidden: tuple[int, int] = option((512, 512), "Widths of the hidden layers.", ge=1, le=2**15)
+
+    def build(self, data: rgcore.DataInfo) -> rgcore.Model:
+        from .model import build
+
+        return build(data, self.hidden)
+
+
+@rgcore.hookimpl
+def rg_datasets() -> dict[str, type]:
+    return {"mnist": Mnist}
+
+
+@rgcore.hookimpl
+def rg_models() -> dict[str, type]:
+    return {"mlp3": Mlp3}

@@ -1,0 +1,112 @@
+"""The update rule, and which parameters get it."""
+
+import math
+from collections import defaultdict
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rgcore import InputError, Model, select
+from rgcore.kernels import map_over_cores
+from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
+
+from . import Muon
+from .orthogonalize import orthogonalize
+
+SMALL = 2**15  # entries; on the CPU, larger matrices gain nothing from being stacked
+WORTH_A_CORE = 2**18  # entries in all
+
+
+@attrs.frozen
+class MuonRule:
+    momentum: float
+    nesterov: bool
+    iterations: int
+    dtype: torch.dtype
+    unit_rows: bool
+
+    def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
+        momenta = buffers(params, states, "momentum_buffer")
+        stacks = defaultdict(list)
+        for index, member in enumerate(zip(params, gradients(params), momenta, strict=True)):
+            alone = member[0].is_cpu and member[0].numel() > SMALL
+            stacks[index if alone else member[0].shape].append(member)
+
+        def update(stack: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+            self._update(*map(list, zip(*stack, strict=True)), lr=lr, decay=decay)
+
+        work = sorted(stacks.values(), key=lambda stack: -len(stack) * stack[0][0].numel())
+        plenty = len(work) >= torch.get_num_threads() > 1
+        if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
+            map_over_cores(update, work)
+        else:
+            for stack in work:
+                update(stack)
+
+    def _update(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        momenta: list[Tensor],
+        lr: float,
+        decay: float,
+    ) -> None:
+        torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
+        directions = (
+            torch._foreach_lerp(grads, momenta, self.momentum) if self.nesterov else momenta
+        )
+        # Kernels are flattened to [out, everything else].
+        x = torch.stack(directions).flatten(2) if params[1:] else directions[0].flatten(1)
+        x = orthogonalize(x, self.iterations, self.dtype)
+        if self.unit_rows:
+            x = normalize(normalize(x, dim=-2), dim=-1)
+        scale = math.sqrt(max(1.0, x.shape[-2] / x.shape[-1]))
+        torch._foreach_mul_(params, 1 - lr * decay)
+        torch._foreach_add_(params, x.reshape(-1, *params[0].shape).unbind(), alpha=-lr * scale)
+
+
+def build(config: Muon, model: Model) -> RuleOptimizer:
+    parameters, routes = model.parameters(), route(config, model)
+
+    def sent_to(rule: str) -> list[Tensor]:
+        return [parameters[name] for name in parameters if routes[name] == rule]
+
+    chosen = []
+    for name, plus in (("muon", False), ("muon-plus", True)):
+        rule = MuonRule(
+            config.momentum,
+            not plus if config.nesterov is None else config.nesterov,
+            config.iterations or (8 if plus else 5),
+            getattr(torch, config.precision),
+            unit_rows=plus,
+        )
+        rates = {"lr": config.lr, "min_lr": config.min_lr, "weight_decay": config.weight_decay}
+        chosen += groups(name, sent_to(name), rule, **rates)
+    chosen += groups(
+        "adamw",
+        sent_to("adamw"),
+        AdamWRule(config.aux_betas, config.aux_eps),
+        lr=config.aux_lr,
+        min_lr=config.aux_min_lr,
+        weight_decay=config.aux_weight_decay,
+    )
+    return RuleOptimizer(chosen)
+
+
+def route(config: Muon, model: Model) -> dict[str, str]:
+    """The rule of each trainable parameter."""
+    parameters, routes = model.parameters(), dict[str, str]()
+    for rule in ("muon", "muon-plus", "adamw"):
+        key = f"to_{rule.replace('-', '_')}"
+        for name in select(parameters, getattr(config, key), f"optimizer.{key}"):
+            if name in routes:
+                raise InputError(f"optimizer: {name} is sent to both {routes[name]} and {rule}.")
+            if rule != "adamw" and parameters[name].ndim < 2:
+                raise InputError(f"optimizer.{key} matches {name}, which is not a matrix.")
+            routes[name] = rule
+    for name in parameters:
+        role = model.owner(name).role if model.role(name) == "factor" else model.role(name)
+        routes.setdefault(name, config.default_rule if role == "hidden" else "adamw")
+    return routes

@@ -1,0 +1,1 @@
+"""The shipped specs. This file lets importlib find them in any kind of install."""
