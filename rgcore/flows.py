@@ -9,7 +9,7 @@ from torch.linalg import solve_triangular
 
 from .analysis.contracts import Spectrum, Unavailable
 from .analysis.matrices import GRAM_FLOOR, Matrix, Pair
-from .kernels import gram
+from .kernels import gram, symmetric_eigenvalues
 
 IDENTITY_MODE = 1e-12
 FULL_RANK_RTOL = 1e-10
@@ -63,7 +63,7 @@ def divide(change: Tensor, lower: Tensor) -> Tensor:
 
 def log_squares_near_identity(e: Tensor) -> Tensor:
     """log sigma(I + E)^2, ascending."""
-    shifts = torch.linalg.eigvalsh(gram(e).add_(e).add_(e.T))
+    shifts = symmetric_eigenvalues(gram(e).add_(e).add_(e.T))
     if shifts[-1] < 1e4 and 1 + shifts[0] > GRAM_FLOOR * 10 * max(1.0, float(shifts[-1])):
         return shifts.log1p()  # type: ignore[no-any-return]
     flow = e + torch.eye(len(e), dtype=e.dtype)

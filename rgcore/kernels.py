@@ -4,17 +4,23 @@ On x86, torch's `@` goes to MKL, which runs at half speed on AMD processors; one
 route never depends on a timing, so results repeat.
 """
 
-import functools
-import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-T = TypeVar("T")
-R = TypeVar("R")
+from .cores import core_count, map_over_cores
+
+__all__ = [
+    "Linear",
+    "core_count",
+    "gram",
+    "linear",
+    "map_over_cores",
+    "symmetric_eigenvalues",
+    "times_transpose",
+]
 GRAM_BLOCK = 128
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
 _HAS_ONEDNN = (
@@ -40,16 +46,17 @@ def times_transpose(a: Tensor, b: Tensor) -> Tensor:
         return a @ b.mT
     if not (b.is_contiguous() or b.T.is_contiguous()):
         b = b.contiguous()  # other strides send oneDNN to its slow reference kernel
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
-    return product
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
 
 
 def gram(x: Tensor) -> Tensor:
     """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
     if not x.is_cpu or x.ndim != 2 or len(x) < 2 * GRAM_BLOCK:
         return times_transpose(x, x)
-    if x.dtype == torch.float32:
-        x = x.contiguous()
+    if x.dtype == torch.float64:
+        array = x.numpy()
+        return torch.from_numpy(array @ array.T)  # numpy sees the symmetry
+    x = x.contiguous()
     out = x.new_empty(len(x), len(x))
     block = max(GRAM_BLOCK, len(x) // 8)
     for start in range(0, len(x), block):
@@ -58,6 +65,11 @@ def gram(x: Tensor) -> Tensor:
         out[start:, start:stop] = panel
         out[start:stop, stop:] = panel[block:].T
     return out
+
+
+def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
+    """Ascending, of a finite float64 matrix on the CPU. numpy's LAPACK is a quarter faster."""
+    return torch.from_numpy(np.linalg.eigvalsh(matrix.numpy()))
 
 
 class _Linear(torch.autograd.Function):
@@ -70,10 +82,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         # A second derivative needs products that autograd can follow.
-        product = nn.functional.linear if torch.is_grad_enabled() else times_transpose
+        times = nn.functional.linear if torch.is_grad_enabled() else times_transpose
         return (
-            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+            times(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            times(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
         )
 
 
@@ -90,28 +102,3 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
-
-
-def worker_pool(workers: int) -> ThreadPoolExecutor:
-    """Threads that each keep torch to one core, which beats sharing every product among cores."""
-    own_threads = torch.get_num_threads()
-    all_started = threading.Barrier(workers)
-
-    def start(_: int) -> None:
-        torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
-        torch.set_num_threads(1)
-        torch.set_grad_enabled(False)
-        all_started.wait()
-
-    pool = ThreadPoolExecutor(workers)
-    list(pool.map(start, range(workers)))
-    torch.set_num_threads(own_threads)  # the workers have changed the default for new threads
-    return pool
-
-
-_shared_pool = functools.cache(worker_pool)
-
-
-def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`function` of each item, one core to an item, without gradients. Do not nest calls."""
-    return list(_shared_pool(torch.get_num_threads()).map(function, items))

@@ -9,12 +9,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from ..kernels import worker_pool
+from ..cores import core_count, numpy_threads, worker_pool
 from .measure import Method, Sample, Stored
 from .sampling import GRADIENT
 
 MAX_WORKERS = 16
-# A job takes some tens of bytes for each entry. A larger matrix than this runs alone.
+# A job takes some tens of bytes for each entry. One of over half this runs alone, on every core.
 MAX_ENTRIES_AT_ONCE = 2**25
 Read = Callable[[int, str], Tensor]  # (step, tensor name)
 Result = tuple[Sample, dict[str, Any]]
@@ -87,18 +87,24 @@ class Results(Protocol):
 class Analyzer:
     def __init__(self, method: Method, results: Results) -> None:
         self._method, self._results = method, results
-        self._workers = min(MAX_WORKERS, torch.get_num_threads())
+        self._workers = min(MAX_WORKERS, core_count())
         self._pool = worker_pool(self._workers)
         self._steps: deque[tuple[int, list[Future[list[Result]]]]] = deque()
         self._running: dict[Future[list[Result]], int] = {}
 
     def submit(self, step: int, jobs: Iterable[Job]) -> None:
         """Returns once the last job is under way or next in line."""
-        futures = []
+        futures: list[Future[list[Result]]] = []
         for job in jobs:
-            self._make_room(job.entries)
-            futures.append(self._pool.submit(self._run, job))
-            self._running[futures[-1]] = job.entries
+            if 2 * job.entries > MAX_ENTRIES_AT_ONCE:
+                self._make_room(MAX_ENTRIES_AT_ONCE + 1)
+                futures.append(Future())
+                with torch.no_grad():
+                    futures[-1].set_result(self._run(job, core_count()))
+            else:
+                self._make_room(job.entries)
+                futures.append(self._pool.submit(self._run, job, 1))
+                self._running[futures[-1]] = job.entries
         self._steps.append((step, futures))
         while self._steps and all(future.done() for future in self._steps[0][1]):
             self._store_oldest()
@@ -121,8 +127,9 @@ class Analyzer:
             for future in wait(self._running, return_when=FIRST_COMPLETED).done:
                 del self._running[future]
 
-    def _run(self, job: Job) -> list[Result]:
-        return [(sample, self._method.fit(sample)) for sample in job.work()]
+    def _run(self, job: Job, threads: int) -> list[Result]:
+        with numpy_threads(threads):
+            return [(sample, self._method.fit(sample)) for sample in job.work()]
 
     def _store_oldest(self) -> None:
         step, futures = self._steps.popleft()

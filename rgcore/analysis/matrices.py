@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import gram
+from ..kernels import gram, symmetric_eigenvalues
 
 R = TypeVar("R")
 # A Gram eigenvalue is off by about 1e-16 of the largest, so above this share it is good to 1e-7.
@@ -67,7 +67,7 @@ class Matrix(_Sharing):
     @_cached
     def singular_values(self) -> Tensor:
         """Descending."""
-        squares = torch.linalg.eigvalsh(gram(self.values)).flip(0)
+        squares = symmetric_eigenvalues(gram(self.values)).flip(0)
         if squares[-1] > GRAM_FLOOR * squares[0]:
             return squares.sqrt()  # type: ignore[no-any-return]
         return torch.linalg.svdvals(self.values.T)  # type: ignore[no-any-return]

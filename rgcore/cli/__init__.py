@@ -9,6 +9,7 @@ import click
 
 from ..console import note
 from ..errors import InputError, RgError, describe
+from ..process import tune_process
 from . import fitting, plugins, runs
 from .shared import registry
 
@@ -70,4 +71,5 @@ for _command in (
 
 
 def main() -> None:
+    tune_process()
     rg(prog_name="rg")

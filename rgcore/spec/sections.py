@@ -64,7 +64,7 @@ class Analysis:
         ("rotated-update", "shuffled-weights", "shuffled-update"),
         "Each spectrum meets every null that applies to it; the first gives its verdict.",
     )
-    null_draws: int = option(4, "Draws of each null at each sampled step.", ge=1, le=1000)
+    null_draws: int = option(3, "Draws of each null at each sampled step.", ge=1, le=1000)
     fitter: Component = component("fitter", "clauset", "How to fit.")
     metrics: tuple[Component, ...] = component(
         "metric", ("weightwatcher", "traps"), "Further columns of fits.csv."

@@ -17,6 +17,8 @@ from ..spec.structure import unstructure
 from .contracts import Dataset, Intervention, Model, Optimizer, Schedule
 from .device import seed_everything
 
+SMALL_STEP = 2**27  # multiply-adds in a forward pass
+
 
 class Experiment:
     def __init__(self, spec: Spec, device: torch.device) -> None:
@@ -44,6 +46,15 @@ class Experiment:
 
     def capture_bytes(self) -> int:
         return self.plan.estimate(self.steps, {n: p.numel() for n, p in self.parameters.items()})
+
+    def spare_cores(self) -> int:
+        """A small step gains little from the last core, and stalls whenever a writer takes it.
+
+        The capture settings have no say in this: the thread count decides the last bits.
+        """
+        info, examples = self.dataset.info, self.spec.train.batch_size
+        rows = examples * (info.input_size if info.kind == "tokens" else 1)
+        return int(rows * sum(p.numel() for p in self.model.module.parameters()) < SMALL_STEP)
 
     def routing(self) -> list[dict[str, Any]]:
         """Which group updates each parameter."""

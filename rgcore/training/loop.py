@@ -9,6 +9,7 @@ import torch
 from ..analysis.measure import blame
 from ..analysis.observer import Observer
 from ..analysis.sampling import Cadence
+from ..cores import sparing
 from ..folder.log import Log
 from ..stopwatch import Stopwatch
 from .device import autocast, move, rng_state, set_rng_state
@@ -36,6 +37,12 @@ class Trainer:
         self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
     ) -> str:
         """Train to the end, or until `stop()`. Returns the run's status."""
+        with sparing(self.experiment.spare_cores()):
+            return self._run(save, stop, advance)
+
+    def _run(
+        self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
+    ) -> str:
         experiment, settings = self.experiment, self.settings
         start = self.step * settings.accumulate
         batches = experiment.dataset.batches(experiment.spec.seed, settings.batch_size, start)
@@ -106,7 +113,7 @@ class Trainer:
         """Add a row of metrics if one is due. False if the model has diverged."""
         if not self.evaluation.due(self.step):
             return True
-        with self.stopwatch.phase("evaluate"):
+        with self.stopwatch.phase("evaluate"), sparing(0):
             names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
             rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
             self.latest = self.evaluation.row(self.step, rates | self.vitals.take_row())

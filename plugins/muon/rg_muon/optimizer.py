@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rgcore import InputError, Model, select
-from rgcore.kernels import map_over_cores
+from rgcore.kernels import core_count, map_over_cores
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
 
 from . import Muon
@@ -38,7 +38,7 @@ class MuonRule:
             self._update(*map(list, zip(*stack, strict=True)), lr=lr, decay=decay)
 
         work = sorted(stacks.values(), key=lambda stack: -len(stack) * stack[0][0].numel())
-        plenty = len(work) >= torch.get_num_threads() > 1
+        plenty = len(work) >= core_count() > 1
         if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
             map_over_cores(update, work)
         else:
