@@ -35,11 +35,20 @@ from .training.step import Step
 if TYPE_CHECKING:
     from .analysis.matrices import Matrix, Pair
     from .api.fit import fit
+    from .api.inspect import inspect
+    from .api.recorder import Recorder
+    from .api.results import Run, open_run
+    from .api.run import run
 
 _HEAVY = {
     "Matrix": "analysis.matrices",
     "Pair": "analysis.matrices",
+    "Recorder": "api.recorder",
+    "Run": "api.results",
     "fit": "api.fit",
+    "inspect": "api.inspect",
+    "open_run": "api.results",
+    "run": "api.run",
 }
 
 __all__ = [
@@ -63,9 +72,11 @@ __all__ = [
     "Null",
     "Optimizer",
     "Pair",
+    "Recorder",
     "Retraction",
     "RetractionError",
     "RgError",
+    "Run",
     "Schedule",
     "Sink",
     "Spectrum",
@@ -77,12 +88,15 @@ __all__ = [
     "component",
     "fit",
     "hookimpl",
+    "inspect",
     "note",
+    "open_run",
     "option",
     "print_json",
     "print_table",
     "progress",
     "require",
+    "run",
     "select",
     "suggest",
 ]

@@ -70,7 +70,9 @@ class _NumpyThreads:
     @functools.cached_property
     def _libraries(self) -> Any:
         found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        return found.select(filepath=[x["filepath"] for x in found.info() if "torch" not in x["filepath"]])
+        return found.select(
+            filepath=[x["filepath"] for x in found.info() if "torch" not in x["filepath"]]
+        )
 
     @contextlib.contextmanager
     def __call__(self, threads: int) -> Iterator[None]:

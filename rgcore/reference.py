@@ -36,7 +36,8 @@ def describe_options(cls: type) -> list[dict[str, str]]:
             "meaning": field.metadata.get("doc", ""),
         }
         for field in attrs.fields(cls)
-        if ("inline" not in field.metadata and not attrs.has(field.type)) or "kind" in field.metadata
+        if ("inline" not in field.metadata and not attrs.has(field.type))
+        or "kind" in field.metadata
     ]
 
 

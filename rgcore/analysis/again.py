@@ -31,9 +31,7 @@ def analyze_run(run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = Fals
         with tempfile.TemporaryDirectory() as scratch:
             replay = Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged)
             summary = publish(run, replay.into(Path(scratch) / "analysis"))
-        note(
-            "The run is still going. When it ends, it will put its own analysis in this one's place."
-        )
+        note("The run is still going. When it ends, its own analysis will replace this one.")
         return summary
     with run.writing():
         replace_analysis(Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged))

@@ -45,9 +45,12 @@ class Described:
         return {"type": self.type or None, "block": self.block, "shape": shape, "dtype": self.dtype}
 
     def load(self, read: Read, step: int) -> Stored:
-        return (
-            [read(step, part) for part in self.factors] if self.factors else read(step, self.name)
-        )
+        if self.factors:
+            return [read(step, part) for part in self.factors]
+        tensor = read(step, self.name)
+        # Back to the weights' own precision, which decides what counts as rounding.
+        own = getattr(torch, self.dtype)
+        return tensor.to(own) if own.itemsize < tensor.dtype.itemsize else tensor
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""Which tensors are stored at which steps, and whether that serves the analysis and fits the disk."""
+"""Which tensors are stored when, and whether that serves the analysis and fits the disk."""
 
 import shutil
 from collections.abc import Mapping

@@ -17,6 +17,13 @@ R = TypeVar("R")
 GRAM_FLOOR = 1e-9
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _ROUNDING_RMS = 0.21  # of a rounding error, in units of eps times the value
+MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
+
+
+def too_large(rows: int, columns: int) -> str | None:
+    if min(rows, columns) <= MAX_SIDE and rows * columns <= MAX_ENTRIES:
+        return None
+    return f"it is past the limits: a shorter side of {MAX_SIDE:,}, and 2^31 entries"
 
 
 def seeded_rng(*keys: Any) -> np.random.Generator:

@@ -46,10 +46,10 @@ class Observer:
             sources = {name: parameters[name] for name in (*stored, *analysed)}
             gradients = {}
             if sampling.gradient_spectra and sampling.samples(step):
-                dense = (parameters[m.name] for m in plan.analysed if not m.factors)
-                names = (m.name + GRADIENT for m in plan.analysed if not m.factors)
                 gradients = {
-                    n: p.grad for n, p in zip(names, dense, strict=True) if p.grad is not None
+                    matrix.name + GRADIENT: gradient
+                    for matrix in plan.analysed
+                    if not matrix.factors and (gradient := parameters[matrix.name].grad) is not None
                 }
             copies = {
                 # In two moves: MPS cannot make float64.

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 from ..analysis.fitting import Fitting, fit_columns, usable
 from ..errors import InputError
 from ..registry import Registry
-from ..spec.draft import Draft
-from ..spec.sections import AnalysisSpec
+from .settings import analysis_spec
 
 
 def fit(
@@ -25,8 +24,7 @@ def fit(
     With `bootstrap` resamples come intervals, the goodness of fit and likelihood ratios.
     """
     analysis = {"fitter": fitter, "bootstrap": bootstrap, "drop_largest": drop_largest}
-    table = {"seed": seed, "analysis": analysis}
-    settings = Draft(table, "").check(AnalysisSpec, Registry.discover()).analysis
+    settings = analysis_spec(analysis, seed, Registry.discover()).analysis
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     array = np.squeeze(np.asarray(values))

@@ -64,6 +64,7 @@ for _command in (
     runs.check,
     runs.analyze,
     runs.report,
+    fitting.inspect,
     fitting.fit,
     plugins.list_plugins,
 ):

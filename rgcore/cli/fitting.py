@@ -5,8 +5,76 @@ from typing import Any
 
 import click
 
-from ..console import print_json, print_table
-from .shared import PATH, json_option
+from ..console import note, print_json, print_table
+from ..errors import InputError
+from ..spec.draft import Draft
+from .shared import PATH, json_option, print_summary, set_option
+
+_WEIGHT_HEADINGS = {"erg_gap_median": "ERG gap", "num_traps_median": "traps"}
+
+
+@click.command()
+@click.argument("checkpoints", metavar="CHECKPOINT...", nargs=-1, required=True)
+@click.option(
+    "--spectrum",
+    "spectra",
+    multiple=True,
+    metavar="NAME",
+    help="[default: weight-esd; for several checkpoints, update-esd and log-flow too]",
+)
+@click.option("--null", "nulls", multiple=True, metavar="NAME|none", help="[default: as in a spec]")
+@click.option(
+    "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only the matrices that match."
+)
+@click.option("--drop-largest", default=0, metavar="K", help="Also fit without the top K values.")
+@click.option("--seed", default=1337, show_default=True, help="Of the nulls.")
+@set_option
+@click.option("--out", type=PATH, metavar="DIR", help="Write the tables and a report here.")
+@click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
+@json_option
+def inspect(
+    checkpoints: tuple[str, ...],
+    changes: dict[str, Any],
+    seed: int,
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Analyse checkpoint files, folders of them, or Hugging Face models.
+
+    One gives the spectra of its weights. Several give the flows between neighbours too.
+    """
+    from ..analysis.summary import flat
+    from ..api.inspect import inspect as inspect_weights
+    from ..folder.publish import final_summary
+
+    analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
+    if "none" in analysis.get("nulls", ()):
+        if analysis["nulls"][1:]:
+            raise InputError("--null none cannot go with another --null.")
+        analysis["nulls"] = []
+    for key in changes:
+        if not key.startswith("analysis."):
+            raise InputError(f"rg inspect has no {key}; --set takes only analysis.* keys here.")
+        if key.startswith("analysis.fitter."):
+            analysis["fitter"] = "clauset"
+    analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
+    result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, seed=seed, **analysis)
+    run = result.folder
+    skipped: dict[str, list[str]] = {}
+    for row in run.table("skipped"):
+        skipped.setdefault(row["reason"], []).append(row["tensor"])
+    for reason, names in skipped.items():
+        note(f"Skipped, because {reason}: {', '.join(names)}")
+    if as_json:
+        rows = list(map(flat, run.analysis(1).rows()))
+        blank = {key: None for row in rows for key in row}
+        print_json([blank | row for row in rows])
+    else:
+        print_summary(final_summary(run), _WEIGHT_HEADINGS)
+    if out:
+        note(f"Report: {out / 'report.html'}")
 
 
 @click.command()

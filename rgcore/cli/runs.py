@@ -8,6 +8,7 @@ import click
 
 from ..console import note, print_json, print_table
 from ..errors import InputError
+from ..spec.draft import Draft
 from ..sweep.arms import arms_of, one_spec
 from .shared import PATH, json_option, large_option, print_summary, registry, set_option
 
@@ -41,7 +42,7 @@ def run(
     from ..folder.run_folder import RunFolder
     from ..training.start import start
 
-    spec = one_spec(spec_file, changes, arm, registry())
+    spec = one_spec(Draft.read(spec_file), changes, arm, registry())
     out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
     summary = start(spec, out, registry(), **choices)
     manifest = RunFolder(out).manifest()
@@ -65,7 +66,7 @@ def run(
 @json_option
 def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bool) -> None:
     """Validate a spec; show its steps, parameter routing and storage."""
-    arms = arms_of(spec_file, changes, registry(), only=arm).arms
+    arms = arms_of(Draft.read(spec_file), changes, registry(), only=arm).arms
 
     from ..training.preview import preview
 
@@ -88,7 +89,6 @@ def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bo
 def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: bool) -> None:
     """Build other spectra or fits, without training again."""
     from ..folder.run_folder import RunFolder
-    from ..spec.draft import Draft
     from ..spec.sections import AnalysisSpec
 
     run = RunFolder.open(folder)

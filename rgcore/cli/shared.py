@@ -7,7 +7,7 @@ import click
 
 from ..console import Row, print_table
 from ..registry import Registry
-from ..report.wording import SUMMARY_HEADINGS, findings
+from ..report.wording import SUMMARY_HEADINGS, findings, scope
 from ..spec.draft import parse_assignments
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -34,9 +34,7 @@ def registry() -> Registry:
     return meta["registry"]  # type: ignore[no-any-return]
 
 
-def print_summary(summary: Sequence[Row]) -> None:
+def print_summary(summary: Sequence[Row], more: dict[str, str] | None = None) -> None:
     if summary:
-        first, last = min(r["first_step"] for r in summary), max(r["last_step"] for r in summary)
-        title = f"Medians over steps {first} to {last}" if first != last else f"Step {last}"
-        print_table(summary, SUMMARY_HEADINGS, title)
+        print_table(summary, SUMMARY_HEADINGS | (more or {}), scope(summary))
         click.echo(findings(summary)[0])

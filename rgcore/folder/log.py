@@ -23,7 +23,7 @@ class Log:
         self._counts[table] += 1
 
     def add_for_plugin(self, table: str, row: dict[str, Any]) -> None:
-        if table in (*RESULT_TABLES, "metrics", "events") or not re.fullmatch(
+        if table in (*RESULT_TABLES, "metrics", "events", "skipped") or not re.fullmatch(
             r"[a-z][\w-]*", table
         ):
             raise RgError(f'"{table}" cannot name a table: it is taken, or not a plain word.')

@@ -4,14 +4,17 @@ import datetime
 import hashlib
 import json
 import platform
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+import attrs
 import torch
 
+from ..analysis.summary import WINDOW
 from ..options import Component
 from ..registry import Registry
-from ..spec.structure import walk
+from ..spec.structure import unstructure, walk
 
 LIBRARIES = ("rgcore", "torch", "numpy", "scipy", "tensorstore", "powerlaw")
 
@@ -20,7 +23,26 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def launch_record(spec: object, registry: Registry, device: torch.device) -> dict[str, Any]:
+def new_manifest(
+    kind: str, spec: object, matrices: Mapping[str, Any], registry: Registry, device: torch.device
+) -> dict[str, Any]:
+    return {
+        "kind": kind,
+        "status": "running",
+        "step": 0,
+        "steps": None,
+        "steps_per_epoch": None,
+        **_launch_record(spec, registry, device),
+        "seconds": {},
+        "analysis": 1,
+        "window": WINDOW,
+        "matrices": [attrs.asdict(matrix) for matrix in matrices.values()],
+        "charts": [],
+        "spec": unstructure(spec),
+    }
+
+
+def _launch_record(spec: object, registry: Registry, device: torch.device) -> dict[str, Any]:
     used = {value.plugin for _, value in walk(spec) if isinstance(value, Component)}
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     return {

@@ -1,12 +1,13 @@
 """Derives the tables and the report from what a run has committed."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from ..analysis import summary
 from .files import write_csv
 from .results import StoredAnalysis
-from .run_folder import RunFolder
+from .run_folder import Manifest, RunFolder
 
 Row = dict[str, Any]
 
@@ -16,11 +17,14 @@ def write_log_tables(run: RunFolder) -> None:
         write_csv(run.path / f"{name}.csv", run.table(name).__iter__)
 
 
-def final_summary(analysis: StoredAnalysis) -> list[Row]:
-    window: list[Row] = []
-    for window in analysis.windows(summary.WINDOW):  # noqa: B007
-        pass
-    return summary.first_nulls(summary.summarise(window))
+def window_summaries(analysis: StoredAnalysis, manifest: Manifest) -> list[list[Row]]:
+    return [summary.summarise(rows) for rows in analysis.windows(manifest["window"])]
+
+
+def final_summary(run: RunFolder) -> list[Row]:
+    manifest = run.manifest()
+    last = deque(run.analysis(manifest["analysis"]).windows(manifest["window"]), maxlen=1)
+    return summary.first_nulls(summary.summarise(last[0])) if last else []
 
 
 def publish(
@@ -36,7 +40,7 @@ def publish(
         manifest = run.manifest()
         manifest["status"] = status or run.status(manifest)
         stored = analysis or run.analysis(manifest["analysis"])
-        windows = [summary.summarise(rows) for rows in stored.windows(summary.WINDOW)]
+        windows = window_summaries(stored, manifest)
         final = summary.first_nulls(windows[-1]) if windows else []
         verdicts = [row for window in windows for row in window]
         # Drawn first: if anything stored is damaged, the earlier tables stay as they were.

@@ -109,11 +109,29 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextlib.contextmanager
+    def claimed(self, refusal: str | None) -> Iterator[None]:
+        """Be the one writer of a folder that passes `check_claim`."""
+        self.check_claim(refusal)
+        with self.writing():
+            self.check_claim(refusal)  # again, now that nobody else can be first
+            yield
+
+    def begin(self, manifest: Manifest) -> "StoredAnalysis":
+        """Start from nothing, in place of any earlier run."""
+        from .results import StoredAnalysis
+
+        remove(self.checkpoint)  # first, so that no crash can pair it with the new manifest
+        self.write_manifest(manifest)
+        self._clear()
+        self.write_spec(manifest["spec"])
+        return StoredAnalysis.create(self.analysis_folder(1), manifest["spec"]["analysis"])
+
     def publishing(self) -> filelock.BaseFileLock:
         """Held while tables and the report are derived, which readers do too."""
         return filelock.FileLock(self.path / RESULTS_LOCK)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """Remove what rg made, apart from the manifest. A user's own files stay."""
         tables = [f"{name}.csv" for name in self.tables()]
         for name in (*tables, *_PRODUCTS):

@@ -13,7 +13,7 @@ from ..training.contracts import Chart
 from .figures import Panel, Series
 from .page import Page, Section, render
 from .spectrum_panels import spectrum_sections
-from .wording import SUMMARY_HEADINGS, findings
+from .wording import SUMMARY_HEADINGS, findings, scope
 
 MAX_EVENTS = 20
 _HEADINGS = SUMMARY_HEADINGS | {
@@ -27,9 +27,8 @@ _HEADINGS = SUMMARY_HEADINGS | {
     "num_traps_median": "traps",
 }
 _ABOUT_SUMMARY = (
-    "Medians over the last ten sampled steps. The null's range is where one more random draw would "
-    "fall 99 times in 100. The effect is the mean abs(log ratio) between the spectrum and its "
-    "null's, matched by rank."
+    "The null's range is where one more random draw would fall 99 times in 100. The effect is the "
+    "mean abs(log ratio) between the spectrum and its null's, matched by rank."
 )
 
 
@@ -47,10 +46,10 @@ def render_run(
     sentences = _outcome(manifest, metrics)
     sentences += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENTS]]
     sections = [
-        Section("Summary", _ABOUT_SUMMARY, final, _HEADINGS),
+        Section("Summary", f"{scope(final)}. {_ABOUT_SUMMARY}", final, _HEADINGS),
         Section("Training", panels=[panel for panel in panels if panel.series]),
         *spectrum_sections(stored, final, verdicts),
-        Section("Skipped tensors", rows=manifest.get("skipped", ()), folded=True),
+        Section("Skipped tensors", rows=list(run.table("skipped")), folded=True),
         Section("Spec", code=tomli_w.dumps(manifest["spec"]), folded=True),
     ]
     title = run.path.resolve().name

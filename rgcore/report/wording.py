@@ -20,6 +20,12 @@ SUMMARY_HEADINGS = {
 }
 
 
+def scope(summary: Sequence[Row]) -> str:
+    first = min((row["first_step"] for row in summary), default=0)
+    last = max((row["last_step"] for row in summary), default=0)
+    return f"Medians over steps {first} to {last}" if first != last else f"Step {last}"
+
+
 def findings(summary: Sequence[Row]) -> list[str]:
     """An overall sentence, then one for each spectrum; for many, only those that differ."""
     if not summary:
@@ -32,7 +38,7 @@ def findings(summary: Sequence[Row]) -> list[str]:
         f"their exponent and {shapes[DIFFERS]} in shape or scale. "
         '"same-as-null" means no evidence of a difference, not proof of none.'
         if tested
-        else "No spectrum was tested against a null, so these exponents are no evidence of learning."
+        else "No spectrum was tested against a null, so no exponent here is evidence of learning."
     )
     fitted = [row for row in summary if row["status"] == "ok" or row in tested]
     if len(fitted) > MAX_SENTENCES:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -44,21 +43,21 @@ class _SweepOnly:
     sweep: Sweep
 
 
-def one_spec(path: Path, changes: Changes, arm: str | None, registry: Registry) -> Spec:
+def one_spec(draft: Draft, changes: Changes, arm: str | None, registry: Registry) -> Spec:
     """What `rg run` runs: one arm, or else the spec apart from its sweep."""
     if arm:
-        return arms_of(path, changes, registry, only=arm).arms[0].spec
-    spec = Draft.read(path).override(changes).check(Spec, registry)
+        return arms_of(draft, changes, registry, only=arm).arms[0].spec
+    spec = draft.override(changes).check(Spec, registry)
     if spec.sweep:
         note("This runs the spec without its [sweep]. Use rg sweep for all of it, or --arm NAME.")
     return spec
 
 
-def arms_of(path: Path, changes: Changes, registry: Registry, only: str | None = None) -> Study:
+def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None = None) -> Study:
     """`changes` come from the command line, so they win over the arms' own."""
     to_sweep = {key: value for key, value in changes.items() if key.split(".")[0] == "sweep"}
     to_arms = {key: value for key, value in changes.items() if key not in to_sweep}
-    draft = Draft.read(path).override(to_sweep)
+    draft = draft.override(to_sweep)
     table = dict(draft.table)
     settings = (
         Draft({"sweep": table.pop("sweep", {})}, draft.source).check(_SweepOnly, registry).sweep

@@ -17,13 +17,11 @@ from ..console import note, progress
 from ..errors import InputError, describe
 from ..folder.files import remove
 from ..folder.log import Log
-from ..folder.provenance import digest, launch_record
+from ..folder.provenance import digest, new_manifest
 from ..folder.publish import publish, write_log_tables
-from ..folder.results import StoredAnalysis
 from ..folder.run_folder import Manifest, RunFolder
 from ..registry import Registry
 from ..spec.sections import AnalysisSpec, Spec
-from ..spec.structure import unstructure
 from ..stopwatch import Stopwatch
 from .checkpoint import load_checkpoint, save_checkpoint, save_weights, weights_of
 from .device import choose_device, configured
@@ -52,8 +50,7 @@ def launch(
         check_storage(experiment.capture_bytes(), run.path, allow_large=allowed, reclaimed=held)
         details = experiment.dataset.load()
         data = {"use": spec.data.use, "identity": digest(details), "details": details}
-        with run.writing():
-            run.check_claim(refusal)  # again, now that nobody else can be first
+        with run.claimed(refusal):
             this = _Launch(experiment, run, _manifest(experiment, registry, data), stopwatch)
             state = this.reopen() if resume and run.exists() else None
             return this.train(state)
@@ -65,23 +62,15 @@ def _same_length(run: RunFolder, experiment: Experiment) -> bool:
 
 def _manifest(experiment: Experiment, registry: Registry, data: dict[str, Any]) -> Manifest:
     spec = experiment.spec
-    return {
-        "kind": "training",
-        "status": "running",
-        "step": 0,
+    return new_manifest("training", spec, experiment.matrices, registry, experiment.device) | {
         "steps": experiment.steps,
         "horizon": experiment.horizon,
         "steps_per_epoch": experiment.steps_per_epoch,
         "data": data,
         "model": experiment.model_identity(),
         "precision": spec.train.precision,
-        **launch_record(spec, registry, experiment.device),
         "earlier_launches": [],
-        "seconds": {},
-        "analysis": 1,
-        "matrices": [attrs.asdict(matrix) for matrix in experiment.matrices.values()],
         "charts": [attrs.asdict(c) for each in experiment.interventions for c in each.charts],
-        "spec": unstructure(spec),
     }
 
 
@@ -139,11 +128,9 @@ class _Launch:
     def train(self, state: dict[str, Any] | None) -> list[dict[str, Any]]:
         run, manifest = self.run, self.manifest
         if state is None:
-            remove(run.checkpoint)  # first, so that no crash can pair it with the new manifest
-            run.write_manifest(manifest)
-            run.clear()
-            StoredAnalysis.create(run.analysis_folder(1), manifest["spec"]["analysis"])
-        run.write_spec(manifest["spec"])
+            run.begin(manifest)
+        else:
+            run.write_spec(manifest["spec"])
         try:
             with _stop_on_signals() as stop:
                 status = self._run_trainer(state, stop)

@@ -55,4 +55,4 @@ def _revisit(run: RunFolder, spec: Spec) -> list[dict[str, Any]]:
     from ..folder.publish import final_summary
 
     note(f"{run.path} has already ended as {manifest['status']}; there is nothing to resume.")
-    return final_summary(run.analysis(manifest["analysis"]))
+    return final_summary(run)

@@ -1,0 +1,70 @@
+"""Spectra, fits and nulls of weights from anywhere."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..folder.publish import publish
+from ..folder.run_folder import RunFolder
+from ..inspection.checkpoint import Checkpoint
+from ..inspection.formats import memory_entries
+from ..inspection.inspection import Inspection
+from ..inspection.sources import find_sources
+from ..registry import Registry
+from .results import Run
+from .settings import analysis_spec
+
+Weights = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
+SERIES_SPECTRA = ("weight-esd", "update-esd", "log-flow")
+
+
+def inspect(
+    *weights: Weights,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    seed: int = 1337,
+    **analysis: Any,
+) -> Run:
+    """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
+
+    Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `fitter` and so on.
+    `out` keeps the tables and a report; without it, they last as long as the result does.
+    """
+    registry = Registry.discover()
+    checkpoints = _checkpoints(weights)
+    defaults = {"spectra": SERIES_SPECTRA} if checkpoints[1:] else {}
+    if "nulls" in analysis and not analysis["nulls"]:
+        defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
+    inspection = Inspection(checkpoints, analysis_spec(defaults | analysis, seed, registry))
+    scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
+    run = RunFolder(Path(scratch.name if scratch else out or "."))
+    with run.claimed(
+        None if overwrite else "Replace it with --overwrite, or choose another --out."
+    ):
+        inspection.write(run, registry)
+        if not scratch:
+            publish(run, status="complete")
+        run.write_manifest(run.manifest() | {"status": "complete"})
+    return Run(run, scratch)
+
+
+def _checkpoints(weights: Sequence[Weights]) -> list[Checkpoint]:
+    if not weights:
+        raise InputError("inspect needs a module, a state dict, a path or a model id.")
+    paths = [os.fspath(each) for each in weights if isinstance(each, str | os.PathLike)]
+    if len(paths) == len(weights):
+        return [source.open() for source in find_sources(paths)]
+    checkpoints = []
+    for index, each in enumerate(weights):
+        if isinstance(each, str | os.PathLike):
+            checkpoints += _checkpoints([each])
+        else:
+            label = type(each).__name__ + (f" {index}" if weights[1:] else "")
+            state = each.state_dict() if isinstance(each, nn.Module) else each
+            checkpoints.append(Checkpoint(label, memory_entries(state)))
+    return checkpoints

@@ -1,0 +1,38 @@
+"""`rg run` from Python."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..registry import Registry
+from ..spec.draft import Draft
+from ..spec.sections import Spec
+from ..sweep.arms import one_spec
+from ..training.start import start
+from .results import Run, open_run
+
+
+def run(
+    spec: str | os.PathLike[str] | Mapping[str, Any],
+    out: str | os.PathLike[str],
+    changes: Mapping[str, Any] | None = None,
+    *,
+    arm: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    allow_large_capture: bool = False,
+    plugins: Mapping[str, object] | None = None,
+) -> Run:
+    """Train from a spec file or its tables. `changes` are dotted keys, as for --set.
+
+    `plugins` adds objects with hooks, by name, that are not installed.
+    """
+    registry = Registry.discover()
+    for name, plugin in (plugins or {}).items():
+        registry.add(name, lambda plugin=plugin: plugin)  # type: ignore[misc]
+    draft = Draft(dict(spec), "spec") if isinstance(spec, Mapping) else Draft.read(Path(spec))
+    checked: Spec = one_spec(draft, dict(changes or {}), arm, registry)
+    choices = {"resume": resume, "overwrite": overwrite, "allow_large": allow_large_capture}
+    start(checked, Path(out), registry, **choices)
+    return open_run(out)

@@ -1,0 +1,1 @@
+"""Analyses weights that were trained elsewhere."""

@@ -1,0 +1,124 @@
+"""Analyses a series of checkpoints into a run folder."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..analysis.analyzer import Analyzer, Described, Job, measure_stored
+from ..analysis.measure import Method, Sample
+from ..console import progress
+from ..errors import InputError
+from ..folder.log import Log
+from ..folder.provenance import new_manifest
+from ..folder.run_folder import RunFolder
+from ..registry import Registry
+from ..spec.sections import AnalysisSpec
+from ..stopwatch import Stopwatch
+from ..training.contracts import select
+from .checkpoint import Checkpoint
+from .sources import step_numbers
+
+
+class Inspection:
+    """Making one checks everything, and writes nothing."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint], spec: AnalysisSpec) -> None:
+        self.checkpoints, self.spec = checkpoints, spec
+        self.steps = step_numbers([checkpoint.label for checkpoint in checkpoints])
+        self.method = Method(spec.analysis, spec.seed)
+        if not self.method.spectra:
+            raise InputError("analysis.spectra is empty, so there is nothing to inspect.")
+        for chosen, spectrum in self.method.spectra:
+            if spectrum.needs_gradient:
+                raise InputError(f"{chosen.label} needs gradients, which checkpoints do not hold.")
+            needed = 2 if spectrum.lag == "start" else 1 + spectrum.lag
+            if len(checkpoints) < needed:
+                raise InputError(f"{chosen.label} compares checkpoints, so it needs {needed}.")
+        for checkpoint in checkpoints:
+            if not checkpoint.matrices:
+                examples = list(checkpoint.skipped.items())[:5]
+                reasons = "".join(f"\n  {name}: {reason}" for name, reason in examples)
+                raise InputError(f"{checkpoint.label} holds no weight matrix.{reasons}")
+        names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint.matrices)
+        selected = select(names, spec.analysis.matrices, "matrices")
+        for checkpoint in checkpoints:
+            checkpoint.keep(selected)
+
+    def write(self, run: RunFolder, registry: Registry) -> None:
+        """The caller holds the folder. It is left "running", for the caller to publish."""
+        stopwatch, log = Stopwatch(), Log(run)
+        matrices = {name: m for each in self.checkpoints for name, m in each.matrices.items()}
+        manifest = new_manifest("inspection", self.spec, matrices, registry, torch.device("cpu"))
+        manifest |= {"window": 1, "sources": [each.label for each in self.checkpoints]}
+        results = run.begin(manifest)
+        total, done = sum(len(each.matrices) for each in self.checkpoints), 0
+
+        def counted(jobs: Iterator[Job]) -> Iterator[Job]:
+            nonlocal done
+            for job in jobs:
+                yield job
+                advance(done := done + 1)
+
+        with (
+            Analyzer(self.method, results) as analyzer,
+            progress("matrices", total) as advance,
+            stopwatch.phase("analysis"),
+        ):
+            for index, step in enumerate(self.steps):
+                analyzer.submit(step, counted(self._jobs(index)))
+            analyzer.drain()
+        for row in self._skipped():
+            log.add("skipped", row)
+        log.commit()
+        run.write_manifest(manifest | {"step": self.steps[-1], "seconds": stopwatch.totals({})})
+
+    def _earlier(self, index: int) -> dict[str, int | None]:
+        """For each spectrum that exists by then, the index of the checkpoint to compare with."""
+        places: dict[str, int | None] = {}
+        for chosen, spectrum in self.method.spectra:
+            earlier = 0 if spectrum.lag == "start" else index - spectrum.lag
+            if not spectrum.lag or 0 <= earlier < index:
+                places[chosen.label] = earlier if spectrum.lag else None
+        return places
+
+    def _comparable(self, matrix: Described, earlier: int | None) -> bool:
+        other = matrix if earlier is None else self.checkpoints[earlier].matrices.get(matrix.name)
+        return other is not None and other.shape == matrix.shape
+
+    def _jobs(self, index: int) -> Iterator[Job]:
+        for matrix in self.checkpoints[index].matrices.values():
+            references = {
+                label: None if earlier is None else self.steps[earlier]
+                for label, earlier in self._earlier(index).items()
+                if self._comparable(matrix, earlier)
+            }
+            if references:
+                yield Job(matrix.entries, functools.partial(self._work, index, matrix, references))
+
+    def _work(self, index: int, matrix: Described, references: dict[str, Any]) -> list[Sample]:
+        def read(step: int, name: str) -> Tensor:
+            return self.checkpoints[self.steps.index(step)].read(name)
+
+        as_stored = attrs.evolve(matrix, dtype="float64")  # so no earlier checkpoint is rounded
+        samples = measure_stored(self.method, self.steps[index], as_stored, references, read)
+        for sample in samples:
+            sample.columns |= {"dtype": matrix.dtype, "checkpoint": self.checkpoints[index].label}
+        return samples
+
+    def _skipped(self) -> Iterator[dict[str, Any]]:
+        """Each tensor and reason once, at the first checkpoint that has it."""
+        seen = set()
+        for index, checkpoint in enumerate(self.checkpoints):
+            unmatched = {
+                name: "it has no flow: the earlier checkpoint lacks it, or has another shape"
+                for name, matrix in checkpoint.matrices.items()
+                if not all(self._comparable(matrix, e) for e in self._earlier(index).values())
+            }
+            for name, reason in (checkpoint.skipped | unmatched).items():
+                if (name, reason) not in seen:
+                    seen.add((name, reason))
+                    yield {"step": self.steps[index], "tensor": name, "reason": reason}
