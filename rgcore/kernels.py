@@ -16,6 +16,7 @@ __all__ = [
     "Linear",
     "core_count",
     "gram",
+    "last_product",
     "linear",
     "map_over_cores",
     "symmetric_eigenvalues",
@@ -40,13 +41,13 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def times_transpose(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b^T, outside autograd."""
+def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b^T + bias, outside autograd."""
     if not _suits_onednn(a, b):
-        return a @ b.mT
+        return a @ b.mT if bias is None else nn.functional.linear(a, b, bias)
     if not (b.is_contiguous() or b.T.is_contiguous()):
         b = b.contiguous()  # other strides send oneDNN to its slow reference kernel
-    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
 
 
 def gram(x: Tensor) -> Tensor:
@@ -95,6 +96,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     y: Tensor = _Linear.apply(x, weight)
     return y if bias is None else y + bias
+
+
+def last_product(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """(h, W) with layer(x) = h @ W^T, for a loss that does that product itself. No bias.
+
+    A module that takes an `nn.Linear`'s place offers a `last_product(x)` method.
+    """
+    own: Any = getattr(layer, "last_product", None)
+    return own(x) if own else (x, layer.get_parameter("weight"))
 
 
 class Linear(nn.Linear):

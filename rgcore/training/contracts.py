@@ -73,6 +73,10 @@ class Model:
 
         return cross_entropy(self.module(batch[0]), batch[1])
 
+    def batches_per_pass(self, batch: Batch) -> int:
+        """How many of a step's batches may be joined into one, if that changes only the speed."""
+        return 1
+
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Metrics on a probe; "loss" must be among them."""
         from torch.nn.functional import cross_entropy

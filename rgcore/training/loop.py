@@ -1,7 +1,7 @@
 """The training loop: backward, clip, step, interventions, capture, always in that order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..analysis.sampling import Cadence
 from ..cores import sparing
 from ..folder.log import Log
 from ..stopwatch import Stopwatch
+from .contracts import Batch
 from .device import autocast, move, rng_state, set_rng_state
 from .evaluation import Evaluation
 from .experiment import Experiment
@@ -19,6 +20,15 @@ from .step import Step
 from .vitals import Vitals
 
 STEPS_BETWEEN_GPU_CHECKS = 50
+
+
+def _passes(batches: list[Batch], size: int) -> Iterator[tuple[Batch, float]]:
+    """Batches joined `size` at a time, each with its share of the step's examples."""
+    examples = sum(len(targets) for _, targets in batches)
+    for start in range(0, len(batches), size):
+        group = batches[start : start + size]
+        inputs, targets = map(torch.cat, zip(*group, strict=True)) if group[1:] else group[0]
+        yield (inputs, targets), len(targets) / examples
 
 
 class Trainer:
@@ -72,16 +82,16 @@ class Trainer:
             advance(self.step, f"val loss {self.latest['val_loss']:.4f}" if self.latest else "")
         return "diverged"
 
-    def _update(self, batches: list[Any]) -> None:
+    def _update(self, batches: list[Batch]) -> None:
         experiment, settings = self.experiment, self.settings
         model, optimizer, device = experiment.model, experiment.optimizer, experiment.device
         for group, rate in zip(optimizer.param_groups, self._rates(), strict=True):
             group["lr"] = rate
         model.module.zero_grad()
         loss = torch.zeros((), device=device)
-        for batch in batches:
+        for batch, weight in _passes(batches, model.batches_per_pass(batches[0])):
             with autocast(settings, device):
-                share = model.loss(move(batch, device)) / len(batches)
+                share = model.loss(move(batch, device)) * weight
             share.backward()  # type: ignore[no-untyped-call]
             loss += share.detach()
         with torch.no_grad():

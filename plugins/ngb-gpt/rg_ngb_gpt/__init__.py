@@ -1,0 +1,125 @@
+"""The nanoGPT baselines: a small GPT, and corpora with exact, document-disjoint splits."""
+
+import sysconfig
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import attrs
+
+import rgcore
+from rgcore import REQUIRED, option
+
+if TYPE_CHECKING:
+    from .documents import Source
+
+MAX_TOKENS = 2**36
+
+
+@attrs.frozen(kw_only=True)
+class Gpt:
+    """A pre-norm GPT with learned positions, no biases, and six matrices in each block."""
+
+    blocks: int = option(4, "Transformer blocks.", ge=1, le=1024)
+    heads: int = option(4, "Attention heads; they must divide the width.", ge=1)
+    width: int = option(128, "Of the residual stream.", ge=1, le=2**14)
+    dropout: float = option(0.0, "On embeddings, attention weights and branches.", ge=0, lt=1)
+    tied: bool = option(True, "The head shares the embedding's matrix.")
+    compile: bool = option(False, "On CUDA, train through torch.compile.")
+
+    def __attrs_post_init__(self) -> None:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+
+    def build(self, data: rgcore.DataInfo) -> rgcore.Model:
+        from .model import LanguageModel
+
+        return LanguageModel(self, data)
+
+
+@attrs.frozen(kw_only=True)
+class Corpus:
+    train_tokens: int = option(REQUIRED, "Tokens to train on: one epoch.", ge=2, le=MAX_TOKENS)
+    val_tokens: int | None = option(
+        None, "The tokens after those; by default an 80th as many.", ge=2, le=MAX_TOKENS
+    )
+    test_tokens: int | None = option(None, "And after those, likewise.", ge=2, le=MAX_TOKENS)
+    tokenizer: Literal["gpt2", "bytes"] = option(
+        "gpt2", "GPT-2's BPE from the hub, or UTF-8 bytes."
+    )
+    context: int = option(256, "Tokens in a window.", ge=2, le=2**16)
+    probe_batches: int = option(64, "Fixed batches of 4 windows in each probe.", ge=1, le=2**16)
+    bleu_prompts: int = option(64, "Test prompts to continue; 0 turns BLEU off.", ge=0, le=2**12)
+    skip_repeats: bool = option(True, "Pass over a document whose text is in an earlier split.")
+    cache: Path | None = option(None, "Where tokens are kept; by default $RG_CACHE or ~/.cache/rg.")
+
+    def __attrs_post_init__(self) -> None:
+        for split, count in self.sizes.items():
+            if count <= self.context:
+                raise ValueError(f"{split}_tokens ({count}) must exceed context ({self.context}).")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        usual = max(self.train_tokens // 80, 4 * self.context)
+        held_out = {"val": self.val_tokens or usual, "test": self.test_tokens or usual}
+        return {"train": self.train_tokens} | held_out
+
+    def source(self) -> "Source":
+        raise NotImplementedError
+
+    def build(self) -> rgcore.Dataset:
+        from .dataset import TokenDataset
+
+        return TokenDataset(self, self.source())
+
+
+@attrs.frozen(kw_only=True)
+class FinewebEdu(Corpus):
+    """The start of FineWeb-Edu's sample-10BT at a pinned revision, streamed from the hub."""
+
+    train_tokens: int = option(80_000_000, "Tokens to train on: one epoch.", ge=2, le=MAX_TOKENS)
+    skip_repeats: bool = option(False, "Off, since the protocol takes every document in order.")
+
+    def source(self) -> "Source":
+        from .documents import HubParquet
+
+        revision = "593b3a867298afb8ce42625a270ef20ddcad28f9"
+        return HubParquet("HuggingFaceFW/fineweb-edu", revision, "sample/10BT")
+
+
+@attrs.frozen(kw_only=True)
+class Text(Corpus):
+    """Your own .txt, .jsonl or .parquet files."""
+
+    path: Path | tuple[Path, ...] = option(REQUIRED, "A file or a folder, or a list of them.")
+    column: str = option("text", "The field of .jsonl and .parquet files that holds the text.")
+    documents: Literal["file", "paragraph", "line"] | None = option(
+        None, "What a document is in .txt; by default a file, or in a lone file a paragraph."
+    )
+
+    def source(self) -> "Source":
+        from .documents import LocalFiles, find_files
+
+        paths = self.path if isinstance(self.path, tuple) else (self.path,)
+        files = find_files(paths)
+        unit = self.documents or ("file" if files[1:] else "paragraph")
+        return LocalFiles(files, self.column, unit)
+
+
+@attrs.frozen(kw_only=True)
+class PythonStdlib(Corpus):
+    """The modules of this Python's standard library: about 4 MB of text that needs no download."""
+
+    def source(self) -> "Source":
+        from .documents import LocalFiles
+
+        return LocalFiles(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "", "file")
+
+
+@rgcore.hookimpl
+def rg_models() -> dict[str, type]:
+    return {"gpt": Gpt}
+
+
+@rgcore.hookimpl
+def rg_datasets() -> dict[str, type]:
+    return {"fineweb-edu": FinewebEdu, "text": Text, "python-stdlib": PythonStdlib}

@@ -1,0 +1,173 @@
+"""Where documents come from: local files, or Parquet files on the hub."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+
+from rgcore import InputError, RgError, require, suggest
+
+SUFFIXES = (".txt", ".jsonl", ".parquet")
+END_OF_TEXT = "<|endoftext|>"
+MAX_DOCUMENT = 2**24  # characters; the tokenizer needs about a hundred bytes for each
+
+
+class Source(Protocol):
+    def identity(self) -> Any:
+        """JSON that changes if the documents do."""
+
+    def documents(self) -> Iterator[str]: ...
+
+
+@attrs.frozen
+class HubParquet:
+    repository: str
+    revision: str
+    folder: str
+
+    def identity(self) -> Any:
+        return attrs.asdict(self)
+
+    def documents(self) -> Iterator[str]:
+        hub = require("huggingface_hub", "gpt").HfFileSystem()
+        place = f"datasets/{self.repository}@{self.revision}/{self.folder}"
+        try:
+            for name in sorted(hub.ls(place, detail=False)):
+                if name.endswith(".parquet"):
+                    with hub.open(name, "rb") as file:
+                        yield from _parquet(file, "text")
+        except Exception as error:  # the hub's errors have no common base
+            cause = str(error).strip().partition("\n")[0]
+            raise RgError(
+                f"Could not read {self.repository} from the Hugging Face hub: {cause}\n"
+                f"Try again with a connection, or download its {self.folder} folder and set "
+                'data.use = "text" and data.path.'
+            ) from error
+
+
+def find_files(paths: Sequence[Path]) -> list[Path]:
+    """A folder's files come in the order of their names."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"data.path: {path} does not exist.")
+        inside = (f for f in path.rglob("*") if "/." not in f"/{f.relative_to(path).as_posix()}")
+        found = sorted(inside) if path.is_dir() else [path]
+        if not (found := [f for f in found if f.suffix.lower() in SUFFIXES and f.is_file()]):
+            raise InputError(
+                f"data.path: {path} is not, and holds no, {' or '.join(SUFFIXES)} file."
+            )
+        files += found
+    if not files:
+        raise InputError("data.path is an empty list.")
+    return list(dict.fromkeys(files))
+
+
+@attrs.frozen
+class LocalFiles:
+    files: list[Path]
+    column: str
+    unit: str
+
+    def identity(self) -> Any:
+        digest = hashlib.sha256()
+        for path in self.files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(path.suffix.lower().encode())
+        return {"files_sha256": digest.hexdigest(), "column": self.column, "documents": self.unit}
+
+    def documents(self) -> Iterator[str]:
+        for path in self.files:
+            try:
+                yield from self._read(path)
+            except UnicodeError:
+                raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from None
+
+    def _read(self, path: Path) -> Iterator[str]:
+        if path.suffix.lower() == ".parquet":
+            with path.open("rb") as binary:
+                yield from _parquet(binary, self.column)
+            return
+        with path.open(encoding="utf-8-sig") as file:
+            lines = iter(lambda: _checked(file.readline(MAX_DOCUMENT + 1)), "")
+            is_jsonl = path.suffix.lower() == ".jsonl"
+            yield from _jsonl(lines, self.column) if is_jsonl else _plain(lines, self.unit)
+
+
+def _checked(line: str) -> str:
+    if "\0" in line:
+        raise UnicodeError
+    if len(line) > MAX_DOCUMENT:
+        raise InputError(f"a line has over {MAX_DOCUMENT:,} characters. Split it.")
+    return line
+
+
+def _plain(lines: Iterable[str], unit: str) -> Iterator[str]:
+    parts: list[str] = []
+    size = 0
+
+    def finish() -> str:
+        nonlocal size
+        text, size = "".join(parts).rstrip().lstrip("\n"), 0
+        parts.clear()
+        return text
+
+    for line in lines:
+        *ended, rest = line.split(END_OF_TEXT)
+        for piece in ended:
+            parts.append(piece)
+            yield finish()
+        parts.append(rest if rest.strip() else "\n")
+        if (size := size + len(rest)) > MAX_DOCUMENT:
+            raise InputError(
+                f"a document has over {MAX_DOCUMENT:,} characters. "
+                'Set data.documents to "paragraph" or "line".'
+            )
+        if unit == "line" or (unit == "paragraph" and not rest.strip()):
+            yield finish()
+    yield finish()
+
+
+def _field(names: Sequence[str], wanted: str) -> str:
+    alike = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    if wanted not in names and len(alike) != 1:
+        raise InputError(f'there is no field "{wanted}" (data.column). {suggest(wanted, names)}')
+    return wanted if wanted in names else alike[0]
+
+
+def _jsonl(lines: Iterable[str], column: str) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            text = record[_field(list(record), column)] if isinstance(record, dict) else record
+            if not isinstance(text, str | None):
+                raise InputError(f'"{column}" is not text.')
+        except (ValueError, RecursionError):
+            raise InputError(f"line {number} is not JSON. Each line must be one record.") from None
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+        # JSON can spell half a character, which no tokenizer takes.
+        yield (text or "").encode(errors="replace").decode()
+
+
+def _parquet(file: Any, column: str) -> Iterator[str]:
+    arrow, parquet = require("pyarrow", "gpt"), require("pyarrow.parquet", "gpt")
+    try:
+        table = parquet.ParquetFile(file)
+        name = _field(table.schema_arrow.names, column)
+        for group in range(table.num_row_groups):  # one at a time, so that nothing is read ahead
+            for batch in table.iter_batches(1024, [group], [name], use_threads=False):
+                for text in batch.column(0).to_pylist():
+                    if not isinstance(text, str | None):
+                        raise InputError(f'"{name}" is not a column of text.')
+                    yield text or ""
+    except (arrow.ArrowException, OSError) as error:
+        raise InputError(f"this is not a readable Parquet file ({error}).") from error

@@ -1,0 +1,137 @@
+"""Cross-entropy through the output head, a few rows at a time, so the full logits never exist.
+
+The gradients are made in the same pass as the loss, while the logits are still at hand.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rgcore.kernels import core_count, map_over_cores, times_transpose
+
+CPU_LOGITS, GPU_LOGITS = 2**22, 2**26  # entries at a time, on the route that takes whole rows
+ROWS, WORDS = 256, 1024  # a tile on the CPU, which stays in a core's own cache
+LOG2_E = math.log2(math.e)
+Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's gradients
+
+
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The mean of cross_entropy(hidden @ weight.T, targets)."""
+    return _HeadLoss.apply(hidden, weight, targets)
+
+
+def head_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """[2, rows]: each row's loss, and whether its likeliest token was the target."""
+    dtype, size, scores = _product_dtype(weight), _rows_at_a_time(weight), []
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    for rows, wanted in zip(hidden.split(size), targets[:, None].split(size), strict=True):
+        logits = times_transpose(rows, weight).float()
+        top, chosen = logits.amax(1, keepdim=True), logits.gather(1, wanted)
+        right = chosen == top
+        if not rows.is_cpu:
+            right &= logits.argmax(1, keepdim=True) == wanted
+        elif len(leading := right[:, 0].nonzero()[:, 0]):  # argmax is slow, and only breaks ties
+            right[leading] = (
+                torch.from_numpy(logits[leading].numpy().argmax(1))[:, None] == wanted[leading]
+            )
+        loss = logits.sub_(top).mul_(LOG2_E).exp2_().sum(1, keepdim=True).log_() + top - chosen
+        scores.append(torch.cat([loss, right], dim=1))
+    return torch.cat(scores).T
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        dtype = _product_dtype(weight)
+        with torch.autocast(hidden.device.type, enabled=False):
+            arguments = (hidden.to(weight.dtype), weight.detach(), targets, dtype)
+            tiled = hidden.is_cpu and len(weight) > 2 * WORDS
+            losses, *gradients = (tiled and _by_tiles(*arguments)) or _by_rows(*arguments)
+        ctx.save_for_backward(*gradients)
+        return losses.mean()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
+        of_hidden, of_weight = ctx.saved_tensors
+        scale = outer / len(of_hidden)
+        return of_hidden * scale, of_weight * scale, None
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _rows_at_a_time(weight: Tensor) -> int:
+    return max(1, (CPU_LOGITS if weight.is_cpu else GPU_LOGITS) // len(weight))
+
+
+def _less_targets(
+    hidden: Tensor, weight: Tensor, targets: Tensor, of_hidden: Tensor, of_weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """From the gradients of the log-sum-exp to those of the loss."""
+    return of_hidden - weight[targets], of_weight.index_add_(0, targets, hidden, alpha=-1)
+
+
+def _by_rows(hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Gradients:
+    size, words = _rows_at_a_time(weight), weight.to(dtype)
+    losses, of_hidden, of_weight = [], [], torch.zeros_like(weight)
+    for rows, wanted in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
+        logs = times_transpose(rows, words).log_softmax(1, dtype=weight.dtype)
+        losses.append(-logs.gather(1, wanted[:, None]))
+        shares = logs.exp_().to(dtype)
+        of_hidden.append(shares @ words)
+        of_weight += shares.T @ rows
+    gradients = _less_targets(hidden, weight, targets, torch.cat(of_hidden), of_weight)
+    return torch.cat(losses), *gradients
+
+
+def _by_tiles(
+    hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype
+) -> Gradients | None:
+    """Each core takes a share of the vocabulary. None if an exponential has overflowed.
+
+    Logits are taken relative to the target's, not to the largest. That is known beforehand, so a
+    tile is exponentiated as soon as it is made, and the loss is just the log of the sum.
+    """
+    cores, of_weight = core_count(), torch.zeros_like(weight)
+    tiles = [
+        (words, words.T.contiguous(), into)
+        for words, into in zip(weight.to(dtype).split(WORDS), of_weight.split(WORDS), strict=True)
+    ]
+    shares = [tiles[core::cores] for core in range(min(cores, len(tiles)))]
+    shifts = (hidden * weight[targets]).sum(1) * -LOG2_E
+    sums, of_hidden = [], []
+    for rows, shift in zip(hidden.split(ROWS), shifts.to(dtype).split(ROWS), strict=True):
+        scaled = (rows * LOG2_E).to(dtype)
+
+        def exponentiate(share: list[Any], scaled: Tensor = scaled, shift: Tensor = shift) -> Any:
+            total = weight.new_zeros(len(scaled))
+            mixed, kept = weight.new_zeros(scaled.shape[::-1]), []
+            for words, transposed, into in share:
+                powers = times_transpose(words, scaled, shift).exp2_()  # [words, rows]
+                total += powers.sum(0)
+                mixed += times_transpose(transposed, powers.T)
+                kept.append((powers, into))
+            return total, mixed, kept
+
+        totals, mixtures, kept = zip(*map_over_cores(exponentiate, shares), strict=True)
+        total = torch.stack(totals).sum(0)
+        if not total.max() < 1e30:
+            return None
+        normalised = (rows / total[:, None]).T.to(dtype).contiguous()
+
+        def accumulate(share: list[Any], normalised: Tensor = normalised) -> None:
+            while share:
+                powers, into = share.pop()
+                into += times_transpose(powers, normalised)
+
+        map_over_cores(accumulate, kept)
+        sums.append(total)
+        of_hidden.append((torch.stack(mixtures).sum(0) / total).T)
+    # The shift was rounded to `dtype`; this takes the rounding out of the loss again.
+    losses = torch.cat(sums).log() + (shifts - shifts.to(dtype)) / LOG2_E
+    return losses, *_less_targets(hidden, weight, targets, torch.cat(of_hidden), of_weight)
