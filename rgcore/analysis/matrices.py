@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -15,6 +15,9 @@ from ..kernels import gram, symmetric_eigenvalues
 R = TypeVar("R")
 # A Gram eigenvalue is off by about 1e-16 of the largest, so above this share it is good to 1e-7.
 GRAM_FLOOR = 1e-9
+# Likewise good to 1e-4 from float32: enough for a random draw, which scatters by far more.
+_FLOAT32_GRAM_FLOOR = 1e-3
+_PART_ENTRIES = 2**22
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _ROUNDING_RMS = 0.21  # of a rounding error, in units of eps times the value
 MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
@@ -60,6 +63,7 @@ class Matrix(_Sharing):
         self.stored = flat.T if self.transposed else flat
         self.dtype = dtype or tensor.dtype
         self.rows, self.columns = self.stored.shape
+        self.is_null_draw = False
 
     @_cached
     def values(self) -> Tensor:
@@ -69,15 +73,31 @@ class Matrix(_Sharing):
     @_cached
     def norm(self) -> float:
         """Frobenius. It is finite only if every entry is."""
-        return float(torch.linalg.vector_norm(self.values))
+        return math.hypot(*(float(torch.linalg.vector_norm(part)) for part in self._parts()))
 
     @_cached
     def singular_values(self) -> Tensor:
         """Descending."""
-        squares = symmetric_eigenvalues(gram(self.values)).flip(0)
+        if self.is_null_draw and self._suits_float32():
+            squares = symmetric_eigenvalues(gram(self.stored.float()).double()).flip(0)
+            if squares[-1] > _FLOAT32_GRAM_FLOOR * squares[0]:
+                return squares.sqrt()
+        squares = symmetric_eigenvalues(functools.reduce(Tensor.add_, map(gram, self._parts())))
+        squares = squares.flip(0)
         if squares[-1] > GRAM_FLOOR * squares[0]:
             return squares.sqrt()  # type: ignore[no-any-return]
         return torch.linalg.svdvals(self.values.T)  # type: ignore[no-any-return]
+
+    def _suits_float32(self) -> bool:
+        oblong = self.columns > 1.2 * self.rows
+        return bool(oblong and self.dtype != torch.float64 and 1e-9 < self.norm < 1e9)
+
+    def _parts(self) -> Iterable[Tensor]:
+        """`values` in blocks of columns, so that a huge matrix is never all in float64."""
+        if self.stored.numel() <= _PART_ENTRIES:
+            return [self.values]
+        columns = max(self.rows, _PART_ENTRIES // 2 // self.rows)
+        return (part.double() for part in self.stored.split(columns, dim=1))
 
     @_cached
     def resolution(self) -> float:
@@ -164,7 +184,9 @@ class Pair(_Sharing):
         return seeded_rng(self.seed, self.step, self.name, *keys)
 
     def with_weights(self, weights: Tensor) -> "Pair":
-        return self._like(Matrix(weights, self.after.dtype), None, self._gradient)
+        drawn = Matrix(weights, self.after.dtype)
+        drawn.is_null_draw = True
+        return self._like(drawn, None, self._gradient)
 
     def with_gradient(self, gradient: Tensor) -> "Pair":
         return self._like(self.after, self._before, Matrix(gradient, self.gradient.dtype))

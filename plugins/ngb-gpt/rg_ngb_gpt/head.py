@@ -12,7 +12,7 @@ from torch import Tensor
 from rgcore.kernels import core_count, map_over_cores, times_transpose
 
 CPU_LOGITS, GPU_LOGITS = 2**22, 2**26  # entries at a time, on the route that takes whole rows
-ROWS, WORDS = 256, 1024  # a tile on the CPU, which stays in a core's own cache
+WORDS, TILE_BYTES = 1024, 2**20  # a tile on the CPU, which stays in a core's own cache
 LOG2_E = math.log2(math.e)
 Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's gradients
 
@@ -104,8 +104,8 @@ def _by_tiles(
     ]
     shares = [tiles[core::cores] for core in range(min(cores, len(tiles)))]
     shifts = (hidden * weight[targets]).sum(1) * -LOG2_E
-    sums, of_hidden = [], []
-    for rows, shift in zip(hidden.split(ROWS), shifts.to(dtype).split(ROWS), strict=True):
+    sums, of_hidden, size = [], [], TILE_BYTES // (WORDS * dtype.itemsize)
+    for rows, shift in zip(hidden.split(size), shifts.to(dtype).split(size), strict=True):
         scaled = (rows * LOG2_E).to(dtype)
 
         def exponentiate(share: list[Any], scaled: Tensor = scaled, shift: Tensor = shift) -> Any:

@@ -12,6 +12,7 @@ from rgcore.kernels import Linear
 from . import Gpt
 
 DEVIATION = 0.02
+MAX_PLAIN_WINDOW = 512
 Past = list[Tensor]  # one block's keys and values so far; empty at first
 
 
@@ -34,8 +35,19 @@ class Attention(nn.Module):
         if past is not None:
             past[:] = k, v
         dropout = self.dropout if self.training else 0.0
-        mixed = scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=not continuing)
+        short = q.shape[2] <= MAX_PLAIN_WINDOW
+        if q.is_cpu and q.dtype == torch.bfloat16 and short and not (continuing or dropout):
+            mixed = _plain_attention(q, k, v)
+        else:
+            mixed = scaled_dot_product_attention(q, k, v, None, dropout, not continuing)
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In bfloat16 on the CPU, twice as fast as the fused kernel."""
+    future = q.new_full((q.shape[2], q.shape[2]), -math.inf).triu_(1)
+    scores = torch.baddbmm(future, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.shape[3] ** -0.5)
+    return (scores.softmax(2) @ v.flatten(0, 1)).view(q.shape)
 
 
 class Block(nn.Module):

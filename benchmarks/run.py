@@ -1,0 +1,34 @@
+"""Runs the benchmarks, each beside its baseline. Leave the machine otherwise idle.
+
+python benchmarks/run.py [NAME...] [--repeat N]
+"""
+
+import argparse
+import importlib
+
+from rgcore import print_table
+
+MODULES = {
+    "pilot": "bench_pilot",
+    "startup": "bench_pilot",
+    "fits": "bench_fits",
+    "inspection": "bench_inspection",
+    "agreement": "bench_inspection",
+    "memory": "bench_inspection",
+    "gpt": "bench_gpt",
+    "gpt_cuda": "bench_gpt",
+    "retraction": "bench_retraction",
+    "sweeps": "bench_sweeps",
+    "calibration": "calibration",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODULES))
+    parser.add_argument("--repeat", type=int, default=1, help="rounds to take the median of")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(MODULES):
+        parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(MODULES)}")
+    for name in arguments.names or MODULES:
+        benchmark = getattr(importlib.import_module(MODULES[name]), name)
+        print_table(list(benchmark(arguments.repeat)), title=name)
