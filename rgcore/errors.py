@@ -1,6 +1,7 @@
 """Errors that reach the user as one message, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -36,3 +37,16 @@ def describe(error: BaseException) -> str:
     """An exception on one line; the type is named only where the message is not ours."""
     text = " ".join(str(error).split())
     return text if isinstance(error, RgError) else f"{type(error).__name__}: {text}"
+
+
+def explain(error: Exception) -> RgError:
+    if isinstance(error, RgError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RgError(
+            "The disk is full. What was committed is safe: make room, then run the command again "
+            "(for rg run, with --resume)."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return InputError(f"{error.filename}: {error.strerror}.")
+    return RgError(f"{describe(error)} (RG_TRACEBACK=1 shows where.)")

@@ -73,6 +73,9 @@ def _describe(rows: Sequence[Row]) -> dict[str, Any]:
     for key in ("alpha", "ks", "n_tail", "erg_gap", "num_traps"):
         if present := [row[key] for row in flattened if row.get(key) is not None]:
             columns[f"{key}_median"] = median(present)
+    for key in ("alpha", "erg_gap", "num_traps"):
+        if flattened[-1].get(key) is not None:
+            columns[f"{key}_last"] = flattened[-1][key]
     if alphas := [row["alpha"] for row in good]:
         columns |= {"alpha_mean": fmean(alphas), "alpha_std": stdev(alphas) if good[1:] else None}
     return columns

@@ -1,6 +1,5 @@
 """The `rg` command. Each subcommand imports its heavy code only once its arguments are sound."""
 
-import errno
 import os
 import sys
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import click
 
 from ..console import note
-from ..errors import InputError, RgError, describe
+from ..errors import explain
 from ..process import tune_process
-from . import fitting, plugins, runs
+from . import fitting, plugins, runs, studies
 from .shared import registry
 
 
@@ -40,19 +39,6 @@ class Commands(click.Group):
             sys.exit(explained.exit_status)
 
 
-def explain(error: Exception) -> RgError:
-    if isinstance(error, RgError):
-        return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return RgError(
-            "The disk is full. What was committed is safe: make room, then run the command again "
-            "(for rg run, with --resume)."
-        )
-    if isinstance(error, OSError) and error.filename:
-        return InputError(f"{error.filename}: {error.strerror}.")
-    return RgError(f"{describe(error)} (RG_TRACEBACK=1 shows where.)")
-
-
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="rgcore")
 def rg() -> None:
@@ -64,6 +50,9 @@ for _command in (
     runs.check,
     runs.analyze,
     runs.report,
+    studies.sweep,
+    studies.compare,
+    studies.qualify,
     fitting.inspect,
     fitting.fit,
     plugins.list_plugins,

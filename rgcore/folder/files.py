@@ -5,7 +5,7 @@ import csv
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -66,6 +66,21 @@ def write_csv(
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(_inert, columns))
         writer.writerows([_inert(row.get(column)) for column in columns] for row in read())
+
+
+def read_csv(path: Path, text_columns: Container[str]) -> list[dict[str, Any]]:
+    """A table that `write_csv` wrote, with its numbers as floats and its blanks as None."""
+
+    def value(column: str, cell: str) -> Any:
+        if column not in text_columns:
+            with contextlib.suppress(ValueError):
+                return float(cell)
+        return cell[1:] if cell[:1] == "'" and _inert(cell[1:]) == cell else cell
+
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [
+            {k: value(k, x) if x else None for k, x in row.items()} for row in csv.DictReader(file)
+        ]
 
 
 def _inert(value: Any) -> Any:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ _TAIL = len(b',"crc":"00000000"}\n')
 
 def _seal(body: bytes) -> bytes:
     return body + b',"crc":"%08x"}\n' % zlib.crc32(body)
+
+
+def _record(line: bytes) -> dict[str, Any]:
+    return json.loads(line[:-_TAIL] + b"}")
 
 
 class Journal:
@@ -45,6 +50,10 @@ class Journal:
     def __len__(self) -> int:
         return sum(1 for _ in self._lines())
 
+    def last(self) -> dict[str, Any] | None:
+        lines = deque(self._lines(), maxlen=1)
+        return _record(lines[0][0]) if lines else None
+
     def keep_first(self, count: int) -> None:
         kept = [end for _, end in itertools.islice(self._lines(), count)]
         if len(kept) < count:
@@ -62,7 +71,7 @@ class Journal:
 
     def _scan(self) -> Iterator[tuple[dict[str, Any], int]]:
         for line, end in self._lines():
-            yield json.loads(line[:-_TAIL] + b"}"), end
+            yield _record(line), end
 
     def _lines(self) -> Iterator[tuple[bytes, int]]:
         if not self.path.exists():

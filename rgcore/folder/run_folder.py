@@ -27,6 +27,14 @@ _PRODUCTS = (
 Manifest = dict[str, Any]
 
 
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this rg reads up to {FORMAT_VERSION}. "
+            "Upgrade rg to open it."
+        )
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,14 +69,9 @@ class RunFolder:
         file = self.path / "manifest.json"
         try:
             manifest: Manifest = json.loads(file.read_bytes())
-            newer = manifest["format_version"] > FORMAT_VERSION
+            check_version(manifest["format_version"], self.path)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedError(f"{file} is damaged: {error}") from error
-        if newer:
-            raise InputError(
-                f"{self.path} has format version {manifest['format_version']}, and this rg reads "
-                f"up to {FORMAT_VERSION}. Upgrade rg to open it."
-            )
         return manifest
 
     def write_manifest(self, manifest: Manifest) -> None:

@@ -22,7 +22,6 @@ Changes = dict[str, Any]
 @attrs.frozen
 class Arm:
     name: str
-    family: str  # the table under [sweep.arms] that it comes from
     changes: Changes  # from the base spec
     spec: Spec
 
@@ -67,14 +66,14 @@ def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None
     if settings.seeds and "seed" in to_arms and only is None:
         raise InputError("This sweep has its own seeds. Use --set sweep.seeds=[...] instead.")
     base, expanded = Draft(table, draft.source), list(_expand(settings, to_arms, draft.source))
-    names = [name for name, _, _ in expanded]
+    names = [name for name, _ in expanded]
     for name, count in Counter(name.casefold() for name in names).items():
         if count > 1:
             raise InputError(f'{draft.source}: {count} arms would be named "{name}".')
     if only is not None and only not in names:
         raise InputError(f'{draft.source} has no arm "{only}". {suggest(only, names)}')
     arms, problems = [], dict[str, list[str]]()
-    for name, family, layers in expanded:
+    for name, layers in expanded:
         if only in (None, name):
             try:
                 changed = attrs.evolve(base, source="")
@@ -83,7 +82,7 @@ def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None
                 merged = {
                     key: value for layer in (*layers, to_arms) for key, value in layer.items()
                 }
-                arms.append(Arm(name, family, merged, changed.check(Spec, registry)))
+                arms.append(Arm(name, merged, changed.check(Spec, registry)))
             except InputError as error:
                 for line in str(error).splitlines():
                     problems.setdefault(line, []).append(name)
@@ -97,20 +96,18 @@ def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None
     return Study(base, settings, arms)
 
 
-def _expand(
-    settings: Sweep, fixed: Changes, source: str
-) -> Iterator[tuple[str, str, list[Changes]]]:
+def _expand(settings: Sweep, fixed: Changes, source: str) -> Iterator[tuple[str, list[Changes]]]:
     runs = 0
     for family, table in (settings.arms or {"": {}}).items():
-        own = _dotted({key: value for key, value in table.items() if key != "grid"})
+        own = dotted({key: value for key, value in table.items() if key != "grid"})
         grid = table.get("grid", {})
         if not isinstance(grid, dict):
             raise InputError(f"{source}: sweep.arms.{family}.grid must be a table of lists.")
-        axes = [_axis(*item, source) for item in (_dotted(settings.grid) | _dotted(grid)).items()]
+        axes = [_axis(*item, source) for item in (dotted(settings.grid) | dotted(grid)).items()]
         varied = {key for axis in axes for point in axis for key in point}
         if any(key.split(".")[0] in ("seed", "sweep") for key in (*varied, *own)):
             raise InputError(f"{source}: arms cannot set seed or sweep. Use sweep.seeds.")
-        for key in varied & _dotted(fixed).keys():
+        for key in varied & dotted(fixed).keys():
             raise InputError(f"The grid varies {key}, so --set would make its arms the same.")
         runs += math.prod(map(len, axes)) * max(1, len(settings.seeds))
         if runs > MAX_RUNS:
@@ -118,10 +115,10 @@ def _expand(
         for points in itertools.product(*axes):
             labels = [_label(point, varied) for point in points]
             name = ",".join(filter(None, [family, *labels])) or "base"
-            yield name, family or "base", [own, *points]
+            yield name, [own, *points]
 
 
-def _dotted(table: Mapping[str, Any]) -> Changes:
+def dotted(table: Mapping[str, Any]) -> Changes:
     return {".".join(keys): value for keys, value in leaves(table)}
 
 
@@ -131,7 +128,7 @@ def _axis(key: str, values: Any, source: str) -> list[Changes]:
         raise InputError(
             f"{source}: the grid's {key} must be a list of values, not {show(values)}."
         )
-    return [_dotted(v if isinstance(v, dict) and "use" not in v else {key: v}) for v in values]
+    return [dotted(v if isinstance(v, dict) and "use" not in v else {key: v}) for v in values]
 
 
 def _label(point: Changes, varied: set[str]) -> str:

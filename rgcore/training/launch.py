@@ -1,10 +1,8 @@
 """One launch of a run, from claiming its folder to its report."""
 
 import contextlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -28,6 +26,7 @@ from .device import choose_device, configured
 from .experiment import Experiment
 from .loop import Trainer
 from .resume import check_identity, check_recipe
+from .stopping import stop_on_signals
 
 SECONDS_BETWEEN_TABLES = 30
 
@@ -132,7 +131,7 @@ class _Launch:
         else:
             run.write_spec(manifest["spec"])
         try:
-            with _stop_on_signals() as stop:
+            with stop_on_signals() as stop:
                 status = self._run_trainer(state, stop)
             self._record()
             # Until the report is there, a crash must leave the run resumable.
@@ -192,20 +191,3 @@ class _Launch:
     def _record(self, **changes: Any) -> None:
         self.manifest |= changes | {"seconds": self.stopwatch.totals(self.earlier_seconds)}
         self.run.write_manifest(self.manifest)
-
-
-@contextlib.contextmanager
-def _stop_on_signals() -> Iterator[Callable[[], bool]]:
-    """SIGINT and SIGTERM ask for a stop after this step. A second Ctrl-C does not wait."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    with contextlib.ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, handle))
-        yield lambda: bool(received)

@@ -21,21 +21,27 @@ def recipe(table: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in flat.items() if k not in FREE_KEYS} | {"interventions": order}
 
 
+def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"  {key}: was {show(was[key]) if key in was else 'unset'}, "
+        f"is now {show(now[key]) if key in now else 'unset'}"
+        for key in was | now
+        if was.get(key) != now.get(key)
+    ]
+
+
 def check_recipe(run: RunFolder, manifest: Manifest, spec: Spec) -> None:
     if manifest["kind"] != "training":
         raise InputError(f"{run.path} was not trained by rg run, so it cannot be resumed.")
     # Data may move: its identity is checked once it is loaded.
     paths = {key for key, value in walk(spec.data, "data") if _holds_paths(value)}
-    was, now = recipe(manifest["spec"]), recipe(unstructure(spec))
-    differences = [
-        f"  {key}: was {show(was[key]) if key in was else 'unset'}, "
-        f"is now {show(now[key]) if key in now else 'unset'}"
-        for key in was | now
-        if was.get(key) != now.get(key) and key not in paths
-    ]
-    if differences:
+    was, now = (
+        {key: value for key, value in recipe(table).items() if key not in paths}
+        for table in (manifest["spec"], unstructure(spec))
+    )
+    if changes := differences(was, now):
         raise InputError(
-            f"{run.path} was started with another recipe:\n" + "\n".join(differences) + "\n"
+            f"{run.path} was started with another recipe:\n" + "\n".join(changes) + "\n"
             "A resume may change only train.max_steps, the analysis, the device and the threads."
         )
 
@@ -47,16 +53,16 @@ def _holds_paths(value: object) -> bool:
 def check_identity(run: RunFolder, manifest: Manifest, part: str, now: dict[str, Any]) -> None:
     was = manifest[part]
     if was["identity"] != now["identity"]:
-        old, new = flatten(was), flatten(now)
-        changes = [
-            f"  {part}.{key}: was {show(old.get(key))}, is now {show(new.get(key))}"
-            for key in old | new
-            if old.get(key) != new.get(key)
-        ]
+        changes = differences(flatten(was, part), flatten(now, part))
         raise InputError(
             f"The {part} is not what {run.path} was started with:\n" + "\n".join(changes)
         )
 
 
-def planned_steps(manifest: Manifest, spec: Spec) -> int:
-    return int(min(manifest["horizon"], spec.train.max_steps or manifest["horizon"]))
+def has_ended(manifest: Manifest, spec: Spec) -> bool:
+    """Whether this spec leaves the stored run nothing to train."""
+    steps = min(manifest["horizon"], spec.train.max_steps or manifest["horizon"])
+    return manifest["status"] == "diverged" or (manifest["status"], manifest["steps"]) == (
+        "complete",
+        steps,
+    )

@@ -11,7 +11,7 @@ from ..folder.run_folder import RunFolder
 from ..registry import Registry
 from ..spec.sections import AnalysisSpec, Spec
 from ..spec.structure import unstructure
-from .resume import check_recipe, planned_steps
+from .resume import check_recipe, has_ended
 
 
 def start(
@@ -35,8 +35,7 @@ def start(
     if resume and run.exists():
         manifest = run.manifest()
         check_recipe(run, manifest, spec)
-        same_end = planned_steps(manifest, spec) == manifest["steps"]
-        if manifest["status"] == "diverged" or (manifest["status"] == "complete" and same_end):
+        if has_ended(manifest, spec):
             return _revisit(run, spec)
 
     from .launch import launch

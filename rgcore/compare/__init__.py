@@ -1,0 +1,1 @@
+"""Matched-seed comparison and qualification of runs."""

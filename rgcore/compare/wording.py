@@ -1,0 +1,124 @@
+"""A comparison in sentences and in tables that fit a screen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..console import cell
+from .comparison import SELECTION, Comparison
+from .gather import Row
+
+Tables = Mapping[str, list[Row]]
+MAX_NAMES = 8
+MAX_ARMS_AS_COLUMNS = 6
+
+
+def with_interval(row: Row, prefix: str = "") -> str:
+    mean, low, high = (row.get(f"{prefix}_{k}" if prefix else k) for k in ("mean", "low", "high"))
+    mean = row.get(prefix) if prefix else mean
+    return cell(mean) if low is None else f"{cell(mean)} ({cell(low)} to {cell(high)})"
+
+
+def findings(comparison: Comparison, tables: Tables) -> list[str]:
+    sentences = []
+    for status, count in Counter(
+        run["status"] for run in tables["runs"] if not run["used"]
+    ).items():
+        runs = [run for run in tables["runs"] if run["status"] == status and not run["used"]]
+        names = _some([f"{run['arm']} seed {run['seed']}" for run in runs])
+        why = "unmatched" if status == "complete" else status
+        sentences.append(f"Not in the figures, being {why} ({count}): {names}.")
+    if not comparison.ranking:
+        return ["No run is complete, so there is nothing to compare.", *sentences]
+    if len(comparison.seeds) == 1:
+        only = "The arms share only one seed, so there are no intervals and no winner."
+        return [only, *sentences]
+    return [*_standing(comparison, tables), *sentences]
+
+
+def _standing(comparison: Comparison, tables: Tables) -> list[str]:
+    leader, by_reading = comparison.ranking[0], defaultdict(list)
+    for row in tables["contrasts"]:
+        if row["arm"] == leader and (row["checkpoint"], row["metric"]) == SELECTION:
+            by_reading[row["reading"] == "lower"].append(row["versus"])
+    sentences = []
+    if by_reading[True]:
+        sentences.append(
+            f"{leader} has a detectably lower best validation loss than {_some(by_reading[True])}."
+        )
+    if by_reading[False]:
+        sentences.append(
+            f"In best validation loss there is no detectable difference between {leader} and "
+            f"{_some(by_reading[False])}."
+        )
+    if lost := sum(member.status == "diverged" for member in comparison.members[leader]):
+        sentences.append(f"But {leader} diverged in {lost} of its runs, which this leaves out.")
+    sentences.append(
+        f"Intervals are 95% Student-t over {len(comparison.seeds)} shared seeds, and are not "
+        "corrected for the number of comparisons."
+    )
+    return sentences
+
+
+def _some(names: Sequence[str]) -> str:
+    *first, last = [
+        *names[:MAX_NAMES],
+        *[f"{len(names) - MAX_NAMES} more"] * (len(names) > MAX_NAMES),
+    ]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def side_by_side(cells: Sequence[tuple[str, str, str]]) -> list[Row]:
+    """(label, arm, text) as a table, with a column for each arm or, if there are many, a row."""
+    across = len({arm for _, arm, _ in cells}) <= MAX_ARMS_AS_COLUMNS
+    rows: dict[str, Row] = {}
+    for label, arm, text in cells:
+        row, column = (label, arm) if across else (arm, label)
+        rows.setdefault(row, {"": row})[column] = text
+    return list(rows.values())
+
+
+def outcome_table(tables: Tables, brief: bool = False) -> list[Row]:
+    """`brief` keeps only the validation figures."""
+    return side_by_side(
+        [
+            (
+                f"{row['checkpoint']} {row['metric']}".removeprefix("run "),
+                row["arm"],
+                with_interval(row),
+            )
+            for row in tables["arms"]
+            if not brief or row["metric"] in ("val_loss", "val_accuracy")
+        ]
+    )
+
+
+def difference_table(tables: Tables) -> list[Row]:
+    return side_by_side([(row["key"], row["arm"], row["value"]) for row in tables["differences"]])
+
+
+def contrast_table(tables: Tables, metrics: Sequence[str]) -> list[Row]:
+    return [
+        {"arm": row["arm"], "minus": row["versus"], "in": f"{row['checkpoint']} {row['metric']}"}
+        | {"difference": with_interval(row), "reading": row["reading"]}
+        for row in tables["contrasts"]
+        if row["metric"] in metrics
+    ]
+
+
+def spectrum_table(rows: Sequence[Row]) -> list[Row]:
+    return [
+        {key: row.get(key) for key in ("spectrum", "matrix" if "matrix" in row else "block", "arm")}
+        | {"final alpha": with_interval(row, "alpha")}
+        | {"ERG gap": with_interval(row, "erg_gap"), "traps": with_interval(row, "num_traps")}
+        | {"window alpha": row.get("window_alpha"), "null": row.get("null_alpha")}
+        | {"exponent": row["verdict"], "shape and scale": row["spectrum_verdict"]}
+        for row in sorted(
+            rows, key=lambda row: (row["spectrum"], row["block"] or 0, row.get("matrix", ""))
+        )
+        if "alpha" in row or "window_alpha" in row
+    ]
+
+
+def left_out_table(tables: Tables) -> list[Row]:
+    keys = ("arm", "seed", "status", "note")
+    return [{key: run[key] for key in keys} for run in tables["runs"] if not run["used"]]
