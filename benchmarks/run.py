@@ -7,6 +7,7 @@ import argparse
 import importlib
 
 from rgcore import print_table
+from rgcore.process import tune_process
 
 MODULES = {
     "pilot": "bench_pilot",
@@ -23,6 +24,7 @@ MODULES = {
 }
 
 if __name__ == "__main__":
+    tune_process()  # as the rg command does; the baselines that share this process get it too
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODULES))
     parser.add_argument("--repeat", type=int, default=1, help="rounds to take the median of")

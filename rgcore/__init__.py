@@ -1,7 +1,7 @@
 """rg: how optimizers shape the spectra of weight matrices.
 
-The public API is what this module exports, and the modules `kernels`, `optim`, `flows` and
-`testing`. Importing it loads neither torch nor numpy.
+The public API is what this module exports, and the modules `kernels`, `optim`, `flows`,
+`factors` and `testing`. Importing it loads neither torch nor numpy.
 """
 
 from importlib import import_module
@@ -14,6 +14,7 @@ from .errors import DamagedError, InputError, RgError, suggest
 from .extras import require
 from .hooks import API_VERSION, hookimpl
 from .options import REQUIRED, Component, component, option
+from .registry import installed
 from .spec.structure import choose
 from .training.contracts import (
     Batch,
@@ -89,6 +90,7 @@ __all__ = [
     "fit",
     "hookimpl",
     "inspect",
+    "installed",
     "note",
     "open_run",
     "option",

@@ -91,6 +91,15 @@ class Registry:
         )
 
 
+def installed(kind: str) -> list[str]:
+    """The components of that kind, under names that `choose` takes."""
+    pairs = [
+        (p.name, name) for p in Registry.discover().plugins for name in p.provides.get(kind, {})
+    ]
+    names = [name for _, name in pairs]
+    return [name if names.count(name) == 1 else f"{plugin}:{name}" for plugin, name in pairs]
+
+
 def rg_version() -> str:
     return metadata.version("rgcore")
 

@@ -130,7 +130,9 @@ def outcomes(member: Member) -> dict[Quantity, float]:
     }
     values["run", "best_step"] = best["step"]
     values["run", "drift"] = final["val_loss"] - best["val_loss"]
-    values |= {("run", key): final.get(key) for key in ("clip_fraction", "max_update_ratio")}
+    values |= {("run", k): x for k, x in final.items() if k.startswith(("clip_fraction", "max_"))}
+    for event in member.run.table("events"):
+        values.setdefault(("run", f"{event['event']}_step"), event["step"])
     return {key: value for key, value in values.items() if value is not None}
 
 

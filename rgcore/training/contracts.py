@@ -149,6 +149,10 @@ class Intervention:
     def after_step(self, step: Step) -> None:
         """The optimizer has moved the weights; nothing has been captured yet."""
 
+    def metrics(self) -> dict[str, float]:
+        """Columns for each row of metrics.csv. `rg compare` reads those named max_*."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain Python values, to be checkpointed."""
         return {}

@@ -126,7 +126,10 @@ class Trainer:
         with self.stopwatch.phase("evaluate"), sparing(0):
             names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
             rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
-            self.latest = self.evaluation.row(self.step, rates | self.vitals.take_row())
+            columns = rates | self.vitals.take_row()
+            for each in self.experiment.interventions:
+                columns |= {key: float(value) for key, value in each.metrics().items()}
+            self.latest = self.evaluation.row(self.step, columns)
             self.log.add("metrics", self.latest)
         return math.isfinite(self.latest["val_loss"])
 

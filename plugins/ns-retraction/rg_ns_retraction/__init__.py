@@ -1,0 +1,47 @@
+"""The Newton-Schulz retraction, and the command that audits any retraction."""
+
+import functools
+from typing import Literal
+
+import attrs
+import click
+
+import rgcore
+from rgcore import option
+
+from .command import audit_retraction
+
+
+@attrs.frozen(kw_only=True)
+class NewtonSchulz:
+    """The polar factor, which is the nearest orthonormal matrix, by iterating on the Gram matrix."""
+
+    tolerance: float = option(1e-7, "Iterate until the error is below this.", ge=1e-12, le=1e-2)
+    iterations: int | None = option(
+        None, "A fixed count instead; the published form has 3.", ge=1, le=100
+    )
+    prescale: Literal["spectral", "frobenius"] | None = option(
+        None, "With a fixed count: by 1.05 times the top singular value (default), or by the norm."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.prescale and not self.iterations:
+            raise ValueError("prescale belongs to a fixed count. Set iterations too.")
+
+    def build(self) -> rgcore.Retraction:
+        from .iteration import fixed_count, to_tolerance
+
+        if self.iterations:
+            frobenius = self.prescale == "frobenius"
+            return functools.partial(fixed_count, iterations=self.iterations, frobenius=frobenius)
+        return functools.partial(to_tolerance, tolerance=self.tolerance)
+
+
+@rgcore.hookimpl
+def rg_retractions() -> dict[str, type]:
+    return {"newton-schulz": NewtonSchulz}
+
+
+@rgcore.hookimpl
+def rg_commands() -> dict[str, click.Command]:
+    return {"audit-retraction": audit_retraction}
