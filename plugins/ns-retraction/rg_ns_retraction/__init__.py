@@ -14,7 +14,7 @@ from .command import audit_retraction
 
 @attrs.frozen(kw_only=True)
 class NewtonSchulz:
-    """The polar factor, which is the nearest orthonormal matrix, by iterating on the Gram matrix."""
+    """The nearest orthonormal matrix (the polar factor), by iterating on the Gram matrix."""
 
     tolerance: float = option(1e-7, "Iterate until the error is below this.", ge=1e-12, le=1e-2)
     iterations: int | None = option(

@@ -21,7 +21,7 @@ class Sct:
         "retraction", "cholesky-qr", "What makes the factors orthonormal again."
     )
     every: int | Literal["never"] = option(1, "Steps between retractions.", ge=1)
-    check_every: int = option(50, "Steps between rows of retraction.csv.", ge=1)
+    check_every: int = option(100, "Steps between rows of retraction.csv.", ge=1)
     quantize: Literal["none", "e4m3", "int8", "ternary"] = option(
         "none", "How the forward pass rounds U and V. Gradients pass straight through."
     )
