@@ -11,6 +11,18 @@ from .analysis.contracts import Spectrum, Unavailable
 from .analysis.matrices import GRAM_FLOOR, Matrix, Pair
 from .kernels import gram, symmetric_eigenvalues
 
+__all__ = [
+    "GRAM_FLOOR",
+    "IDENTITY_MODE",
+    "Flow",
+    "divide",
+    "in_row_basis",
+    "log_deviation",
+    "log_squares_near_identity",
+    "rank_problem",
+    "rank_problem_after",
+    "relative_log_squares",
+]
 IDENTITY_MODE = 1e-12
 FULL_RANK_RTOL = 1e-10
 
@@ -58,16 +70,16 @@ def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
 
 def divide(change: Tensor, lower: Tensor) -> Tensor:
     """change @ L^-1"""
-    return solve_triangular(lower, change, upper=False, left=False)  # type: ignore[no-any-return]
+    return solve_triangular(lower, change, upper=False, left=False)
 
 
 def log_squares_near_identity(e: Tensor) -> Tensor:
     """log sigma(I + E)^2, ascending."""
     shifts = symmetric_eigenvalues(gram(e).add_(e).add_(e.T))
     if shifts[-1] < 1e4 and 1 + shifts[0] > GRAM_FLOOR * 10 * max(1.0, float(shifts[-1])):
-        return shifts.log1p()  # type: ignore[no-any-return]
+        return shifts.log1p()
     flow = e + torch.eye(len(e), dtype=e.dtype)
-    return 2 * torch.linalg.svdvals(flow).flip(0).log()  # type: ignore[no-any-return]
+    return 2 * torch.linalg.svdvals(flow).flip(0).log()
 
 
 def _lu(matrix: Matrix) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ class RuleOptimizer:
         return [p for group in self.param_groups for p in group["params"]]
 
 
-def gradients(parameters: list[Tensor]) -> list[Tensor]:
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [p.grad for p in parameters if p.grad is not None]
 
 

@@ -1,7 +1,7 @@
 """Runs the work for each matrix on its own core, and stores the results in step order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol, Self
 
@@ -25,15 +25,15 @@ class Described:
     """A matrix, as the manifest lists it."""
 
     name: str
-    shape: tuple[int, ...] = attrs.field(converter=tuple)
+    shape: Sequence[int]
     dtype: str
     role: str | None = None
     type: str | None = None
     block: int | None = None
-    factors: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    factors: Sequence[str] = ()
 
     @property
-    def tensors(self) -> tuple[str, ...]:
+    def tensors(self) -> Sequence[str]:
         return self.factors or (self.name,)
 
     @property

@@ -85,8 +85,8 @@ class Matrix(_Sharing):
         squares = symmetric_eigenvalues(functools.reduce(Tensor.add_, map(gram, self._parts())))
         squares = squares.flip(0)
         if squares[-1] > GRAM_FLOOR * squares[0]:
-            return squares.sqrt()  # type: ignore[no-any-return]
-        return torch.linalg.svdvals(self.values.T)  # type: ignore[no-any-return]
+            return squares.sqrt()
+        return torch.linalg.svdvals(self.values.T)
 
     def _suits_float32(self) -> bool:
         oblong = self.columns > 1.2 * self.rows

@@ -24,7 +24,7 @@ SUMMARY_COLUMNS = (
 
 def flat(row: Row) -> dict[str, Any]:
     """A row of fits.csv: of the first null's draws, only their central alpha."""
-    alphas = next((test["alphas"] for test in row.get("nulls", {}).values()), [])
+    alphas: list[float] = next((test["alphas"] for test in row.get("nulls", {}).values()), [])
     centre = 1 + math.exp(fmean(math.log(alpha - 1) for alpha in alphas)) if alphas else None
     columns = {key: value for key, value in row.items() if key not in ("nulls", "measured")}
     return dict.fromkeys(FIT_COLUMNS) | columns | row.get("measured", {}) | {"null_alpha": centre}
@@ -35,7 +35,7 @@ def summarise(rows: Iterable[Row]) -> list[dict[str, Any]]:
     series = defaultdict(list)
     for row in rows:
         series[row["matrix"], row["spectrum"]].append(row)
-    summary = []
+    summary: list[dict[str, Any]] = []
     for members in series.values():
         blank = dict.fromkeys(SUMMARY_COLUMNS) | _describe(members)
         nulls = dict.fromkeys(name for row in members for name in row.get("nulls", {}))

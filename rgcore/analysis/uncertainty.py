@@ -45,7 +45,7 @@ def goodness_of_fit(
 def likelihood_ratios(values: np.ndarray, fit: Fit) -> dict[str, float]:
     """Log-likelihood ratios on the tail; positive favours the power law, if p is small."""
     assert fit.alpha and fit.xmin and fit.n_tail
-    columns = {}
+    columns: dict[str, float] = {}
     with quiet_powerlaw() as powerlaw:
         # In units of xmin, since the library's optimisers depend on the scale. It caps alpha at 3
         # unless told otherwise.

@@ -37,7 +37,7 @@ def inspect(
     """
     registry = Registry.discover()
     checkpoints = _checkpoints(weights)
-    defaults = {"spectra": SERIES_SPECTRA} if checkpoints[1:] else {}
+    defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if checkpoints[1:] else {}
     if "nulls" in analysis and not analysis["nulls"]:
         defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
     inspection = Inspection(checkpoints, analysis_spec(defaults | analysis, seed, registry))

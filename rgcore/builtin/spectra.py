@@ -54,7 +54,7 @@ def _log_squares(pair: Pair) -> Tensor:
         return pair.shared(relative_log_squares)
     _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
     flow = pair.after.values @ vh[:modes].T / sigma[:modes]
-    return 2 * torch.linalg.svdvals(flow).log()  # type: ignore[no-any-return]
+    return 2 * torch.linalg.svdvals(flow).log()
 
 
 class RelativeFlow(Flow):

@@ -46,7 +46,7 @@ class ZarrSink(Sink):
                 data = np.ascontiguousarray(tensor.numpy())
                 array = self._array_for(name, step, data)
                 writes.append(array[step].write(data, can_reference_source_data_indefinitely=True))
-                hashes[name], size = xxhash.xxh3_64_hexdigest(data), size + data.nbytes
+                hashes[name], size = xxhash.xxh3_64_hexdigest(data.data), size + data.nbytes
         except ValueError as error:
             raise self._write_error(error) from error
         self._pending.append(({"step": step, "hashes": hashes}, writes, size))
@@ -80,7 +80,7 @@ class ZarrSink(Sink):
         except (ValueError, IndexError) as error:
             cause = "is missing" if "NOT_FOUND" in str(error) else "is cut short or corrupt"
             raise DamagedError(f"{where} {cause}.") from error
-        if xxhash.xxh3_64_hexdigest(data) != expected:
+        if xxhash.xxh3_64_hexdigest(data.data) != expected:
             raise DamagedError(f"{where} holds other data than was written.")
         return torch.from_numpy(data)
 
@@ -143,13 +143,13 @@ class ZarrSink(Sink):
             raise self._write_error(error) from error
         self._arrays[name] = resized
 
-    def _open(self, name: str, metadata: dict[str, Any] | None = None, **mode: bool) -> Any:
+    def _open(self, name: str, metadata: dict[str, Any] | None = None, **mode: Any) -> Any:
         store = {"driver": "file", "path": f"{self._folder / safe_name(name)}/"}
         spec = {"driver": "zarr3", "kvstore": store, "metadata": metadata or {}, **_NO_SILENT_FILL}
         shape = metadata.pop("shape") if metadata else None
         if shape and (self._folder / safe_name(name) / "zarr.json").exists():
             shape = None  # a resumed run's array has its own length
-        return tensorstore.open(spec, shape=shape, **mode).result()  # type: ignore[call-overload]
+        return tensorstore.open(spec, shape=shape, **mode).result()
 
 
 def _layout(data: np.ndarray) -> dict[str, Any]:

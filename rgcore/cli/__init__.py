@@ -24,7 +24,7 @@ class Commands(click.Group):
             return self.commands[cmd_name]
         if cmd_name.rpartition(":")[2] not in registry().names("command"):
             return None
-        return registry().find("command", cmd_name)[1]  # type: ignore[no-any-return]
+        return registry().find("command", cmd_name)[1]
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -56,6 +56,7 @@ for _command in (
     fitting.inspect,
     fitting.fit,
     plugins.list_plugins,
+    plugins.new_plugin,
 ):
     rg.add_command(_command)
 

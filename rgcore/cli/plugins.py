@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from ..console import print_json, print_table, printable
+from ..console import note, print_json, print_table, printable
 from ..errors import InputError, suggest
+from ..hooks import HOOK_OF_KIND
 from ..reference import describe_plugin
 from .shared import json_option, registry
 
@@ -25,6 +26,23 @@ def list_plugins(name: str | None, as_json: bool) -> None:
             _print_options(plugin)
     else:
         print_table([row for plugin in plugins for row in _overview(plugin)])
+
+
+@click.command("new-plugin")
+@click.argument("kind", metavar="KIND", type=click.Choice(list(HOOK_OF_KIND), case_sensitive=False))
+@click.argument("name")
+def new_plugin(kind: str, name: str) -> None:
+    """Write a plugin package, with a spec and tests, in a new folder NAME.
+
+    KIND is spectrum, optimizer, null, fitter, metric, intervention, retraction, schedule, model,
+    dataset, sink or command.
+    """
+    from ..scaffold import write_plugin
+
+    root: Any = click.get_current_context().find_root().command
+    for file in write_plugin(kind, name, registry(), list(root.commands)):
+        click.echo(file)
+    note(f'Next: cd {name} && pip install --editable ".[test]" && pytest && rg run spec.toml')
 
 
 def _narrow(plugins: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:

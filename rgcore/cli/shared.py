@@ -31,7 +31,7 @@ def registry() -> Registry:
     meta = click.get_current_context().meta
     if "registry" not in meta:
         meta["registry"] = Registry.discover()
-    return meta["registry"]  # type: ignore[no-any-return]
+    return meta["registry"]
 
 
 def print_summary(summary: Sequence[Row], more: dict[str, str] | None = None) -> None:

@@ -31,6 +31,7 @@ def spectrum_sections(
 ) -> list[Section]:
     histories: dict[tuple[str, str], History] = defaultdict(lambda: defaultdict(lambda: array("d")))
     latest: dict[tuple[str, str], Row] = {}
+    row: Row
     for row in map(flat, stored.rows()):
         history = histories[key := (row["matrix"], row["spectrum"])]
         for column in _TRACKED:

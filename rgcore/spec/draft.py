@@ -77,7 +77,7 @@ def flatten(table: Any, prefix: str = "") -> dict[str, Any]:
         table = {_name(item): item for item in table}
     if not isinstance(table, dict):
         return {prefix: table}
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= flatten(value, f"{prefix}.{key}" if prefix else key)
     return flat
@@ -129,7 +129,7 @@ def _assign(table: Table, keys: tuple[str, ...], value: Any) -> None:
     node: Any = table
     for depth, key in enumerate(keys):
         where = ".".join(keys[:depth])
-        slot = _position(node, key, where) if isinstance(node, list) else key
+        slot: Any = _position(node, key, where) if isinstance(node, list) else key
         if depth == len(keys) - 1:
             break
         child = node[slot] if isinstance(node, list) else node.get(key, {})

@@ -120,6 +120,9 @@ class Spec:
     analysis: Analysis
     sweep: Sweep | None = None
 
+    def for_analysis(self) -> "AnalysisSpec":
+        return AnalysisSpec(seed=self.seed, capture=self.capture, analysis=self.analysis)
+
 
 @attrs.frozen(kw_only=True)
 class AnalysisSpec:

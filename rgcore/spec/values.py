@@ -71,6 +71,10 @@ def _only(*allowed: type, then: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     return hook
 
 
+def _has_origin(*origins: object) -> Callable[[Any], bool]:
+    return lambda kind: typing.get_origin(kind) in origins
+
+
 def _finite(value: float, _: Any) -> float:
     if not math.isfinite(value):
         raise ValueError
@@ -109,6 +113,6 @@ def _converter() -> cattrs.Converter:
     # Absolute, so that the stored spec runs from any folder.
     register(Path, _only(str, then=lambda value, _: Path(value).expanduser().absolute()))
     register_if(_is_union, _first_member)
-    register_if(lambda k: typing.get_origin(k) in (tuple, list), _only(list, tuple, then=_sequence))
-    register_if(lambda k: typing.get_origin(k) is dict, _only(dict, then=_table))
+    register_if(_has_origin(tuple, list), _only(list, tuple, then=_sequence))
+    register_if(_has_origin(dict), _only(dict, then=_table))
     return converter

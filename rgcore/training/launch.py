@@ -19,7 +19,7 @@ from ..folder.provenance import digest, new_manifest
 from ..folder.publish import publish, write_log_tables
 from ..folder.run_folder import Manifest, RunFolder
 from ..registry import Registry
-from ..spec.sections import AnalysisSpec, Spec
+from ..spec.sections import Spec
 from ..stopwatch import Stopwatch
 from .checkpoint import load_checkpoint, save_checkpoint, save_weights, weights_of
 from .device import choose_device, configured
@@ -117,8 +117,9 @@ class _Launch:
         for stored in run.analyses(new["analysis"]):
             stored.forget_after(step)
         if wanted != new["spec"]["analysis"]:
-            part = AnalysisSpec(seed=spec.seed, capture=spec.capture, analysis=spec.analysis)
-            replace_analysis(Replay(run, new, part, experiment.method, allow_gaps=True))
+            replace_analysis(
+                Replay(run, new, spec.for_analysis(), experiment.method, allow_gaps=True)
+            )
         if not experiment.plan.sampling.samples(step):  # sampled only for having been the last
             run.analysis(new["analysis"]).forget_after(step - 1)
         note(f"Resuming from step {step}.")

@@ -11,6 +11,7 @@ from ..analysis.observer import Observer
 from ..analysis.sampling import Cadence
 from ..cores import sparing
 from ..folder.log import Log
+from ..optim import gradients
 from ..stopwatch import Stopwatch
 from .contracts import Batch
 from .device import autocast, move, rng_state, set_rng_state
@@ -92,11 +93,11 @@ class Trainer:
         for batch, weight in _passes(batches, model.batches_per_pass(batches[0])):
             with autocast(settings, device):
                 share = model.loss(move(batch, device)) * weight
-            share.backward()  # type: ignore[no-untyped-call]
+            share.backward()
             loss += share.detach()
         with torch.no_grad():
             parameters = [p for p in model.module.parameters() if p.grad is not None]
-            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters]).to(device)
+            norm = torch.nn.utils.get_total_norm(gradients(parameters)).to(device)
             if settings.clip_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip_norm, norm)
             step = Step(self, self.step)

@@ -9,7 +9,7 @@ from ..console import note
 from ..errors import InputError
 from ..folder.run_folder import RunFolder
 from ..registry import Registry
-from ..spec.sections import AnalysisSpec, Spec
+from ..spec.sections import Spec
 from ..spec.structure import unstructure
 from .resume import check_recipe, has_ended
 
@@ -48,8 +48,7 @@ def _revisit(run: RunFolder, spec: Spec) -> list[dict[str, Any]]:
     if unstructure(spec.analysis) != manifest["spec"]["analysis"]:
         from ..analysis.again import analyze_run
 
-        part = AnalysisSpec(seed=spec.seed, capture=spec.capture, analysis=spec.analysis)
-        return analyze_run(run, part)
+        return analyze_run(run, spec.for_analysis())
 
     from ..folder.publish import final_summary
 

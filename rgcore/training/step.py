@@ -51,7 +51,7 @@ class Step:
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
         """A parameter's live buffers, such as "momentum_buffer". Empty before its first update."""
-        return self.optimizer.state[self.parameter(name)]  # type: ignore[no-any-return]
+        return self.optimizer.state[self.parameter(name)]
 
     def latest_fit(self, matrix: str, spectrum: str = "weight-esd") -> Fit | None:
         """The fit at the last sampled step before this one, if there has been one."""

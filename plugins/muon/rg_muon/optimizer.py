@@ -35,7 +35,8 @@ class MuonRule:
             stacks[index if alone else member[0].shape].append(member)
 
         def update(stack: list[tuple[Tensor, Tensor, Tensor]]) -> None:
-            self._update(*map(list, zip(*stack, strict=True)), lr=lr, decay=decay)
+            members, grads, means = map(list, zip(*stack, strict=True))
+            self._update(members, grads, means, lr, decay)
 
         work = sorted(stacks.values(), key=lambda stack: -len(stack) * stack[0][0].numel())
         plenty = len(work) >= core_count() > 1

@@ -57,7 +57,7 @@ class LanguageModel(Model):
         prompts, references = dataset.prompts()
         if not len(prompts):
             return {}
-        from sacrebleu.metrics import BLEU
+        from sacrebleu.metrics.bleu import BLEU
 
         continuations = [
             self.network.continue_greedily(part.to(self._device), references.shape[1])

@@ -17,7 +17,7 @@ COST_SHAPES = [(768, 64)] * 9 + [(2048, 64)] * 6 + [(256, 64)]
 SPREADS = (1, 2, 3, 10, 100, 1000)
 DRIFTS = (8e-4, 8e-2, 8e-1)
 STEP_DRIFT = 1e-4  # in each entry
-PUBLISHED = {
+PUBLISHED: dict[str, dict[str, Any]] = {
     "published: 3 iterations": {"iterations": 3},
     "published: 3 iterations, Frobenius prescale": {"iterations": 3, "prescale": "frobenius"},
 }

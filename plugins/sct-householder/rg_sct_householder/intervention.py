@@ -38,7 +38,7 @@ class KeepOrthonormal(Intervention):
 
     def after_step(self, step: Step) -> None:
         config = self._config
-        factors = {
+        factors: dict[str, Tensor] = {
             f"{path}.{side}": factor
             for path, layer in self._layers.items()
             for side, factor in (("U", layer.U), ("V", layer.V))

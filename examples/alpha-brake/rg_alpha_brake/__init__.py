@@ -1,0 +1,39 @@
+"""An intervention that reads each layer's latest fit, and edits its update."""
+
+import attrs
+
+import rgcore
+
+RG_API_VERSION = 1
+
+
+@attrs.frozen(kw_only=True)
+class AlphaBrake:
+    """Shrinks a matrix's updates while its weight-esd alpha is below a threshold."""
+
+    matrices: tuple[str, ...] = rgcore.option(("*",), "Names or globs.")
+    threshold: float = rgcore.option(2.0, "Brake below this alpha.", gt=1)
+    factor: float = rgcore.option(0.5, "What is left of a braked update.", ge=0, le=1)
+
+    def build(self, model: rgcore.Model) -> rgcore.Intervention:
+        trained = [name for name in model.matrices if name in model.parameters()]
+        return Brake(self, rgcore.select(trained, self.matrices, "alpha-brake.matrices"))
+
+
+class Brake(rgcore.Intervention):
+    charts = (rgcore.Chart("alpha while braking", "brake", ("alpha",), by="matrix"),)
+
+    def __init__(self, config: AlphaBrake, matrices: list[str]) -> None:
+        self.config, self.matrices = config, matrices
+
+    def after_step(self, step: rgcore.Step) -> None:
+        for name in self.matrices:
+            fit = step.latest_fit(name, "weight-esd")
+            if fit and fit.status == "ok" and fit.alpha < self.config.threshold:
+                step.set_update(name, self.config.factor * step.update(name))
+                step.log("brake", matrix=name, alpha=fit.alpha)
+
+
+@rgcore.hookimpl
+def rg_interventions() -> dict[str, type]:
+    return {"alpha-brake": AlphaBrake}

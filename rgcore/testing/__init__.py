@@ -1,0 +1,46 @@
+"""A contract suite for each kind of component. It works under any test runner.
+
+def test_contract():
+    rgcore.testing.check("spectrum", "gram-flow")
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import InputError, suggest
+from ..options import Component
+from ..spec.structure import choose
+from . import analysis, storage, training
+from .expect import ContractError
+
+__all__ = ["ContractError", "check"]
+
+_SUITES: dict[str, Callable[..., None]] = {
+    "dataset": training.check_dataset,
+    "model": training.check_model,
+    "optimizer": training.check_optimizer,
+    "schedule": training.check_schedule,
+    "intervention": training.check_intervention,
+    "retraction": training.check_retraction,
+    "sink": storage.check_sink,
+    "spectrum": analysis.check_spectrum,
+    "null": analysis.check_null,
+    "fitter": analysis.check_fitter,
+    "metric": analysis.check_metric,
+}
+
+
+def check(kind: str, component: Any, **context: Any) -> None:
+    """Raise ContractError, an AssertionError, at the first rule that the component breaks.
+
+    `component` is an installed name, a table with `use`, or a config object. A model takes
+    `data=DataInfo(...)`, and an intervention `analysis={...}`, where the defaults do not suit.
+    """
+    if kind not in _SUITES:
+        raise InputError(f'There is no kind "{kind}". {suggest(kind, _SUITES)}')
+    if isinstance(component, str | dict):
+        chosen = choose(kind, component)
+    else:
+        name = type(component).__name__
+        chosen = Component(kind, name, "under test", component, name)
+    _SUITES[kind](chosen, **context)
