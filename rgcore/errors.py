@@ -24,13 +24,19 @@ class DamagedError(RgError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows "no such name": the nearest choice, or else all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+    spelt_out = [c for c in by_lower_case if _initials(word.lower()) == c or _initials(c) == word]
+    if nearest := spelt_out or difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f'Did you mean "{by_lower_case[nearest[0]]}"?'
     if not by_lower_case:
         return "There are none."
     names = sorted(by_lower_case.values())
     more = f" and {len(names) - 20} more" if len(names) > 20 else ""
     return f"Choose from: {', '.join(names[:20])}{more}."
+
+
+def _initials(name: str) -> str | None:
+    """So that learning_rate finds lr, and wd finds weight_decay."""
+    return "".join(part[:1] for part in name.split("_")) if "_" in name else None
 
 
 def describe(error: BaseException) -> str:

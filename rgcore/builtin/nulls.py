@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.contracts import Null
-from ..analysis.matrices import Pair, seeded_rng
+from ..analysis.matrices import Matrix, Pair, seeded_rng
 from ..kernels import times_transpose
 
 MIN_ENTRIES_TO_SHIFT = 2**16
@@ -60,28 +60,34 @@ def _permutation(seed: int, size: int) -> Tensor:
     return torch.from_numpy(order)
 
 
-def shuffle(matrix: Tensor, pair: Pair, *keys: str | int) -> Tensor:
-    """One random permutation of that size, after a random shift: a fifth of the cost of a new one.
+def _mixed(matrix: Matrix, seed: int) -> Tensor:
+    stored = matrix.stored
+    entries = (stored.T if stored.T.is_contiguous() else stored).reshape(-1)
+    return entries.index_select(0, _permutation(seed, len(entries)))
 
-    Each draw is uniform, and any two entries land independently of where they did in other draws.
+
+def shuffle(matrix: Matrix, pair: Pair, *keys: str | int) -> Tensor:
+    """The entries in random order.
+
+    A new permutation would cost more than the spectrum, so a large matrix goes twice through one,
+    with a random shift between. The first pass parts like neighbours, so the draws are unrelated.
     """
-    entries = (matrix.T if matrix.T.is_contiguous() else matrix).reshape(-1)
-    rng = pair.rng(*keys)
-    if len(entries) < MIN_ENTRIES_TO_SHIFT:
-        return entries[rng.permutation(len(entries))].view(matrix.shape)
-    shifted = entries.roll(int(rng.integers(len(entries))))
-    return shifted.index_select(0, _permutation(pair.seed, len(entries))).view(matrix.shape)
+    rng, shape, size = pair.rng(*keys), matrix.stored.shape, matrix.stored.numel()
+    if size < MIN_ENTRIES_TO_SHIFT:
+        return matrix.stored.flatten()[rng.permutation(size)].view(shape)
+    shifted = matrix.shared(_mixed, pair.seed).roll(int(rng.integers(size)))
+    return shifted.index_select(0, _permutation(pair.seed, size)).view(shape)
 
 
 class ShuffledUpdate(Null):
     subjects = ("update",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        return pair.with_update(shuffle(pair.update.values, pair, "shuffled-update", index))
+        return pair.with_update(shuffle(pair.update, pair, "shuffled-update", index))
 
 
 def shuffled_weights(pair: Pair, index: int) -> Pair:
-    return pair.with_weights(shuffle(pair.after.stored, pair, "shuffled-weights", index))
+    return pair.with_weights(shuffle(pair.after, pair, "shuffled-weights", index))
 
 
 class ShuffledWeights(Null):
@@ -96,4 +102,4 @@ class ShuffledGradient(Null):
     subjects = ("gradient",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        return pair.with_gradient(shuffle(pair.gradient.stored, pair, "shuffled-gradient", index))
+        return pair.with_gradient(shuffle(pair.gradient, pair, "shuffled-gradient", index))

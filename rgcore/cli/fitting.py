@@ -57,8 +57,6 @@ def inspect(
     for key in changes:
         if not key.startswith("analysis."):
             raise InputError(f"rg inspect has no {key}; --set takes only analysis.* keys here.")
-        if key.startswith("analysis.fitter."):
-            analysis["fitter"] = "clauset"
     analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
     result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, seed=seed, **analysis)
     run = result.folder

@@ -139,6 +139,8 @@ class _Reader:
         value = given.get(name, field.default)
         if kind and typing.get_origin(field.type) is tuple:
             return {name: self.components(kind, value, path)}
+        if kind and isinstance(value, dict) and isinstance(field.default, str):
+            value = {"use": field.default} | value  # options alone are the default component's
         if kind and value is not None:
             return {name: self.component(kind, value, path)}
         if name not in given:

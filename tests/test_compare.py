@@ -1,0 +1,168 @@
+"""Comparison and qualification, on one real sweep whose metrics are then rewritten."""
+
+import json
+import math
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import refusal, rg, rg_json, write_spec
+
+from rgcore.compare.qualify import Trace, judge
+from rgcore.folder.journal import Journal
+
+SEEDS = (1, 2, 3)
+SWEEP = """
+[sweep]
+seeds = [1, 2, 3]
+stage = "screen"
+next.rank = { train.steps = 30, sweep.seeds = [1, 2] }
+next.replicate = { sweep.seeds = [7] }
+[sweep.arms.muon]
+grid.optimizer.lr = [0.01, 0.02]
+[sweep.arms.sgd]
+optimizer = "sgd"
+"""
+ARMS = ("muon,lr=0.01", "muon,lr=0.02", "sgd")
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory, digits):
+    folder = tmp_path_factory.mktemp("swept")
+    spec = write_spec(folder / "spec.toml", digits)
+    spec.write_text(spec.read_text() + SWEEP)
+    changes = ("--set", "capture=none", "--set", "analysis.spectra=[weight-esd]")
+    rg("sweep", spec, "--out", folder / "sw", *changes)
+    return folder / "sw"
+
+
+@pytest.fixture(autouse=True)
+def _copy(swept):
+    shutil.copytree(swept, "sw")
+
+
+def rewrite(change, pattern="*/*"):
+    """`change(row)` returns new values for a row of metrics."""
+    for file in Path("sw").glob(f"{pattern}/log/metrics.jsonl"):
+        rows = [row | change(row) for row in Journal(file)]
+        file.unlink()
+        Journal(file).append(*rows)
+
+
+def set_manifest(run, **changes):
+    file = Path("sw", run, "manifest.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def one(rows, **keys):
+    (row,) = (row for row in rows if keys.items() <= row.items())
+    return row
+
+
+def test_intervals_and_contrasts_equal_scipy():
+    rng, rows = np.random.default_rng(0), {}
+    rewrite(
+        lambda _: {
+            "val_loss": rng.uniform(1, 2),
+            "test_loss": rng.uniform(1, 2),
+            "test_perplexity": 1,
+        }
+    )
+    for arm in ARMS:
+        logs = [list(Journal(Path(f"sw/{arm}/seed-{seed}/log/metrics.jsonl"))) for seed in SEEDS]
+        rows[arm] = [min(log, key=lambda row: row["val_loss"])["test_loss"] for log in logs]
+    result, which = rg_json("compare", "sw"), {"checkpoint": "best", "metric": "test_loss"}
+    for arm, values in rows.items():
+        found = one(result["arms"], arm=arm, **which)
+        low, high = stats.t.interval(0.95, 2, np.mean(values), stats.sem(values))
+        assert (found["low"], found["high"]) == pytest.approx((low, high))
+        found = one(result["arms"], arm=arm, checkpoint="best", metric="test_perplexity")
+        assert (found["low"], found["high"]) == pytest.approx((math.exp(low), math.exp(high)))
+    contrasts = [row for row in result["contrasts"] if which.items() <= row.items()]
+    assert len(contrasts) == 3
+    for row in contrasts:
+        low, high = stats.ttest_rel(rows[row["arm"]], rows[row["versus"]]).confidence_interval()
+        assert (row["low"], row["high"]) == pytest.approx((low, high))
+        assert (row["reading"] == "no detectable difference") == (low < 0 < high)
+    assert len(pd.read_csv("sw/comparison/contrasts.csv")) == len(result["contrasts"])
+
+
+def test_spectra_are_averaged_over_runs():
+    fits = [pd.read_csv(f"sw/sgd/seed-{seed}/fits.csv") for seed in SEEDS]
+    last = [table.query("matrix == 'fc2.weight'").alpha.iloc[-1] for table in fits]
+    row = one(rg_json("compare", "sw")["spectra"], arm="sgd", matrix="fc2.weight")
+    assert (row["alpha"], row["alpha_n"]) == (pytest.approx(np.mean(last)), 3)
+
+
+def test_test_metrics_change_no_selection():
+    def selections():
+        result, judged = rg_json("compare", "sw"), rg_json("qualify", "sw")
+        return result["findings"], [run["run_best_step"] for run in result["runs"]], judged
+
+    before, rng = selections(), np.random.default_rng(0)
+    rewrite(lambda row: {key: rng.uniform() for key in row if key.startswith("test_")})
+    assert selections() == before
+
+
+def test_lost_runs_are_listed_and_one_seed_names_no_winner():
+    set_manifest("sgd/seed-2", status="diverged")
+    shutil.rmtree("sw/muon,lr=0.01/seed-3")
+    result = rg_json("compare", "sw")
+    assert result["seeds"] == [1] and "no winner" in result["findings"][0]
+    assert all(row["low"] is None for row in result["arms"] + result["contrasts"])
+    page = Path("sw/comparison/report.html").read_text()
+    assert "diverged (1): sgd seed 2" in page and "missing (1): muon,lr=0.01 seed 3" in page
+    assert "Finish the sweep" in refusal("qualify", "sw")
+
+
+def test_other_data_is_not_paired():
+    data = json.loads(Path("sw/sgd/seed-1/manifest.json").read_text())["data"]
+    set_manifest(
+        "sgd/seed-1", data={"identity": "x", "details": data["details"] | {"validation": 7}}
+    )
+    assert "validation: was 40, is now 7" in refusal("compare", "sw")
+
+
+@pytest.mark.figures
+def test_loose_runs_are_grouped_by_recipe():
+    result = rg_json("compare", "sw/sgd", *Path("sw/muon,lr=0.01").glob("seed-?"), "--out", "out")
+    assert {row["arm"] for row in result["arms"]} == {"sgd", "muon"} and len(result["seeds"]) == 3
+    assert one(result["differences"], key="optimizer.lr", arm="muon")["value"] == "0.01"
+    assert Path("out/plots/best-val_loss.svg").exists()
+    shutil.copytree("sw/sgd/seed-1", "twin")
+    assert "one run" in refusal("compare", "sw/sgd", "twin")
+    assert "other than a comparison" in refusal("compare", "sw", "--out", "twin")
+
+
+@pytest.mark.parametrize(
+    ("losses", "ratios", "diverged", "reason"),
+    [
+        ([3, 2, 2.25], [1, 2, 3], False, ""),
+        ([3, 2, 2.26], [1, 2, 3], False, "ended 0.26 above"),
+        ([3, 2, 1], [1, 1, 6], False, "jumped 6-fold by step 2"),
+        ([3], [], True, "non-finite"),
+    ],
+)
+def test_rejection_rules(losses, ratios, diverged, reason):
+    row = judge([Trace(1, diverged, losses, list(enumerate(ratios)))], 0.25, 5)
+    assert row["passed"] == (not reason) and reason in row["reason"]
+
+
+def test_three_stages():
+    set_manifest("sgd/seed-2", status="diverged")
+    assert "No candidate for sgd" in rg("qualify", "sw").stderr
+    assert rg_json("check", "sw/rank.toml")["steps"] == 30
+    shutil.move("sw", "screen")
+    rg("sweep", "screen/rank.toml", "--out", "sw")
+    # Equal means, so the worst seed decides.
+    for run, loss in {"*0.01/*1": 1.0, "*0.01/*2": 3.0, "*0.02/*": 2.0}.items():
+        rewrite(lambda _, loss=loss: {"val_loss": loss}, run)
+    loser = one(rg_json("qualify", "sw")["candidates"], passed=False)
+    assert loser["reason"] == "behind muon,lr=0.02 on worst seed"
+    frozen = tomllib.loads(Path("sw/replicate.toml").read_text())["sweep"]
+    assert (frozen["seeds"], list(frozen["arms"])) == ([7], ["muon"])
+    assert {"optimizer.lr": 0.02, "train.steps": 30}.items() <= frozen["arms"]["muon"].items()

@@ -1,0 +1,179 @@
+"""Every first-party component passes its suite and runs from a spec; every suite catches a fault."""
+
+import itertools
+from types import SimpleNamespace
+
+import attrs
+import numpy as np
+import pytest
+import torch
+from support import plugin
+
+import rgcore
+from rgcore.builtin import clauset
+from rgcore.builtin.zarr_sink import ZarrSink
+from rgcore.hooks import COMPONENT_KINDS
+from rgcore.registry import Registry
+from rgcore.testing import ContractError, check, toy
+
+FIRST_PARTY = [
+    (kind, name)
+    for found in Registry.discover().plugins
+    for kind in COMPONENT_KINDS
+    for name in found.provides.get(kind, {})
+    if found.provider == "rgcore"
+]
+WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt")  # these need files or tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [x for x in FIRST_PARTY if x[1] not in WITH_THEIR_PLUGIN]
+)
+def test_passes_its_suite(kind, name):
+    small = {"tokenizer": "bytes", "train_tokens": 5000} if name == "python-stdlib" else {}
+    check(kind, {"use": name} | small)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [x for x in FIRST_PARTY if x[0] not in ("dataset", "model", "intervention")]
+)
+def test_runs_from_a_spec(spec, kind, name):
+    everything = ["weight-esd", "update-esd", "gradient-esd", "log-flow"]
+    changes = {
+        "sink": {"capture": name},
+        "retraction": {
+            "interventions": [{"use": "sct", "layers": ["fc2"], "rank": 12, "retraction": name}]
+        },
+        "spectrum": {"analysis.spectra": [name]},
+        "null": {"analysis.spectra": everything, "analysis.nulls": [name]},
+        "fitter": {"analysis.fitter": name, "analysis.nulls": []},
+        "metric": {"analysis.metrics": [name]},
+    }.get(kind, {kind: name})
+    run = rgcore.run(
+        spec, "run", changes | {"train.steps": 9, "analysis.matrices": ["fc[12].weight"]}
+    )
+    assert run.metrics.val_loss.iloc[-1] < run.metrics.val_loss.iloc[0]
+    assert "error" not in set(run.fits.status) and run.fits.n_values.max() >= 12
+    assert kind != "null" or name in set(run.summary.null)
+
+
+def spectrum(compute, **needs):
+    return type("Faulty", (rgcore.Spectrum,), {"compute": lambda _, pair: compute(pair)} | needs)()
+
+
+def null(draw):
+    return SimpleNamespace(subjects=("weights",), draw=draw)
+
+
+def optimizer(cls, **options):
+    @attrs.frozen
+    class Config:
+        def build(self, model):
+            return cls(model.module.parameters(), **{"lr": 0.05, "momentum": 0.9} | options)
+
+    return Config
+
+
+class ScalesGradients(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["params"][0].grad.mul_(2)
+        super().step()
+
+
+class Forgetful(torch.optim.SGD):
+    def load_state_dict(self, _):
+        pass
+
+
+class DecaysEverything(torch.optim.SGD):
+    def step(self):
+        super().step()
+        torch._foreach_mul_(self.param_groups[0]["params"], 0.999)
+
+
+def sink(cls):
+    return attrs.make_class("Config", [], class_body={"build": lambda _, folder: cls(folder)})
+
+
+class Lossy(ZarrSink):
+    def read(self, step, name):
+        return super().read(step, name).float()
+
+
+class Hasty(ZarrSink):
+    def append(self, step, tensors):
+        super().append(step, dict(list(tensors.items())[:1]))
+        self.commit()
+
+
+class IgnoresStart(toy.Clusters):
+    def batches(self, seed, batch_size, start):
+        return super().batches(seed, batch_size, 0)
+
+
+@attrs.frozen
+class Stateful:
+    def build(self, model):
+        count = itertools.count(1)
+        nudge = lambda _, step: step.parameter("fc1.bias").add_(next(count) * 1e-3)  # noqa: E731
+        return type("Nudge", (rgcore.Intervention,), {"after_step": nudge})()
+
+
+@attrs.frozen
+class Mislabelled:
+    def build(self, data):
+        return rgcore.Model(torch.nn.Linear(data.input_size, 6), {"w": rgcore.MatrixInfo("head")})
+
+
+def qr(factors):
+    return rgcore.choose("retraction", "householder").build()(factors)
+
+
+FAULTS = [
+    ("spectrum", spectrum(lambda p: p.after.values.abs_()[0]), "changed its wide input"),
+    ("spectrum", spectrum(lambda p: p.after.values.inverse()[0].abs()), "raised on a wide"),
+    ("spectrum", spectrum(lambda p: p.update.singular_values), "declare a lag"),
+    (
+        "spectrum",
+        spectrum(lambda p: 1 / p.after.singular_values.round()),
+        "rank-deficient matrix gave NaN",
+    ),
+    (
+        "null",
+        null(lambda p, i: p.with_weights(torch.randn(p.after.values.shape))),
+        "global generator",
+    ),
+    ("null", null(lambda p, i: p.with_weights(p.after.values.roll(i + 1, 0))), "tests nothing"),
+    ("fitter", lambda values: clauset.fit(values, alpha_max=3), "Exponent 5.0"),
+    ("fitter", lambda values: clauset.fit(values + 1e-7), "other units"),
+    ("metric", type("M", (rgcore.Metric,), {"of_matrix": lambda *_: {"alpha": 1}})(), "taken"),
+    ("optimizer", optimizer(torch.optim.SGD, maximize=True), "the loss went"),
+    ("optimizer", optimizer(ScalesGradients), "changed .grad"),
+    ("optimizer", optimizer(Forgetful), "resume"),
+    ("optimizer", optimizer(DecaysEverything), "no gradient"),
+    ("sink", sink(Lossy), "reads back changed"),
+    ("sink", sink(Hasty), "listed but not whole"),
+    ("dataset", IgnoresStart(), "resumed stream"),
+    ("model", Mislabelled, "no parameter"),
+    (
+        "schedule",
+        lambda update, peak, floor: peak * np.random.default_rng().random(),
+        "number alone",
+    ),
+    ("intervention", Stateful, "state_dict"),
+    ("retraction", lambda factors: qr(factors) * 1.001, "leaves an error"),
+    (
+        "retraction",
+        lambda factors: qr(factors.nan_to_num() + 1e-3 * (factors == 0)),
+        "RetractionError",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "faulty", "message"), FAULTS, ids=[f"{k}: {m}" for k, _, m in FAULTS]
+)
+def test_a_faulty_component_fails_its_suite(kind, faulty, message):
+    (hook,) = vars(plugin(**{kind: {"faulty": faulty}})).values()
+    with pytest.raises(ContractError, match=message):
+        check(kind, hook()["faulty"]())

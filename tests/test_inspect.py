@@ -1,0 +1,225 @@
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import plain_spectra as plain
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import gaussian, refusal, rg, rg_json, with_singular_values
+from torch import nn
+
+import rgcore
+
+
+def rows_of(weights, **options):
+    return rgcore.inspect(weights, **options).fits.set_index("matrix")
+
+
+def state(seed=0):
+    return {"a.weight": gaussian(24, 40, seed=seed), "b.weight": gaussian(30, 30, seed=seed + 9)}
+
+
+def alphas(*arguments):
+    return [(row["matrix"], row["alpha"]) for row in rg_json("inspect", *arguments)]
+
+
+def test_metrics_equal_their_formulas():
+    weights = with_singular_values(np.arange(1, 81) ** -0.4, 120)
+    row, values = rows_of({"w": weights}).loc["w"], plain.weight_esd(weights)[::-1]
+    shares, logs = values / values.sum(), np.cumsum(np.log(values / values.mean()))
+    expected = {
+        "alpha_weighted": row.alpha * np.log10(values[0]),
+        "log_norm": np.log10(values.sum()),
+        "log_spectral_norm": np.log10(values[0]),
+        "log_alpha_norm": np.log10((values**row.alpha).sum()),
+        "stable_rank": values.sum() / values[0],
+        "entropy": -(shares * np.log(shares)).sum() / np.log(80),
+        "rank_loss": 0,
+        "erg_gap": next(k for k in range(1, 80) if logs[k - 1] < 0) - row.n_tail,
+    }
+    assert {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+def test_traps_are_large_entries_that_survive_a_shuffle():
+    weights = gaussian(100, 200)
+    clean = rows_of({"w": weights}).loc["w"]
+    assert clean.num_traps == 0 and 0.95 < clean.mp_softrank < 1.15 and clean.rand_distance < 0.02
+    weights[3, 4], weights[50, 60] = 40, -50
+    assert rows_of({"w": weights}).num_traps["w"] == 2
+    assert rows_of({"w": gaussian(100, 5) @ gaussian(5, 200)}).rand_distance["w"] > 0.5
+
+
+def test_awkward_matrices_get_a_status_and_spare_the_others():
+    holed = gaussian(32, 32)
+    holed[1, 2] = math.nan
+    weights = {
+        "eye": torch.eye(32),
+        "orthogonal": torch.linalg.qr(gaussian(64, 64)).Q,
+        "nan": holed,
+    }
+    weights |= {
+        "zero": torch.zeros(9, 9),
+        "low": gaussian(64, 4) @ gaussian(4, 64),
+        "fine": gaussian(32, 48),
+    }
+    rows = rows_of(weights)
+    assert set(rows.status[["eye", "orthogonal", "zero"]]) == {"degenerate"}
+    assert (rows.status["nan"], rows.status["fine"], rows.rank_loss["low"]) == (
+        "non-finite",
+        "ok",
+        60,
+    )
+    assert list(rows.alpha.dropna().index) == ["fine"]
+    later = weights | {"low": weights["low"] * 1.01}
+    flows = rgcore.inspect(weights, later, spectra="core-flow").fits.set_index("matrix")
+    assert (flows.status["fine"], flows.status["low"]) == ("degenerate", "rank-deficient")
+
+
+def test_a_module_of_many_kinds():
+    module = nn.ModuleDict(
+        {
+            "c1": nn.Conv1d(16, 32, 3),
+            "c2": nn.Conv2d(8, 16, 3),
+            "attn": nn.MultiheadAttention(16, 2),
+        }
+        | {
+            "words": nn.Embedding(50_257, 16),
+            "head": nn.Linear(16, 50_257),
+            "norm": nn.BatchNorm1d(4),
+        }
+    )
+    module["head"].weight = module["words"].weight
+    run = rgcore.inspect(module, nulls=[])
+    skipped = run.skipped.set_index("tensor").reason
+    assert set(run.fits.matrix) | set(skipped.index) == set(module.state_dict())
+    assert skipped["head.weight"] == "it is tied to words.weight"
+    assert {"attn.in_proj_weight", "words.weight"} <= set(run.fits.matrix)
+    for name, shape in (("c1", (32, 48)), ("c2", (16, 72))):
+        expected = plain.weight_esd(module[name].weight.detach().reshape(shape))
+        np.testing.assert_allclose(run.spectrum(f"{name}.weight"), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_upcast_and_recorded(dtype):
+    weights = gaussian(24, 60).to(getattr(torch, dtype))
+    save_file({"w": weights}, "half.safetensors")
+    (row,) = rg_json("inspect", "half.safetensors")
+    assert (row["dtype"], row["alpha"]) == (
+        dtype,
+        pytest.approx(rgcore.fit(plain.weight_esd(weights))["alpha"]),
+    )
+
+
+def test_every_format_gives_the_same_rows():
+    save_file(state(), "m.safetensors")
+    np.savez(
+        "m.npz", **{k: v.numpy().astype(">f4") for k, v in state().items()}, words=np.array(["x"])
+    )
+    torch.save({f"module._orig_mod.{k}": v for k, v in state().items()}, "m.bin")
+    torch.save(state(), "old.pth", _use_new_zipfile_serialization=False)
+    moments = {"state": {0: {"exp_avg": gaussian(24, 40)}}}
+    torch.save({"step": 3, "model": state(), "optimizer": moments}, "nested.pt")
+    expected = alphas("m.safetensors")
+    for file in ("m.npz", "m.bin", "old.pth", "nested.pt"):
+        assert alphas(file) == expected
+    assert "optimizer state: optimizer.state.0.exp_avg" in rg("inspect", "nested.pt").stderr
+    assert alphas("m.npz", "--matrices", "b.*") == expected[1:]
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_shards(indexed):
+    Path("model").mkdir()
+    files = {name: f"model-0000{i}-of-00002.safetensors" for i, name in enumerate(state(), 1)}
+    for name, file in files.items():
+        save_file({name: state()[name]}, f"model/{file}")
+    if indexed:
+        Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    save_file(state(), "whole.safetensors")
+    assert (
+        alphas("model")
+        == alphas(*sorted(Path("model").glob("*.safetensors")))
+        == alphas("whole.safetensors")
+    )
+    Path("model", files["b.weight"]).unlink()
+    assert files["b.weight"] in refusal("inspect", "model")
+
+
+def test_a_head_saved_as_a_copy_is_one_row():
+    save_file(
+        {"embed.weight": gaussian(50, 16), "lm_head.weight": gaussian(50, 16)}, "m.safetensors"
+    )
+    assert [name for name, _ in alphas("m.safetensors")] == ["embed.weight"]
+
+
+@pytest.mark.parametrize("pattern", ["ckpt_{}.pt", "checkpoint-{}/pytorch_model.bin"])
+def test_a_series_gives_flows_in_natural_order(pattern):
+    for step in (2, 9, 10):
+        (file := Path("series", pattern.format(step))).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(state(step), file)
+    torch.save(state(), "series/best.pt")
+    rows = rg_json("inspect", "series", "--out", "out")
+    assert {(r["step_before"], r["step"]) for r in rows if r["spectrum"] == "log-flow"} == {
+        (2, 9),
+        (9, 10),
+    }
+    assert set(rows[0]) == set(pd.read_csv("out/fits.csv").columns)
+    flow = plain.relative_flow(state(9)["a.weight"], state(10)["a.weight"])
+    np.testing.assert_allclose(
+        rgcore.open_run("out").spectrum("a.weight", "log-flow"),
+        plain.log_deviation(flow),
+        rtol=1e-6,
+    )
+    assert alphas(*sorted(map(str, Path("series").glob("c*")))) == alphas("series")
+    rg("analyze", "out", "--set", "analysis.fitter.alpha_max=3")
+    refitted = pd.read_csv("out/fits.csv")
+    assert len(refitted) == len(rows) and refitted.alpha.max() <= 3
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_a_pickle_that_needs_code_is_refused_and_not_run():
+    torch.save({"w": gaussian(8, 8), "x": Payload()}, "evil.pt")
+    torch.save(nn.Linear(8, 8), "module.pt")
+    for file in ("evil.pt", "module.pt"):
+        assert "state_dict()" in refusal("inspect", file)
+    assert not Path("ran").exists()
+
+
+def test_bad_checkpoints_are_named():
+    save_file({"bias": gaussian(8)}, "bias.safetensors")
+    assert "holds no weight matrix" in refusal("inspect", "bias.safetensors")
+    assert "does not exist" in refusal("inspect", "gone.pt")
+    Path("empty").mkdir()
+    assert "holds no checkpoint" in refusal("inspect", "empty")
+    save_file(state(), "m.safetensors")
+    assert "compares checkpoints" in refusal("inspect", "m.safetensors", "--spectrum", "log-flow")
+    assert "nothing matches" in refusal("inspect", "m.safetensors", "--matrices", "c*")
+    torch.save(state(), "m.pt")
+    np.savez("m.npz", w=np.eye(9))
+    for file in map(Path, ("m.safetensors", "m.pt", "m.npz")):
+        for content in (file.read_bytes()[:300], b"", b"hello, world"):
+            file.write_bytes(content)
+            assert str(file) in refusal("inspect", file)
+
+
+def test_a_hub_id_is_downloaded_or_explained(monkeypatch):
+    import huggingface_hub
+
+    def download(name, revision, allow_patterns):
+        if name != "lab/model":
+            raise OSError("404 Not Found")
+        assert revision == "step5" and "model.safetensors" in allow_patterns
+        return "snapshot"
+
+    Path("snapshot").mkdir()
+    save_file(state(), "snapshot/model.safetensors")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert alphas("lab/model@step5") == alphas("snapshot")
+    assert "404 Not Found" in refusal("inspect", "lab/other")

@@ -1,0 +1,62 @@
+"""Writes docs/reference.md from the config classes and the commands."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from rgcore.cli import rg
+from rgcore.hooks import COMPONENT_KINDS
+from rgcore.reference import describe_options, describe_plugin
+from rgcore.registry import Registry
+from rgcore.spec import sections
+
+TABLES = {
+    "Top level": sections.Spec,
+    "[train]": sections.Train,
+    "[capture]": sections.Capture,
+    "[analysis]": sections.Analysis,
+    "[sweep]": sections.Sweep,
+}
+
+
+def table(options):
+    def cell(text):
+        return text.replace("|", r"\|")
+
+    rows = [
+        f"| `{x['option']}` | {cell(x['takes'])} | `{cell(x['default'])}` | {cell(x['meaning'])} |"
+        for x in options
+    ]
+    return ["| Option | Takes | Default | Meaning |", "|---|---|---|---|", *rows, ""] * bool(rows)
+
+
+def lines():
+    yield from (
+        "# Reference",
+        "",
+        "Generated from the code by `make docs`.",
+        "",
+        "## Spec tables",
+        "",
+    )
+    for title, cls in TABLES.items():
+        yield from (f"### {title}", "", cls.__doc__, "", *table(describe_options(cls)))
+    plugins = [plugin for plugin in Registry.discover().plugins if plugin.provider == "rgcore"]
+    for kind in COMPONENT_KINDS:
+        yield from (f"## Kind: {kind}", "")
+        for plugin in plugins:
+            for each in describe_plugin(plugin)["components"]:
+                if each["kind"] == kind:
+                    about = f"{each['doc']} From `{plugin.name}`."
+                    yield from (f"### `{each['name']}`", "", about, "", *table(each["options"]))
+    yield from ("## Commands", "")
+    added = {k: v for plugin in plugins for k, v in plugin.provides.get("command", {}).items()}
+    for name, command in (rg.commands | added).items():
+        context = click.Context(command, info_name=f"rg {name}", terminal_width=100)
+        yield from (f"### `rg {name}`", "", "```", command.get_help(context), "```", "")
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent / "docs/reference.md"
+    out.write_text("\n".join(lines()), encoding="utf-8")
