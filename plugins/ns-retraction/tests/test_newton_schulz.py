@@ -46,7 +46,8 @@ def test_the_audit_computes_the_published_table():
     errors = {(row["method"], row["spread"]): row["error"] for row in tables["spread"]}
     three = "published: 3 iterations"
     assert 2e-9 < errors[three, 1] < 1e-7
-    assert [f"{errors[three, s]:.2e}" for s in (2, 3, 10)] == ["1.11e-05", "1.93e-03", "8.39e-02"]
+    assert [f"{errors[three, s]:.2e}" for s in (2, 3)] == ["1.11e-05", "1.93e-03"]
+    assert f"{errors[three, 10]:.3e}" == "8.385e-02"  # published, rounded again, as 8.39e-2
     assert f"{errors[f'{three}, Frobenius prescale', 1]:.3e}" == "6.389e-02"
     assert max(error for (method, _), error in errors.items() if "published" not in method) < 1e-6
     assert [row["error"] for row in tables["drift"]] == pytest.approx(
