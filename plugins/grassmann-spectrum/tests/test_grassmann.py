@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+from support import gaussian
+
+import rgcore
+
+
+def compute(name, before, after):
+    return rgcore.choose("spectrum", name).build().compute(rgcore.Pair.of(before, after))
+
+
+@pytest.mark.parametrize("largest", [1e-3, 0.5, np.pi / 2])
+def test_a_known_turn_and_stretch_are_told_apart(largest):
+    angles = torch.linspace(0.1, 1, 8, dtype=torch.float64) * largest
+    stretch = torch.linspace(0.01, 0.2, 8, dtype=torch.float64)
+    axes = torch.linalg.qr(gaussian(20, 16, dtype=torch.float64)).Q.T
+    turned = angles.cos()[:, None] * axes[:8] + angles.sin()[:, None] * axes[8:]
+    core = gaussian(8, 8, seed=1, dtype=torch.float64)
+    before, after = core @ axes[:8], (stretch / 2).exp()[:, None] * (core @ turned)
+    np.testing.assert_allclose(
+        np.sort(compute("grassmann-angles", before, after)), angles**2, rtol=1e-6
+    )
+    if largest < 1:  # a right angle leaves the alignment's sign open
+        np.testing.assert_allclose(
+            np.sort(compute("core-flow", before.T, after.T)), stretch, rtol=1e-6
+        )
+
+
+def test_a_square_matrix_has_no_angles():
+    assert (
+        compute("grassmann-angles", gaussian(8, 8), gaussian(8, 8, seed=1)).status == "few-values"
+    )

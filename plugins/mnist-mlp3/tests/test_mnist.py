@@ -1,0 +1,51 @@
+import gzip
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from support import write_digits
+
+import rgcore
+
+
+def load(**options):
+    dataset = rgcore.choose("dataset", {"use": "mnist"} | options).build()
+    return dataset, dataset.load()
+
+
+def test_the_shipped_splits():
+    dataset, identity = load()
+    assert (identity["train_images"], identity["test_images"]) == (60_000, 10_000)
+    epoch = list(itertools.islice(dataset.batches(1, 128, 0), 430))
+    assert [len(labels) for _, labels in epoch] == [128] * 429 + [88]
+    pixels = torch.cat([images for images, _ in dataset.probe("val")])
+    assert len(pixels) == 5000 and abs(pixels.mean()) < 0.01 and abs(pixels.std() - 1) < 0.01
+    seen = {row.numpy().tobytes() for images, _ in epoch for row in images}
+    assert len(seen) == 55_000 and not any(row.numpy().tobytes() in seen for row in pixels)
+
+
+def test_gzip_and_torchvisions_layout_are_the_same_data(digits):
+    for file in list(write_digits(Path("data/MNIST/raw")).iterdir()):
+        file.with_suffix(".gz").write_bytes(gzip.compress(file.read_bytes()))
+        if "train" in file.name:
+            file.unlink()
+    assert load(path="data")[1] == load(path=str(digits))[1]
+
+
+@pytest.mark.parametrize(("keep", "cause"), [(0, "not an IDX file"), (200, "does not hold")])
+def test_a_broken_file_is_named(keep, cause):
+    file = write_digits(Path("data")) / "train-images-idx3-ubyte"
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(rgcore.InputError, match=f"train-images.*{cause}"):
+        load(path="data")
+
+
+def test_the_start_of_the_pilot_learns():
+    short = {
+        "train.max_steps": 60,
+        "capture": "none",
+        "analysis.spectra": [],
+        "schedule": "constant",
+    }
+    assert rgcore.run("specs/mnist_muon.toml", "run", short).metrics.val_accuracy.iloc[-1] > 0.94

@@ -1,0 +1,72 @@
+import functools
+import math
+
+import pytest
+import torch
+from support import gaussian
+from torch import nn
+
+import rgcore
+
+
+def build(shapes, **options):
+    module = nn.ParameterDict({f"w{i}": gaussian(*shape, seed=i) for i, shape in enumerate(shapes)})
+    model = rgcore.Model(module, {name: rgcore.MatrixInfo("hidden") for name in module})
+    return list(module.values()), rgcore.choose("optimizer", {"use": "muon"} | options).build(model)
+
+
+def plain_step(weight, gradient, momentum, plus):
+    momentum.mul_(0.95).add_(0.05 * gradient)
+    direction = (momentum if plus else 0.05 * gradient + 0.95 * momentum).flatten(1)
+    rows, columns = direction.shape
+    x = (direction.T if rows > columns else direction) / direction.norm().clamp(min=1e-7)
+    for _ in range(8 if plus else 5):
+        g = x @ x.T
+        x = 3.4445 * x + (-4.7750 * g + 2.0315 * g @ g) @ x
+    x = x.T if rows > columns else x
+    if plus:
+        x = x / x.norm(dim=0, keepdim=True)
+        x = x / x.norm(dim=1, keepdim=True)
+    scale = math.sqrt(max(1, rows / columns))
+    return (1 - 0.02 * 0.01) * weight - 0.02 * scale * x.reshape(weight.shape)
+
+
+@pytest.mark.parametrize("use", ["muon", "muon-plus"])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_equals_the_plain_formula(use, threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    shapes = [(300, 520), (520, 300), (24, 24), (24, 24), (32, 16, 3), (16, 8, 3, 3)]
+    parameters, optimizer = build(shapes, use=use)
+    expected = [p.detach().double() for p in parameters]
+    momenta = list(map(torch.zeros_like, expected))
+    for step in range(3):
+        for i, p in enumerate(parameters):
+            p.grad = gaussian(*p.shape, seed=10 * step + i + 10)
+            expected[i] = plain_step(expected[i], p.grad.double(), momenta[i], use == "muon-plus")
+        optimizer.step()
+    torch.testing.assert_close(
+        [p.detach().double() for p in parameters], expected, rtol=0, atol=5e-6
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_lopsided_gradient_gives_an_even_update(precision):
+    (weight,), optimizer = build([(2, 2)], weight_decay=0, precision=precision)
+    before, weight.grad = weight.detach().clone(), torch.diag(torch.tensor([10.0, 1.0]))
+    optimizer.step()
+    assert all(0.65 < x < 1.25 for x in torch.linalg.svdvals((before - weight.detach()) / 0.02))
+
+
+def test_a_zero_gradient_only_decays():
+    (weight,), optimizer = build([(4, 6)])
+    before, weight.grad = weight.detach().clone(), torch.zeros(4, 6)
+    optimizer.step()
+    assert weight.equal(before * (1 - 0.02 * 0.01))
+
+
+def test_routing_by_glob():
+    _, optimizer = build([(4, 4)] * 3, to_muon_plus=["w1"], to_adamw=["w2"])
+    assert [group["name"] for group in optimizer.param_groups] == ["muon", "muon-plus", "adamw"]
+    with pytest.raises(rgcore.InputError, match="both"):
+        build([(4, 4)], to_muon_plus=["*"], to_adamw=["w0"])
