@@ -16,6 +16,8 @@ LINES_THAT_SHOW_THE_LAYOUT = 200
 MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
+_SPOILT = re.compile(r"\d[.,]\d|^#[A-Z]")
 Row = tuple[int, list[str]]  # line number, cells
 
 
@@ -49,11 +51,16 @@ def _read_array(path: Path, column: str | None) -> np.ndarray:
 
 def _read_table(text: str, column: str | None) -> np.ndarray:
     if "\0" in text:
-        raise InputError("this is not UTF-8 text. Save it as UTF-8, or as .npy.")
+        raise InputError(
+            "this holds a NUL byte, so it is not UTF-8 text. Save it as UTF-8, or as .npy."
+        )
     rows = _rows(text.split("\n"))
     head = list(itertools.islice(rows, LINES_THAT_SHOW_THE_LAYOUT))
     first = _first_data_row(head)
-    names, body = head[first - 1][1] if first else [], head[first:]
+    above, body = [cells for _, cells in head[:first]], head[first:]
+    # The nearest line above the numbers, unless that is a line of units under the one asked for.
+    asked = [cells for cells in above if str(column).casefold() in map(str.casefold, cells)]
+    names = [[], *above, *asked][-1]
     if len(body) == 1 and column is None and len(names) <= 1:  # every value on one line
         return _parse([(body[0][0], cell) for cell in body[0][1]])
     width = max(len(cells) for _, cells in body)
@@ -96,7 +103,9 @@ def _first_data_row(rows: list[Row]) -> int:
     usual = {i for i in columns if 2 * sum(i in s for s in with_numbers) > len(with_numbers)}
     for at, ((_, cells), shape) in enumerate(zip(rows, shapes, strict=True)):
         words = {i for i, cell in enumerate(cells) if cell.lower() not in MISSING} - shape
-        if shape & (usual or columns) and not words & usual:
+        # Under a heading, a spoilt number is bad data, not one more heading.
+        spoilt = at > 0 and (shape & usual or any(_SPOILT.search(cells[i]) for i in words & usual))
+        if spoilt or (shape & (usual or columns) and not words & usual):
             # pandas heads unnamed columns with their positions, after a blank for its index.
             return at + (cells == ["", *map(str, range(len(cells) - 1))] and at + 1 < len(rows))
     raise InputError("no column holds only numbers.")
@@ -145,7 +154,8 @@ def _parse(cells: list[tuple[int, str]]) -> np.ndarray:
     values = np.empty(len(cells))
     for at, (line, cell) in enumerate(cells):
         try:
-            value = float(cell.replace(",", ".") if decimal_comma else cell)
+            plain = cell.replace(",", "") if _GROUPED.fullmatch(cell) else cell
+            value = float(plain.replace(",", ".") if decimal_comma else plain)
         except ValueError:
             problem = "could have a decimal comma or a thousands separator"
             problem = problem if _THOUSANDS.fullmatch(cell) else "is not a plain number"

@@ -144,6 +144,7 @@ def test_columns_and_npy():
     ("text", "cause"),
     [
         ("", "no numbers"),
+        ("value\n#DIV/0!\n1\n2", "line 2"),
         ("1\n2\nx\n4", 'line 3: "x"'),
         ("1\ninf\n3", "line 2"),
         ("1\n2\nTotal,3", "line 3"),

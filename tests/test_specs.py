@@ -38,6 +38,8 @@ def test_every_mistake_is_reported_at_once_before_any_work(spec):
         ("analysis.fitter.alpha_min=11", "must be below alpha_max"),
         ("data.path=nowhere", "not a folder"),
         ("model=gpt", "holds features"),
+        ("capture.every='1'", 'a whole number or "analysis"'),
+        ("train.precision=half", '"float32" or "bfloat16"'),
         ("oops", "KEY=VALUE"),
     ],
 )

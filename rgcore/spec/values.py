@@ -81,6 +81,12 @@ def _finite(value: float, _: Any) -> float:
     return float(value)
 
 
+def _literal(value: Any, kind: Any) -> Any:
+    if not any(type(value) is type(choice) and value == choice for choice in typing.get_args(kind)):
+        raise ValueError
+    return value
+
+
 def _first_member(value: Any, kind: Any) -> Any:
     for member in members(kind):
         try:
@@ -112,6 +118,7 @@ def _converter() -> cattrs.Converter:
     register(float, _only(int, float, then=_finite))
     # Absolute, so that the stored spec runs from any folder.
     register(Path, _only(str, then=lambda value, _: Path(value).expanduser().absolute()))
+    register_if(_has_origin(Literal), _literal)
     register_if(_is_union, _first_member)
     register_if(_has_origin(tuple, list), _only(list, tuple, then=_sequence))
     register_if(_has_origin(dict), _only(dict, then=_table))

@@ -102,7 +102,7 @@ class LocalFiles:
 
 def _checked(line: str) -> str:
     if "\0" in line:
-        raise UnicodeError
+        raise InputError("it holds a NUL byte, so it is not UTF-8 text. Save it as UTF-8.")
     if len(line) > MAX_DOCUMENT:
         raise InputError(f"a line has over {MAX_DOCUMENT:,} characters. Split it.")
     return line
