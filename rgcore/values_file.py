@@ -17,7 +17,7 @@ MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
-_SPOILT = re.compile(r"\d[.,]\d|^#[A-Z]")
+_SPOILT = re.compile(r"\d[.,\uff0e]\d|^#[A-Z]")
 Row = tuple[int, list[str]]  # line number, cells
 
 
@@ -104,7 +104,7 @@ def _first_data_row(rows: list[Row]) -> int:
     for at, ((_, cells), shape) in enumerate(zip(rows, shapes, strict=True)):
         words = {i for i, cell in enumerate(cells) if cell.lower() not in MISSING} - shape
         # Under a heading, a spoilt number is bad data, not one more heading.
-        spoilt = at > 0 and (shape & usual or any(_SPOILT.search(cells[i]) for i in words & usual))
+        spoilt = at > 0 and (shape & usual or (words & usual and any(map(_SPOILT.search, cells))))
         if spoilt or (shape & (usual or columns) and not words & usual):
             # pandas heads unnamed columns with their positions, after a blank for its index.
             return at + (cells == ["", *map(str, range(len(cells) - 1))] and at + 1 < len(rows))

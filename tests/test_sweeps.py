@@ -99,8 +99,9 @@ def test_slurm_gives_the_same_bits_through_a_cancel_and_a_preemption(study):
             job = json.loads(Path("sw/sweep.json").read_text())["jobs"][f"{arm}/1"]
             subprocess.run(["scancel", *how, job], check=True)
         # Slurm holds a requeued job for two minutes, unless told otherwise.
-        release = ["scontrol", "update", f"JobId={job}", "StartTime=now"]
-        wait_until(lambda: subprocess.run(release, capture_output=True).returncode == 0)
+        pending = ["squeue", "--noheader", "--states=PENDING", f"--jobs={job}"]
+        wait_until(lambda: subprocess.check_output(pending))
+        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
         rows = json.loads(process.communicate(timeout=200)[0])
     finally:
         process.kill()
