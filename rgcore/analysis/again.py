@@ -11,7 +11,7 @@ from ..errors import DamagedError, InputError
 from ..folder.files import remove
 from ..folder.publish import publish
 from ..folder.results import StoredAnalysis, StoredSpectra
-from ..folder.run_folder import Manifest, RunFolder
+from ..folder.run_folder import PATIENCE, Manifest, RunFolder
 from ..spec.sections import AnalysisSpec
 from ..spec.structure import unstructure
 from .analyzer import Analyzer, Described, Job, measure_stored
@@ -27,7 +27,7 @@ FIT_SETTINGS = ("fitter", "drop_largest", "bootstrap")
 def analyze_run(run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False) -> list[Row]:
     """The `rg analyze` command. Returns the summary."""
     method = Method(spec.analysis, spec.seed)
-    if run.is_live():
+    if run.is_live(PATIENCE):
         with tempfile.TemporaryDirectory() as scratch:
             replay = Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged)
             summary = publish(run, replay.into(Path(scratch) / "analysis"))

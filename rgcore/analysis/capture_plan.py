@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..spec.sections import Capture
 from ..training.contracts import select
 from .analyzer import Described
+from .matrices import too_large
 from .measure import Method
 from .sampling import Sampling
 
@@ -103,7 +104,12 @@ class CapturePlan:
 
 def analysed_matrices(method: Method, matrices: Mapping[str, Described]) -> list[Described]:
     names = select(matrices, method.settings.matrices, "analysis.matrices")
-    return [matrices[name] for name in names] if method.spectra else []
+    analysed = [matrices[name] for name in names] if method.spectra else []
+    for matrix in analysed:
+        rows = matrix.shape[0]
+        if not matrix.factors and (reason := too_large(rows, matrix.entries // rows)):
+            raise InputError(f"{matrix.name} cannot be analysed: {reason}.")
+    return analysed
 
 
 def check_storage(size: int, folder: Path, *, allow_large: bool, reclaimed: int = 0) -> None:

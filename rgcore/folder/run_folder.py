@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 WRITER_LOCK, RESULTS_LOCK = ".writer.lock", ".results.lock"
+PATIENCE = 0.2  # seconds; outlasts a reader that holds the lock only to ask if the run is live
 RESULT_TABLES = ("fits", "summary", "verdicts")
 _PRODUCTS = (
     *("checkpoint.pt", "final.safetensors", "best.safetensors", "report.html", "metrics.csv"),
@@ -86,11 +87,11 @@ class RunFolder:
         crashed = manifest["status"] == "running" and not self.is_live()
         return "crashed" if crashed else str(manifest["status"])
 
-    def is_live(self) -> bool:
+    def is_live(self, patience: float = 0) -> bool:
         if not (self.path / WRITER_LOCK).exists():
             return False
         try:
-            with filelock.FileLock(self.path / WRITER_LOCK, timeout=0):
+            with filelock.FileLock(self.path / WRITER_LOCK, timeout=patience):
                 return False
         except filelock.Timeout:
             return True
@@ -101,8 +102,7 @@ class RunFolder:
     def writing(self) -> Iterator[None]:
         """Be the one writer. The system frees the lock however the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        # The short wait outlasts a reader that is only asking whether the run is live.
-        lock = filelock.FileLock(self.path / WRITER_LOCK, timeout=0.2)
+        lock = filelock.FileLock(self.path / WRITER_LOCK, timeout=PATIENCE)
         try:
             lock.acquire()
         except filelock.Timeout:

@@ -68,8 +68,9 @@ def _explained(path: Path) -> Iterator[None]:
         *(safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, OSError),
         *(RuntimeError, ValueError, EOFError, LookupError),
     ) as error:
-        cause = str(error).partition(". ")[0][:200] or "it ends too soon"
-        raise InputError(f"{path} is damaged, or is not a checkpoint ({cause}).") from error
+        cause = "" if isinstance(error, LookupError) else str(error).partition(". ")[0][:200]
+        detail = f" ({cause})" if cause else ""
+        raise InputError(f"{path} is damaged, or is not a checkpoint{detail}.") from error
 
 
 class _Mapped:

@@ -11,6 +11,7 @@ import attrs
 from ..console import note
 from ..errors import InputError
 from ..extras import require
+from ..folder.run_folder import RunFolder
 from .checkpoint import Checkpoint, natural
 from .formats import read_entries
 
@@ -125,6 +126,8 @@ def _model(folder: Path) -> Source | None:
 
 
 def _folder(folder: Path) -> list[Source]:
+    if RunFolder(folder).exists():  # whose weight files are no series
+        return _resolve(str(folder / "final.safetensors"))
     children = (child for child in folder.iterdir() if child.is_dir() and child.name[0] != ".")
     series = [source for child in children if (source := _step_folder(child))]
     model = _model(folder)

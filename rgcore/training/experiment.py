@@ -27,7 +27,7 @@ class Experiment:
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
         self.horizon = train.steps or math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
         if not 1 <= self.horizon <= MAX_STEPS:
-            raise InputError(f"train.epochs comes to {self.horizon:,} steps; rg runs 1 to 10^9.")
+            raise InputError(f"train.epochs comes to {self.horizon:.3g} steps; rg runs 1 to 10^9.")
         self.steps = min(self.horizon, train.max_steps or self.horizon)
         self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
 

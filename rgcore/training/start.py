@@ -7,7 +7,7 @@ import attrs
 
 from ..console import note
 from ..errors import InputError
-from ..folder.run_folder import RunFolder
+from ..folder.run_folder import PATIENCE, RunFolder
 from ..registry import Registry
 from ..spec.sections import Spec
 from ..spec.structure import unstructure
@@ -29,7 +29,7 @@ def start(
     run, spec = RunFolder(out), attrs.evolve(spec, sweep=None)
     advice = "Continue it with --resume, replace it with --overwrite, or choose another --out."
     refusal = None if resume or overwrite else advice
-    if run.is_live():
+    if run.is_live(PATIENCE):
         raise InputError(f"Another process is writing to {out}.")
     run.check_claim(refusal)
     if resume and run.exists():

@@ -44,7 +44,7 @@ class HubParquet:
             raise RgError(
                 f"Could not read {self.repository} from the Hugging Face hub: {cause}\n"
                 f"Try again with a connection, or download its {self.folder} folder and set "
-                'data.use = "text" and data.path.'
+                'data.use = "text", data.path and data.train_tokens.'
             ) from error
 
 
