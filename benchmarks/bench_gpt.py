@@ -29,6 +29,7 @@ def _ours(spec, device, steps, changes):
         "train.steps": steps,
         "train.device": device,
         "train.test_every_epochs": "",
+        "train.eval_every": steps,
         "analysis.every": steps,
     }
     finished, phases = rg_run(spec, changes)
@@ -58,5 +59,6 @@ def gpt(repeat):
 
 
 def gpt_cuda(repeat):
+    """As the specs ship, with the time to compile included."""
     if torch.cuda.is_available():
-        yield from _compare("cuda", 500, repeat, ["-c", ON_CUDA, BASELINE], PRECISIONS)
+        yield from _compare("cuda", 3000, repeat, ["-c", ON_CUDA, BASELINE], PRECISIONS)

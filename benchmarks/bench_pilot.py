@@ -49,6 +49,16 @@ def pilot(repeat):
         yield versus(what, *map(median, zip(*pairs, strict=True)), unit, target)
 
 
+def pilot_cuda(repeat):
+    """The baseline has no GPU form."""
+    import torch
+
+    if torch.cuda.is_available():
+        finished, phases = rg_run("mnist_muon", {})
+        yield alone("default pilot, whole process", finished.seconds)
+        yield from (alone(f"  {phase}", seconds) for phase, seconds in phases.items())
+
+
 def startup(repeat):
     for arguments in ("--help", "list-plugins", "run specs/mnist_muon.toml --set train.epoch=1"):
 

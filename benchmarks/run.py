@@ -11,6 +11,7 @@ from rgcore.process import tune_process
 
 MODULES = {
     "pilot": "bench_pilot",
+    "pilot_cuda": "bench_pilot",
     "startup": "bench_pilot",
     "fits": "bench_fits",
     "inspection": "bench_inspection",

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kills import fingerprint
 from support import plugin
 
 import rgcore
@@ -21,6 +22,20 @@ def test_a_step_does_not_wait_for_the_gpu(optimizer, request):
     extra = {"extra": plugin(intervention={"strict": Strict()})}
     run = rgcore.run("specs/ngb_quick.toml", "run", changes, plugins=extra)
     assert (run.status, run.manifest["device"]) == ("complete", "cuda")
+
+
+def test_a_compiled_model_agrees_and_resumes_exactly():
+    changes = SHORT | {"optimizer": "sgd", "capture": "none", "analysis.every": 6}
+    eager, compiled = (
+        rgcore.run("specs/ngb_quick.toml", str(on), changes | {"model.compile": on})
+        for on in (False, True)
+    )
+    torch.testing.assert_close(compiled.weights(), eager.weights(), rtol=0, atol=1e-4)
+    changes |= {"model.compile": True, "model.dropout": 0.1}
+    rgcore.run("specs/ngb_quick.toml", "whole", changes)
+    rgcore.run("specs/ngb_quick.toml", "parts", changes | {"train.max_steps": 6})
+    rgcore.run("specs/ngb_quick.toml", "parts", changes, resume=True)
+    assert fingerprint("parts") == fingerprint("whole")
 
 
 def test_the_gpu_agrees_with_the_cpu(spec):

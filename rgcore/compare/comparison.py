@@ -1,7 +1,7 @@
 """The tables of a comparison. The run is the unit of replication throughout."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -144,11 +144,15 @@ def _spectral_columns(by_run: list[list[Row]]) -> Row:
     columns: Row = {}
     windowed = {"window_alpha": "alpha_median", "null_alpha": "null_alpha_median"}
     for name, source in (SPECTRAL | windowed).items():
-        present = ([row[source] for row in rows if row.get(source) is not None] for rows in by_run)
+        # A window that mostly has no fits would be judged by the few steps that have.
+        sound = ([r for r in rows if name in SPECTRAL or r["status"] == "ok"] for rows in by_run)
+        present = ([row[source] for row in rows if row.get(source) is not None] for rows in sound)
         if means := [fmean(values) for values in present if values]:
             for key, value in interval(means).items():
                 columns[name if key == "mean" else f"{name}_{key}"] = value
     rows = [row for rows in by_run for row in rows]
+    statuses = Counter(row["status"] for row in rows)
+    columns["status"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
     for verdict in ("verdict", "spectrum_verdict"):
         tested = [row[verdict] for row in rows if row[verdict] != "inconclusive"]
         differing = tested.count("differs-from-null")

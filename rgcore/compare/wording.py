@@ -108,14 +108,13 @@ def contrast_table(tables: Tables, metrics: Sequence[str]) -> list[Row]:
 def spectrum_table(rows: Sequence[Row]) -> list[Row]:
     return [
         {key: row.get(key) for key in ("spectrum", "matrix" if "matrix" in row else "block", "arm")}
-        | {"final alpha": with_interval(row, "alpha")}
+        | {"status": row["status"], "final alpha": with_interval(row, "alpha")}
         | {"ERG gap": with_interval(row, "erg_gap"), "traps": with_interval(row, "num_traps")}
         | {"window alpha": row.get("window_alpha"), "null": row.get("null_alpha")}
         | {"exponent": row["verdict"], "shape and scale": row["spectrum_verdict"]}
         for row in sorted(
             rows, key=lambda row: (row["spectrum"], row["block"] or 0, row.get("matrix", ""))
         )
-        if "alpha" in row or "window_alpha" in row
     ]
 
 

@@ -77,5 +77,5 @@ class LanguageModel(Model):
     @functools.cached_property
     def _training_pass(self) -> Callable[[Tensor], Tensor]:
         if self.config.compile and self._device.type == "cuda":
-            return torch.compile(self.network.hidden, dynamic=False)
+            return torch.compile(self.network.hidden, dynamic=False, mode="reduce-overhead")
         return self.network.hidden
