@@ -52,21 +52,27 @@ def _compare(rows, rank, name, plain, device, counting=False):
     return [sum(column) / len(costs) for column in zip(*costs, strict=True)]
 
 
+def retraction_cuda(repeat):
+    return retraction(repeat, "cuda") if torch.cuda.is_available() else ()
+
+
 @torch.no_grad()
-def retraction(repeat):
+def retraction(repeat, device="cpu"):
     import plain_retraction as plain
 
     methods = [
         ("newton-schulz", plain.newton_schulz, "6x"),
         ("cholesky-qr", plain.householder, "3x"),
     ]
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
-        for index, (label, (rows, rank)) in enumerate(SETS.items()):
-            for name, theirs, target in methods:
-                count = repeat + 2 * (index == 0 or device == "cuda")
-                rounds = [_compare(rows, rank, name, theirs, device) for _ in range(count)]
-                medians = map(median, zip(*rounds, strict=True))
-                goal = target if index == 0 and device == "cpu" else ""
-                yield versus(f"{name}, {label}, {device}", *medians, "ms", goal)
-    calls = _compare(*next(iter(SETS.values())), *methods[0][:2], "cpu", counting=True)
-    yield versus("newton-schulz, operator calls", *calls, "", "10x")
+    for index, (label, (rows, rank)) in enumerate(SETS.items()):
+        for name, theirs, target in methods:
+            if index == 0:  # a warm-up
+                _compare(rows[:2], rank, name, theirs, device)
+            rounds = [_compare(rows, rank, name, theirs, device) for _ in range(repeat)]
+            medians = map(median, zip(*rounds, strict=True))
+            yield versus(
+                f"{name}, {label}", *medians, "ms", target * (index == 0 and device == "cpu")
+            )
+    if device == "cpu":
+        calls = _compare(*next(iter(SETS.values())), *methods[0][:2], "cpu", counting=True)
+        yield versus("newton-schulz, operator calls", *calls, "", "10x")

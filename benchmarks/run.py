@@ -20,6 +20,7 @@ MODULES = {
     "gpt": "bench_gpt",
     "gpt_cuda": "bench_gpt",
     "retraction": "bench_retraction",
+    "retraction_cuda": "bench_retraction",
     "sweeps": "bench_sweeps",
     "scaling": "bench_scaling",
     "calibration": "calibration",

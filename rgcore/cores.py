@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import threadpoolctl
@@ -70,9 +71,8 @@ class _NumpyThreads:
     @functools.cached_property
     def _libraries(self) -> Any:
         found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        return found.select(
-            filepath=[x["filepath"] for x in found.info() if "torch" not in x["filepath"]]
-        )
+        paths, torchs = (x["filepath"] for x in found.info()), Path(torch.__file__).resolve().parent
+        return found.select(filepath=[p for p in paths if not Path(p).is_relative_to(torchs)])
 
     @contextlib.contextmanager
     def __call__(self, threads: int) -> Iterator[None]:

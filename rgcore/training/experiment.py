@@ -10,6 +10,7 @@ from ..analysis.analyzer import Described, dtype_name
 from ..analysis.capture_plan import CapturePlan
 from ..analysis.measure import Method
 from ..analysis.sampling import Sampling
+from ..cores import core_count
 from ..errors import InputError
 from ..folder.provenance import digest
 from ..spec.sections import MAX_STEPS, Spec
@@ -52,6 +53,8 @@ class Experiment:
 
         The capture settings have no say in this: the thread count decides the last bits.
         """
+        if self.device.type != "cpu":  # the CPU only makes batches; leave it to the analysis
+            return core_count()
         info, examples = self.dataset.info, self.spec.train.batch_size
         rows = examples * (info.input_size if info.kind == "tokens" else 1)
         return int(rows * sum(p.numel() for p in self.model.module.parameters()) < SMALL_STEP)
