@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ..analysis.contracts import Null
-from ..analysis.matrices import Matrix, Pair, seeded_rng
+from ..analysis.matrices import Pair, seeded_rng
 from ..kernels import times_transpose
-
-MIN_ENTRIES_TO_SHIFT = 2**16
+from .shuffling import shuffle
 
 
 def _gaussian(rng: np.random.Generator, *shape: int) -> Tensor:
@@ -53,41 +52,15 @@ class GaussianUpdate(Null):
         return pair.with_update(noise * (pair.update.norm / noise.norm()))
 
 
-@functools.lru_cache(maxsize=4)
-def _permutation(seed: int, size: int) -> Tensor:
-    order = np.arange(size, dtype=np.int32)
-    seeded_rng(seed, size).shuffle(order)
-    return torch.from_numpy(order)
-
-
-def _mixed(matrix: Matrix, seed: int) -> Tensor:
-    stored = matrix.stored
-    entries = (stored.T if stored.T.is_contiguous() else stored).reshape(-1)
-    return entries.index_select(0, _permutation(seed, len(entries)))
-
-
-def shuffle(matrix: Matrix, pair: Pair, *keys: str | int) -> Tensor:
-    """The entries in random order.
-
-    A new permutation would cost more than the spectrum, so a large matrix goes twice through one,
-    with a random shift between. The first pass parts like neighbours, so the draws are unrelated.
-    """
-    rng, shape, size = pair.rng(*keys), matrix.stored.shape, matrix.stored.numel()
-    if size < MIN_ENTRIES_TO_SHIFT:
-        return matrix.stored.flatten()[rng.permutation(size)].view(shape)
-    shifted = matrix.shared(_mixed, pair.seed).roll(int(rng.integers(size)))
-    return shifted.index_select(0, _permutation(pair.seed, size)).view(shape)
-
-
 class ShuffledUpdate(Null):
     subjects = ("update",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        return pair.with_update(shuffle(pair.update, pair, "shuffled-update", index))
+        return pair.with_update(shuffle(pair.update, pair.rng("shuffled-update", index)))
 
 
 def shuffled_weights(pair: Pair, index: int) -> Pair:
-    return pair.with_weights(shuffle(pair.after, pair, "shuffled-weights", index))
+    return pair.with_weights(shuffle(pair.after, pair.rng("shuffled-weights", index)))
 
 
 class ShuffledWeights(Null):
@@ -102,4 +75,4 @@ class ShuffledGradient(Null):
     subjects = ("gradient",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        return pair.with_gradient(shuffle(pair.gradient, pair, "shuffled-gradient", index))
+        return pair.with_gradient(shuffle(pair.gradient, pair.rng("shuffled-gradient", index)))

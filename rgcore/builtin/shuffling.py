@@ -1,0 +1,46 @@
+"""A matrix's entries in random order.
+
+A full random permutation misses the cache at every entry, and would cost more than the spectrum. So
+a large matrix is mixed within blocks that fit the cache, dealt out at random in short runs, and
+mixed within blocks again.
+"""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis.matrices import Matrix, seeded_rng
+
+BLOCK, RUN = 2**16, 16
+
+
+def shuffle(matrix: Matrix, rng: np.random.Generator) -> Tensor:
+    shape, size = matrix.stored.shape, matrix.stored.numel()
+    if size < 2 * BLOCK:
+        return matrix.stored.flatten()[rng.permutation(size)].view(shape)
+    mixed, runs = matrix.shared(_mixed), size // RUN
+    dealt, order = torch.empty_like(mixed), torch.from_numpy(rng.permutation(runs))
+    source, target = (x[: runs * RUN].view(runs, RUN) for x in (mixed, dealt))
+    torch.index_select(source, 0, order, out=target)
+    dealt[runs * RUN :] = mixed[runs * RUN :]
+    return _mix_blocks(dealt).view(shape)
+
+
+def _mixed(matrix: Matrix) -> Tensor:
+    stored = matrix.stored.T if matrix.stored.T.is_contiguous() else matrix.stored
+    return _mix_blocks(stored.flatten().clone())
+
+
+def _mix_blocks(entries: Tensor) -> Tensor:
+    """In place. The last block overlaps the one before, to take in what is left over."""
+    for start in (*range(0, len(entries) - BLOCK, BLOCK), len(entries) - BLOCK):
+        block = entries[start : start + BLOCK]
+        block.copy_(block.index_select(0, _block_order()))
+    return entries
+
+
+@functools.cache
+def _block_order() -> Tensor:
+    return torch.from_numpy(seeded_rng("blocks").permutation(BLOCK))
