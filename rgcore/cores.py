@@ -61,32 +61,13 @@ def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return list(_shared_pool(core_count()).map(function, items))
 
 
-class _NumpyThreads:
-    """numpy's thread count belongs to the whole process, so the last user puts it back."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._limit: Any = None
-
-    @functools.cached_property
-    def _libraries(self) -> Any:
-        found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        paths, torchs = (x["filepath"] for x in found.info()), Path(torch.__file__).resolve().parent
-        return found.select(filepath=[p for p in paths if not Path(p).is_relative_to(torchs)])
-
-    @contextlib.contextmanager
-    def __call__(self, threads: int) -> Iterator[None]:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._limit = self._libraries.limit(limits=threads)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    self._limit.restore_original_limits()
+def numpy_threads(threads: int) -> contextlib.AbstractContextManager[Any]:
+    """Limit numpy's BLAS everywhere. Never call it from a worker: only one thread is obeyed."""
+    return _numpy_libraries().limit(limits=threads)
 
 
-numpy_threads = _NumpyThreads()
+@functools.cache
+def _numpy_libraries() -> Any:
+    found = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    paths, torchs = (x["filepath"] for x in found.info()), Path(torch.__file__).resolve().parent
+    return found.select(filepath=[path for path in paths if not Path(path).is_relative_to(torchs)])

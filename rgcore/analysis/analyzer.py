@@ -1,5 +1,6 @@
 """Runs the work for each matrix on its own core, and stores the results in step order."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -94,19 +95,23 @@ class Analyzer:
         self._pool = worker_pool(self._workers)
         self._steps: deque[tuple[int, list[Future[list[Result]]]]] = deque()
         self._running: dict[Future[list[Result]], int] = {}
+        self._while_busy = contextlib.ExitStack()
 
     def submit(self, step: int, jobs: Iterable[Job]) -> None:
         """Returns once the last job is under way or next in line."""
         futures: list[Future[list[Result]]] = []
+        if not self._steps:
+            self._while_busy.close()
+            self._while_busy.enter_context(numpy_threads(1))
         for job in jobs:
             if 2 * job.entries > MAX_ENTRIES_AT_ONCE:
                 self._make_room(MAX_ENTRIES_AT_ONCE + 1)
                 futures.append(Future())
-                with torch.no_grad():
-                    futures[-1].set_result(self._run(job, core_count()))
+                with torch.no_grad(), numpy_threads(core_count()):
+                    futures[-1].set_result(self._run(job))
             else:
                 self._make_room(job.entries)
-                futures.append(self._pool.submit(self._run, job, 1))
+                futures.append(self._pool.submit(self._run, job))
                 self._running[futures[-1]] = job.entries
         self._steps.append((step, futures))
         while self._steps and all(future.done() for future in self._steps[0][1]):
@@ -115,12 +120,14 @@ class Analyzer:
     def drain(self) -> None:
         while self._steps:
             self._store_oldest()
+        self._while_busy.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._while_busy.close()
 
     def _make_room(self, entries: int) -> None:
         while self._running and (
@@ -130,9 +137,8 @@ class Analyzer:
             for future in wait(self._running, return_when=FIRST_COMPLETED).done:
                 del self._running[future]
 
-    def _run(self, job: Job, threads: int) -> list[Result]:
-        with numpy_threads(threads):
-            return [(sample, self._method.fit(sample)) for sample in job.work()]
+    def _run(self, job: Job) -> list[Result]:
+        return [(sample, self._method.fit(sample)) for sample in job.work()]
 
     def _store_oldest(self) -> None:
         step, futures = self._steps.popleft()
