@@ -15,7 +15,10 @@ verdicts = run.verdicts.query("spectrum == @spectrum")
 figure = Figure(figsize=(10, 5), layout="constrained")
 columns = figure.subplots(2, verdicts.matrix.nunique(), sharex=True, squeeze=False).T
 for (top, bottom), (matrix, rows) in zip(columns, verdicts.groupby("matrix"), strict=True):
-    epochs, high = rows.last_step / run.manifest["steps_per_epoch"], rows.null_alpha_high.clip(0, 10)
+    epochs, high = (
+        rows.last_step / run.manifest["steps_per_epoch"],
+        rows.null_alpha_high.clip(0, 10),
+    )
     top.fill_between(epochs, rows.null_alpha_low, high, color="0.85", label="null, 99% range")
     top.plot(epochs, rows.alpha_median, ".-", label="measured")
     top.axhline(2, color="black", linewidth=0.8, linestyle=":")
