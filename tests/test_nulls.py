@@ -6,6 +6,7 @@ from support import gaussian, train_toy
 
 import rgcore
 from rgcore import Pair
+from rgcore.analysis.verdicts import judge
 from rgcore.registry import Registry
 
 
@@ -63,3 +64,15 @@ def test_float16_serves_weights_but_not_flows():
     fits = train_toy("run", changes | {"optimizer.lr": 1e-4}).fits
     assert set(fits.query("spectrum == 'log-flow'").status) == {"below-precision"}
     assert set(fits.query("spectrum == 'weight-esd'").status) == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("draws", "verdict"),
+    [
+        ([2.4, 2.5, 2.6], "same-as-null"),
+        ([4, 7, 9.5], "inconclusive"),
+        ([7, 7.1, 7.2], "differs-from-null"),
+    ],
+)
+def test_a_powerless_test_does_not_say_same(draws, verdict):
+    assert judge([{"alpha": 2.5, "nulls": {"n": {"alphas": draws}}}], "n")["verdict"] == verdict

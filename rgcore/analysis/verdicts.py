@@ -17,6 +17,7 @@ SAME, DIFFERS, INCONCLUSIVE = "same-as-null", "differs-from-null", "inconclusive
 QUANTILE = 0.995  # of Student's t, for each limit
 MIN_FREEDOM = 2
 MIN_SHAPE_DRAWS = 3
+MAX_LIMIT = math.log(4)  # a test that would miss a fourfold difference cannot say "same"
 UNCHANGED = 1e-6
 Row = Mapping[str, Any]
 
@@ -63,6 +64,10 @@ def _limit(groups: Sequence[Sequence[float]]) -> float | None:
     return float(stdtrit(freedom, QUANTILE) * math.sqrt(squares / freedom * (1 + 1 / total)))
 
 
+def _verdict(outside: bool, limit: float) -> str:
+    return DIFFERS if outside else SAME if limit <= MAX_LIMIT else INCONCLUSIVE
+
+
 def _judge_exponent(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, Any]:
     fitted = [(row["alpha"], test["alphas"]) for row, test in tests if test["alphas"]]
     both = [(alpha, draws) for alpha, draws in fitted if alpha is not None]
@@ -77,7 +82,7 @@ def _judge_exponent(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, A
         low, high = 1 + math.exp(centre - limit), 1 + math.exp(centre + limit)
         columns |= {"null_alpha_low": low, "null_alpha_high": high}
         if enough:
-            columns["verdict"] = SAME if low <= median(a for a, _ in both) <= high else DIFFERS
+            columns["verdict"] = _verdict(not low <= median(a for a, _ in both) <= high, limit)
     return columns
 
 
@@ -94,5 +99,5 @@ def _judge_spectrum(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, A
         typical = [math.exp(fmean(group)) for group in groups]
         excess = median(t["distance"] / usual for t, usual in zip(scattered, typical, strict=True))
         columns["null_effect"] = median(typical)
-        columns["spectrum_verdict"] = DIFFERS if excess > math.exp(limit) else SAME
+        columns["spectrum_verdict"] = _verdict(excess > math.exp(limit), limit)
     return columns

@@ -70,9 +70,7 @@ def _sentence(row: Row) -> str:
             f"{row['null_alpha_high']:.2f}): {outcome}."
         )
     else:
-        cause = (
-            "its null gave too few fits to judge that by" if row["null"] else "no null tested it"
-        )
+        cause = "its null's fits are too few or scattered" if row["null"] else "no null tested it"
         text = f"{_subject(row)} has alpha {row['alpha_median']:.2f}, but {cause}."
     if row["spectrum_verdict"] == DIFFERS:
         return (
