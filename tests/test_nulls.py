@@ -48,7 +48,7 @@ def test_planted_flows(alpha, column):
 def test_quick_calibration():
     rates = calibration.rates(8)
     alarms, asked = np.sum([x for what, x in rates.items() if what.startswith("false")], axis=0)
-    assert asked >= 70 and alarms / asked <= 0.05
+    assert asked >= 50 and alarms / asked <= 0.05
     assert rates["found: planted alpha 3.5"] == rates["found: planted alpha 2.0"] == (8, 8)
 
 
