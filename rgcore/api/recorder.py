@@ -113,7 +113,8 @@ class Recorder:
             # Kept on the device for now: reading it would make the loop wait for the GPU.
             row[key] = value.detach().clone() if isinstance(value, Tensor) else value
         if not self._rows or self._rows[-1]["step"] != self.steps:
-            self._write_rows(keep=0 if len(self._rows) > MAX_WAITING_ROWS else len(self._rows))
+            if len(self._rows) > MAX_WAITING_ROWS:
+                self._write_rows(keep=0)
             self._rows.append({"step": self.steps})
         self._rows[-1] |= row | {"step": self.steps}
 

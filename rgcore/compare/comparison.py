@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..analysis.verdicts import DIFFERS, INCONCLUSIVE
 from ..errors import InputError
 from ..folder.files import read_csv
 from ..spec.draft import flatten
@@ -154,9 +155,9 @@ def _spectral_columns(by_run: list[list[Row]]) -> Row:
     statuses = Counter(row["status"] for row in rows)
     columns["status"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
     for verdict in ("verdict", "spectrum_verdict"):
-        tested = [row[verdict] for row in rows if row[verdict] != "inconclusive"]
-        differing = tested.count("differs-from-null")
-        columns[verdict] = f"{differing} of {len(tested)} differ" if tested else "inconclusive"
+        tested = [row[verdict] for row in rows if row[verdict] != INCONCLUSIVE]
+        differing = tested.count(DIFFERS)
+        columns[verdict] = f"{differing} of {len(tested)} differ" if tested else INCONCLUSIVE
     return columns
 
 

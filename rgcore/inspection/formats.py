@@ -18,6 +18,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from ..analysis.analyzer import dtype_name
 from ..errors import InputError
 
 MAX_MAPPED_BYTES = 2**26
@@ -165,7 +166,7 @@ def _tensors(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tensor]]:
 
 
 def _entry(keys: Keys, tensor: Tensor, read: Callable[[], Tensor]) -> Entry:
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return Entry(keys, (), dtype, read, problem="it holds no data")
     if tensor.layout != torch.strided or tensor.is_nested:
