@@ -62,12 +62,14 @@ def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def numpy_threads(threads: int) -> contextlib.AbstractContextManager[Any]:
-    """Limit numpy's BLAS everywhere. Never call it from a worker: only one thread is obeyed."""
+    """Limit numpy's and scipy's BLAS. Never call it from a worker: only one thread is obeyed."""
     return _numpy_libraries().limit(limits=threads)
 
 
 @functools.cache
 def _numpy_libraries() -> Any:
+    import scipy.linalg  # noqa: F401  (only loaded libraries are found)
+
     found = threadpoolctl.ThreadpoolController().select(user_api="blas")
     paths, torchs = (x["filepath"] for x in found.info()), Path(torch.__file__).resolve().parent
     return found.select(filepath=[path for path in paths if not Path(path).is_relative_to(torchs)])

@@ -5,16 +5,16 @@ A flow is I + E with a tiny E. Everything here works on E itself, so no digits a
 
 import torch
 from torch import Tensor
-from torch.linalg import solve_triangular
 
 from .analysis.contracts import Spectrum, Unavailable
 from .analysis.matrices import GRAM_FLOOR, Matrix, Pair
-from .kernels import gram, symmetric_eigenvalues
+from .lapack import Lq, Lu, Tridiagonal, divide, lower_gram
 
 __all__ = [
     "GRAM_FLOOR",
     "IDENTITY_MODE",
     "Flow",
+    "Lu",
     "divide",
     "in_row_basis",
     "log_deviation",
@@ -39,8 +39,7 @@ class Flow(Spectrum):
 
 def rank_problem(matrix: Matrix) -> Unavailable | None:
     """For flows that need full rank: why this matrix will not do."""
-    sigma = matrix.singular_values
-    rank = min(matrix.rank, int((sigma > FULL_RANK_RTOL * sigma[0]).sum()))
+    rank = matrix.modes_above(FULL_RANK_RTOL)
     if rank == matrix.rows:
         return None
     return Unavailable("rank-deficient", f"the matrix has rank {rank} of {matrix.rows}")
@@ -48,14 +47,13 @@ def rank_problem(matrix: Matrix) -> Unavailable | None:
 
 def rank_problem_after(pair: Pair, log_squares: Tensor) -> Unavailable | None:
     """The same for `pair.after`. The flow bounds its singular values, which mostly settles it."""
-    sigma, stretch = pair.before.singular_values, (log_squares / 2).exp()
-    floor = max(pair.after.resolution, FULL_RANK_RTOL * float(sigma[0] * stretch.max()))
-    return None if sigma[-1] * stretch.min() > floor else rank_problem(pair.after)
+    (largest, smallest), stretch = pair.before.extremes, (log_squares / 2).exp()
+    floor = max(pair.after.resolution, FULL_RANK_RTOL * largest * float(stretch.max()))
+    return None if smallest * stretch.min() > floor else rank_problem(pair.after)
 
 
-def _lq(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
-    reflectors, scales = torch.geqrf(matrix.values.T)
-    return reflectors[: matrix.rows].triu().T, reflectors, scales
+def _lq(matrix: Matrix) -> Lq:
+    return Lq(matrix.values)
 
 
 def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,33 +61,28 @@ def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
 
     L is lower triangular. Call it as `pair.shared(in_row_basis)`.
     """
-    lower, reflectors, scales = pair.before.shared(_lq)
-    turned = torch.ormqr(reflectors, scales, pair.update.values.T, transpose=True).T
-    return lower, turned[:, : len(lower)], turned[:, len(lower) :]
-
-
-def divide(change: Tensor, lower: Tensor) -> Tensor:
-    """change @ L^-1"""
-    return solve_triangular(lower, change, upper=False, left=False)
+    basis, rows = pair.before.shared(_lq), pair.before.rows
+    turned = basis.turn(pair.update.values)
+    return basis.lower, turned[:, :rows], turned[:, rows:]
 
 
 def log_squares_near_identity(e: Tensor) -> Tensor:
     """log sigma(I + E)^2, ascending."""
-    shifts = symmetric_eigenvalues(gram(e).add_(e).add_(e.T))
+    shifts = Tridiagonal(lower_gram(e, plus=e + e.T)).eigenvalues()
     if shifts[-1] < 1e4 and 1 + shifts[0] > GRAM_FLOOR * 10 * max(1.0, float(shifts[-1])):
         return shifts.log1p()
     flow = e + torch.eye(len(e), dtype=e.dtype)
     return 2 * torch.linalg.svdvals(flow).flip(0).log()
 
 
-def _lu(matrix: Matrix) -> tuple[Tensor, Tensor]:
-    return tuple(torch.linalg.lu_factor(matrix.values.T))
+def _lu(matrix: Matrix) -> Lu:
+    return Lu(matrix.values)
 
 
 def relative_log_squares(pair: Pair) -> Tensor:
     """log sigma(after pinv(before))^2 for a `before` of full rank. Call it through `shared`."""
     if pair.before.rows == pair.before.columns:
-        e = torch.linalg.lu_solve(*pair.before.shared(_lu), pair.update.values.T).T
+        e = pair.before.shared(_lu).divide(pair.update.values)
     else:
         lower, inside, _ = pair.shared(in_row_basis)
         e = divide(inside, lower)

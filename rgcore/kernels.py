@@ -69,7 +69,7 @@ def gram(x: Tensor) -> Tensor:
 
 
 def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
-    """Ascending, of a finite float64 matrix on the CPU. numpy's LAPACK is a quarter faster."""
+    """Ascending, of a finite float64 matrix on the CPU, or of each in a stack."""
     return torch.from_numpy(np.linalg.eigvalsh(matrix.numpy()))
 
 

@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import gram, symmetric_eigenvalues
+from ..kernels import gram
+from ..lapack import Tridiagonal, is_positive_definite, lower_gram
 
 R = TypeVar("R")
 # A Gram eigenvalue is off by about 1e-16 of the largest, so above this share it is good to 1e-7.
@@ -73,31 +74,46 @@ class Matrix(_Sharing):
     @_cached
     def norm(self) -> float:
         """Frobenius. It is finite only if every entry is."""
-        return math.hypot(*(float(torch.linalg.vector_norm(part)) for part in self._parts()))
+        return math.hypot(*(float(part.double().norm()) for part in self._parts()))
 
     @_cached
     def singular_values(self) -> Tensor:
         """Descending."""
         if self.is_null_draw and self._suits_float32():
-            squares = symmetric_eigenvalues(gram(self.stored.float()).double()).flip(0)
+            squares = Tridiagonal(gram(self.stored.float())).eigenvalues().flip(0)
             if squares[-1] > _FLOAT32_GRAM_FLOOR * squares[0]:
                 return squares.sqrt()
-        squares = symmetric_eigenvalues(functools.reduce(Tensor.add_, map(gram, self._parts())))
-        squares = squares.flip(0)
+        squares = self._gram.eigenvalues().flip(0)
         if squares[-1] > GRAM_FLOOR * squares[0]:
             return squares.sqrt()
         return torch.linalg.svdvals(self.values.T)
+
+    @_cached
+    def extremes(self) -> tuple[float, float]:
+        """The largest singular value and the smallest, for less work than all of them."""
+        largest, smallest = self._gram.eigenvalue(self.rows - 1), self._gram.eigenvalue(0)
+        if smallest > GRAM_FLOOR * largest:
+            return math.sqrt(largest), math.sqrt(smallest)
+        return float(self.singular_values[0]), float(self.singular_values[-1])
+
+    @_cached
+    def _gram(self) -> Tridiagonal:
+        first, *others = self._parts()
+        total = lower_gram(first.double())
+        for part in others:
+            total = lower_gram(part.double(), plus=total)
+        return Tridiagonal(total)
 
     def _suits_float32(self) -> bool:
         oblong = self.columns > 1.2 * self.rows
         return bool(oblong and self.dtype != torch.float64 and 1e-9 < self.norm < 1e9)
 
-    def _parts(self) -> Iterable[Tensor]:
-        """`values` in blocks of columns, so that a huge matrix is never all in float64."""
+    def _parts(self) -> Sequence[Tensor]:
+        """The entries in blocks of columns, so that a huge matrix is never all in float64."""
         if self.stored.numel() <= _PART_ENTRIES:
             return [self.values]
         columns = max(self.rows, _PART_ENTRIES // 2 // self.rows)
-        return (part.double() for part in self.stored.split(columns, dim=1))
+        return self.stored.split(columns, dim=1)
 
     @_cached
     def resolution(self) -> float:
@@ -112,9 +128,15 @@ class Matrix(_Sharing):
     def rank(self) -> int:
         return int((self.singular_values > self.resolution).sum())
 
+    def modes_above(self, share: float) -> int:
+        """How many singular values exceed both rounding and that share of the largest."""
+        largest, smallest = self.extremes
+        floor = max(self.resolution, share * largest)
+        return self.rows if smallest > floor else int((self.singular_values > floor).sum())
+
     @_cached
     def condition(self) -> float:
-        return float(self.singular_values[0] / self.singular_values[-1])
+        return float(torch.div(*torch.tensor(self.extremes, dtype=torch.float64)))
 
     @_cached
     def rounding(self) -> float:
@@ -207,8 +229,8 @@ def _update_rank(pair: Pair, at_most: int) -> int:
     if at_most <= 0.6 * len(update):
         # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
         rows = update[torch.linalg.vector_norm(update, dim=1).topk(at_most).indices]
-        shifted = gram(rows)
+        shifted = lower_gram(rows)
         shifted.diagonal().sub_(noise**2)
-        if torch.linalg.cholesky_ex(shifted).info == 0:
+        if is_positive_definite(shifted):
             return at_most
     return min(at_most, int((pair.update.singular_values > noise).sum()))

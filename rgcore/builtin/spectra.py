@@ -42,14 +42,9 @@ class GradientEsd(Spectrum):
         return _squares(pair.gradient, pair.gradient.rank)
 
 
-def _supported_modes(matrix: Matrix) -> int:
-    sigma = matrix.singular_values
-    return min(matrix.rank, int((sigma > PINV_RTOL * sigma[0]).sum()))
-
-
 def _log_squares(pair: Pair) -> Tensor:
     """log sigma(J)^2, without the zeros that the pseudo-inverse's cut-off puts into J."""
-    modes = _supported_modes(pair.before)
+    modes = pair.before.modes_above(PINV_RTOL)
     if modes == pair.before.rows:
         return pair.shared(relative_log_squares)
     _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
@@ -59,7 +54,7 @@ def _log_squares(pair: Pair) -> Tensor:
 
 class RelativeFlow(Flow):
     def compute(self, pair: Pair) -> Tensor | Unavailable:
-        if pair.before.rank == 0:
+        if pair.before.modes_above(PINV_RTOL) == 0:
             return Unavailable("rank-deficient", "the earlier matrix is zero")
         squares = pair.shared(_log_squares).exp()
         if rank_problem_after(pair, squares.log()):  # the modes that collapsed are only rounding

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..analysis.contracts import Sink
 from ..errors import DamagedError, RgError
-from ..folder.files import remove, safe_name, sync_folder, write_json
+from ..folder.files import remove, safe_name, sync_folder, uncache, write_json
 from ..folder.journal import Journal
 
 MAX_PENDING_BYTES = 2**25
@@ -114,6 +114,11 @@ class ZarrSink(Sink):
             raise self._write_error(error) from error
         if records:
             self._index.append(*records)
+        # Gigabytes that nobody is about to read would crowd the cache, and fresh pages are slow.
+        for record in records:
+            for name in record["hashes"]:
+                array = self._arrays[name]
+                uncache(f"{array.kvstore.path}c.{record['step']}{'.0' * (array.rank - 1)}")
 
     def _write_error(self, error: ValueError) -> Exception:
         cause = str(error).partition(" [")[0]

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rgcore import Pair
-from rgcore.flows import GRAM_FLOOR, in_row_basis
+from rgcore.flows import GRAM_FLOOR, Lu, in_row_basis
 from rgcore.kernels import gram
 
 MAX_SQUARED_TANGENT = 1e3  # beyond this M is nearly singular, and the exact route takes over
@@ -27,11 +28,12 @@ def align(pair: Pair) -> Alignment:
 
 def _by_tangents(lower: Tensor, inside: Tensor, outside: Tensor) -> Alignment | None:
     """T = M^-1 C has the tangents as singular values, and the core is M (I + T T^T)^(1/2)."""
-    tangents, singular = torch.linalg.solve_ex(lower + inside, outside)
+    factors = Lu((lower + inside).T)
+    tangents = factors.divide(outside.T).T
     product = gram(tangents.T)
-    if singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:
+    if factors.singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:
         return None
-    squares, turn = torch.linalg.eigh(product)
+    squares, turn = map(torch.from_numpy, np.linalg.eigh(product.numpy()))
     if squares[-1] >= MAX_SQUARED_TANGENT:
         return None
     root = (turn / (1 + (1 + squares).sqrt())) @ turn.T
