@@ -41,31 +41,40 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
+
+
 def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b^T + bias, outside autograd."""
-    if not _suits_onednn(a, b):
-        return a @ b.mT if bias is None else nn.functional.linear(a, b, bias)
-    if not (b.is_contiguous() or b.T.is_contiguous()):
-        b = b.contiguous()  # other strides send oneDNN to its slow reference kernel
-    return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
+    if _suits_onednn(a, b):
+        # Other strides send oneDNN to its slow reference kernel.
+        return _by_onednn(
+            a, b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous(), bias
+        )
+    if bias is not None:
+        return nn.functional.linear(a, b, bias)
+    if a.is_cpu and a.dtype == b.dtype == torch.float64:  # numpy also sees when b is a
+        return torch.from_numpy(a.numpy(force=True) @ b.mT.numpy(force=True))
+    return a @ b.mT
 
 
 def gram(x: Tensor) -> Tensor:
     """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
-    if not x.is_cpu or x.ndim != 2 or len(x) < 2 * GRAM_BLOCK:
+    if not x.is_cpu or x.ndim != 2 or len(x) < 2 * GRAM_BLOCK or x.dtype != torch.float32:
         return times_transpose(x, x)
-    if x.dtype == torch.float64:
-        array = x.numpy()
-        return torch.from_numpy(array @ array.T)  # numpy sees the symmetry
-    x = x.contiguous()
-    out = x.new_empty(len(x), len(x))
-    block = max(GRAM_BLOCK, len(x) // 8)
-    for start in range(0, len(x), block):
+    # Slices and copies go through numpy, whose calls cost a tenth of torch's.
+    rows, multiply = (
+        x.contiguous().numpy(force=True),
+        _by_onednn if _HAS_ONEDNN else times_transpose,
+    )
+    out, block = np.empty((len(x), len(x)), np.float32), max(GRAM_BLOCK, len(x) // 8)
+    for start in range(0, len(rows), block):
         stop = start + block
-        panel = times_transpose(x[start:], x[start:stop])
+        panel = multiply(torch.from_numpy(rows[start:]), torch.from_numpy(rows[start:stop])).numpy()
         out[start:, start:stop] = panel
         out[start:stop, stop:] = panel[block:].T
-    return out
+    return torch.from_numpy(out)
 
 
 def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
@@ -75,18 +84,19 @@ def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return times_transpose(x, weight)
+        return times_transpose(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         # A second derivative needs products that autograd can follow.
         times = nn.functional.linear if torch.is_grad_enabled() else times_transpose
         return (
             times(grad, weight.T) if ctx.needs_input_grad[0] else None,
             times(grad.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+            grad.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 
@@ -94,8 +104,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, with gradients."""
     if x.ndim < 2 or not _suits_onednn(x, weight) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(x, weight, bias)
-    y: Tensor = _Linear.apply(x, weight)
-    return y if bias is None else y + bias
+    y: Tensor = _Linear.apply(x, weight, bias)
+    return y
 
 
 def last_product(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,7 +54,7 @@ class ZarrSink(Sink):
             len(self._pending) >= MAX_PENDING_STEPS
             or sum(size for *_, size in self._pending) > MAX_PENDING_BYTES
         ):
-            self._commit_oldest(max(1, len(self._pending) // 2))
+            self._commit_oldest(max(1, len(self._pending) // 2, self._finished()))
         else:  # so that a reader soon sees the steps of a run that captures seldom
             self._commit_oldest(self._finished() if step - 1 != self._last_step else 0)
         self._last_step = step

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rgcore import Pair
 from rgcore.flows import GRAM_FLOOR, Lu, in_row_basis
-from rgcore.kernels import gram
+from rgcore.kernels import gram, times_transpose
 
 MAX_SQUARED_TANGENT = 1e3  # beyond this M is nearly singular, and the exact route takes over
 
@@ -36,8 +36,8 @@ def _by_tangents(lower: Tensor, inside: Tensor, outside: Tensor) -> Alignment | 
     squares, turn = map(torch.from_numpy, np.linalg.eigh(product.numpy()))
     if squares[-1] >= MAX_SQUARED_TANGENT:
         return None
-    root = (turn / (1 + (1 + squares).sqrt())) @ turn.T
-    change = torch.addmm(inside, outside @ root, tangents.T)
+    root = gram(turn * (1 + (1 + squares).sqrt()).rsqrt())
+    change = times_transpose(times_transpose(outside, root), tangents).add_(inside)
     if squares[0] > GRAM_FLOOR * squares[-1]:
         return Alignment(squares.sqrt().atan(), change)
     return Alignment(torch.linalg.svdvals(tangents).flip(0).atan(), change)

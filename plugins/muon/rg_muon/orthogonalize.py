@@ -7,6 +7,8 @@ from rgcore.kernels import gram, times_transpose
 
 A, B, C = 3.4445, -4.7750, 2.0315
 NORM_FLOOR = 1e-7
+# For SCALE * X, with G its Gram matrix, the multiplier is (G + INNER)^2 + OUTER.
+SCALE, INNER, OUTER = C**0.25, B / (2 * C**0.5), A - B**2 / (4 * C)
 
 
 def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -14,13 +16,20 @@ def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype = torch.fl
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if tall else matrix
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp_(min=NORM_FLOOR)
-    x = (x / norm).to(dtype)
-    for _ in range(iterations):
-        g = gram(x)
-        if dtype == torch.bfloat16:  # too few digits to fold a into the diagonal
+    if dtype == torch.bfloat16:  # too few digits to fold anything into a diagonal
+        x = (x / norm).to(dtype)
+        for _ in range(iterations):
+            g = gram(x)
             x = A * x + (B * g + C * (g @ g)) @ x
-            continue
-        polynomial = gram(g).mul_(C).add_(g, alpha=B)  # G is symmetric, so G^2 is its Gram matrix
-        polynomial.diagonal(dim1=-2, dim2=-1).add_(A)
-        x = times_transpose(polynomial, x.mT)
+    else:
+        x = (x * (SCALE / norm)).to(dtype)
+        for _ in range(iterations):
+            # G is symmetric, so its square is its Gram matrix.
+            x = times_transpose(_shifted(gram(_shifted(gram(x), INNER)), OUTER), x.mT)
+        x.mul_(1 / SCALE)
     return (x.mT if tall else x).to(matrix.dtype)
+
+
+def _shifted(square: Tensor, shift: float) -> Tensor:
+    square.diagonal(0, -2, -1).add_(shift)
+    return square
