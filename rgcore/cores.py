@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,6 +61,21 @@ _shared_pool = functools.cache(worker_pool)
 def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`function` of each item, one core to an item, without gradients. Do not nest calls."""
     return list(_shared_pool(core_count()).map(function, items))
+
+
+def finish_over_cores(jobs: Sequence[Iterator[Any]], costs: Sequence[float], stages: int) -> None:
+    """Exhaust iterators of `stages` equal stages each, one core to a job. The dearest comes first.
+
+    The stages that it would have left once the others are done run on all the cores. Which those
+    are follows from the costs, never from a timing.
+    """
+    alone = math.ceil(stages * sum(costs[1:]) / max(1, core_count() - 1) / costs[0])
+    if alone >= stages:
+        map_over_cores(list, jobs)
+        return
+    map_over_cores(list, [itertools.islice(jobs[0], alone), *jobs[1:]])
+    with sparing(0), torch.no_grad():
+        list(jobs[0])
 
 
 def numpy_threads(threads: int) -> contextlib.AbstractContextManager[Any]:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .cores import core_count, map_over_cores
+from .cores import core_count, finish_over_cores, map_over_cores
 
 __all__ = [
     "Linear",
     "core_count",
+    "finish_over_cores",
     "gram",
     "last_product",
     "linear",

@@ -1,5 +1,7 @@
 """Per-step statistics and the last finite weights, kept on the device so that no step waits."""
 
+import math
+import operator
 from typing import Any
 
 import torch
@@ -15,14 +17,12 @@ class Vitals:
         self._sizes = [tensor.numel() for tensor in self._tensors]
         self._position = {name: i for i, name in enumerate(parameters)}
         self._good = self._flatten()
-        device = self._good.device
-        self._is_matrix = torch.tensor([p.ndim > 1 for p in parameters.values()], device=device)
-        self._first_step = step
-        self._alive = torch.ones((), dtype=torch.bool, device=device)
-        self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self._is_matrix = [p.ndim > 1 for p in parameters.values()]
+        self._finite = torch.ones((), dtype=torch.bool, device=self._good.device)
+        self._unread: list[tuple[Tensor, float]] = []
+        self._alive, self._good_step = True, step
         # Since the last row of metrics: steps, summed loss, summed gradient norm, clipped steps.
-        self._sums = torch.zeros(4, device=device)
-        self._largest_ratio = torch.zeros((), device=device)
+        self._sums, self._largest_ratio = [0.0] * 4, 0.0
         self._totals = {"steps": 0.0, "clipped": 0.0, "max_update_ratio": 0.0}
 
     def previous(self, name: str) -> Tensor:
@@ -34,36 +34,49 @@ class Vitals:
         """Take in a finished step. From the first that is not finite on, nothing is taken in."""
         now, count = self._flatten(), len(self._position)
         moved, sizes = (
-            torch.stack(torch._foreach_norm(flat.split(self._sizes)[:count]))
+            torch._foreach_norm(flat.split_with_sizes(self._sizes)[:count])
             for flat in (now - self._good, self._good)
         )
-        self._alive &= (loss + gradient_norm + moved.sum()).isfinite()
-        clipped = gradient_norm > (clip_norm or torch.inf)
-        sums = torch.stack([torch.ones_like(loss), loss, gradient_norm, clipped.float()])
-        ratio = torch.where(self._is_matrix & (sizes > 0) & self._alive, moved / sizes, 0).max()
-        self._sums += torch.where(self._alive, sums, 0)
-        self._largest_ratio = self._largest_ratio.maximum(ratio)
-        self._good_steps += self._alive
+        figures = torch.stack([loss, gradient_norm, *moved, *sizes])
+        self._unread.append((figures, clip_norm or math.inf))
         if not now.is_cpu:
-            self._good = torch.where(self._alive, now, self._good)
-        elif self._alive:
+            self._finite &= figures.isfinite().all()
+            self._good = torch.where(self._finite, now, self._good)
+        elif self.alive():
             self._good = now
 
     def alive(self) -> bool:
         """Waits for the device."""
-        return bool(self._alive)
+        self._read()
+        return self._alive
+
+    def _read(self) -> None:
+        if not self._unread:
+            return
+        (figures, limits), self._unread = zip(*self._unread, strict=True), []
+        for row, limit in zip(torch.stack(figures).tolist(), limits, strict=True):
+            self._alive &= math.isfinite(sum(row))
+            if not self._alive:
+                return
+            (loss, norm, *norms), count = row, len(self._is_matrix)
+            self._good_step += 1
+            self._sums = list(map(operator.add, self._sums, (1, loss, norm, norm > limit)))
+            each = zip(self._is_matrix, norms[:count], norms[count:], strict=True)
+            ratios = (moved / size for is_matrix, moved, size in each if is_matrix and size)
+            self._largest_ratio = max([self._largest_ratio, *ratios])
 
     def restore(self) -> int:
         """Put the last finite weights back. Returns their step."""
+        self._read()
         for tensor, good in zip(self._tensors, self._good.split(self._sizes), strict=True):
             tensor.copy_(good.view_as(tensor))
-        return self._first_step + int(self._good_steps)
+        return self._good_step
 
     def take_row(self) -> dict[str, float]:
         """Columns of metrics.csv over the steps since the last row, and over all steps."""
-        (steps, loss, norm, clipped), ratio = self._sums.tolist(), float(self._largest_ratio)
-        self._sums.zero_()
-        self._largest_ratio.zero_()
+        self._read()
+        (steps, loss, norm, clipped), ratio = self._sums, self._largest_ratio
+        self._sums, self._largest_ratio = [0.0] * 4, 0.0
         if not steps:
             return {}
         totals = self._totals
@@ -79,11 +92,11 @@ class Vitals:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        self._read()
         return {"sums": self._sums, "ratio": self._largest_ratio, "totals": self._totals}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums.copy_(state["sums"])
-        self._largest_ratio.copy_(state["ratio"])
+        self._sums, self._largest_ratio = list(map(float, state["sums"])), float(state["ratio"])
         self._totals = state["totals"]
 
     def _flatten(self) -> Tensor:

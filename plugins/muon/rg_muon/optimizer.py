@@ -1,7 +1,9 @@
 """The update rule, and which parameters get it."""
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 import attrs
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rgcore import InputError, Model, select
-from rgcore.kernels import core_count, map_over_cores
+from rgcore.kernels import core_count, finish_over_cores
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
 
 from . import Muon
@@ -17,6 +19,13 @@ from .orthogonalize import orthogonalize
 
 SMALL = 2**15  # entries; on the CPU, larger matrices gain nothing from being stacked
 WORTH_A_CORE = 2**18  # entries in all
+Stack = list[tuple[Tensor, Tensor, Tensor]]  # parameters of one shape, with gradient and momentum
+
+
+def _cost(stack: Stack) -> float:
+    """In proportion to an iteration's multiply-adds."""
+    short, long = sorted(stack[0][0].flatten(1).shape)
+    return len(stack) * short**2 * (long + short / 3)
 
 
 @attrs.frozen
@@ -34,33 +43,23 @@ class MuonRule:
             alone = member[0].is_cpu and member[0].numel() > SMALL
             stacks[index if alone else member[0].shape].append(member)
 
-        def update(stack: list[tuple[Tensor, Tensor, Tensor]]) -> None:
-            members, grads, means = map(list, zip(*stack, strict=True))
-            self._update(members, grads, means, lr, decay)
-
-        work = sorted(stacks.values(), key=lambda stack: -len(stack) * stack[0][0].numel())
+        work = sorted(stacks.values(), key=_cost, reverse=True)
+        jobs = [self._update(stack, lr, decay) for stack in work]
         plenty = len(work) >= core_count() > 1
         if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
-            map_over_cores(update, work)
+            finish_over_cores(jobs, list(map(_cost, work)), self.iterations)
         else:
-            for stack in work:
-                update(stack)
+            list(itertools.chain(*jobs))
 
-    def _update(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        momenta: list[Tensor],
-        lr: float,
-        decay: float,
-    ) -> None:
+    def _update(self, stack: Stack, lr: float, decay: float) -> Iterator[None]:
+        params, grads, momenta = map(list, zip(*stack, strict=True))
         torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
         directions = (
             torch._foreach_lerp(grads, momenta, self.momentum) if self.nesterov else momenta
         )
         # Kernels are flattened to [out, everything else].
         x = torch.stack(directions).flatten(2) if params[1:] else directions[0].flatten(1)
-        x = orthogonalize(x, self.iterations, self.dtype)
+        x = yield from orthogonalize(x, self.iterations, self.dtype)
         if self.unit_rows:
             x = normalize(normalize(x, dim=-2), dim=-1)
         scale = math.sqrt(max(1.0, x.shape[-2] / x.shape[-1]))

@@ -1,5 +1,7 @@
 """Muon's quintic iteration, which brings every singular value near to 1."""
 
+from collections.abc import Generator
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,13 @@ NORM_FLOOR = 1e-7
 SCALE, INNER, OUTER = C**0.25, B / (2 * C**0.5), A - B**2 / (4 * C)
 
 
-def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """X <- aX + (bG + cG^2)X with G = XX^T, on one matrix or on a stack of them."""
+def orthogonalize(
+    matrix: Tensor, iterations: int, dtype: torch.dtype
+) -> Generator[None, None, Tensor]:
+    """X <- aX + (bG + cG^2)X with G = XX^T, on one matrix or on a stack of them.
+
+    It pauses after each iteration, so that the rest can move to other cores.
+    """
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if tall else matrix
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp_(min=NORM_FLOOR)
@@ -21,11 +28,13 @@ def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype = torch.fl
         for _ in range(iterations):
             g = gram(x)
             x = A * x + (B * g + C * (g @ g)) @ x
+            yield
     else:
         x = (x * (SCALE / norm)).to(dtype)
         for _ in range(iterations):
             # G is symmetric, so its square is its Gram matrix.
             x = times_transpose(_shifted(gram(_shifted(gram(x), INNER)), OUTER), x.mT)
+            yield
         x.mul_(1 / SCALE)
     return (x.mT if tall else x).to(matrix.dtype)
 
