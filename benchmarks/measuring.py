@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BASELINE = ROOT / "benchmarks" / "baseline"
 RG = [sys.executable, "-m", "rgcore"]
 sys.path.append(str(BASELINE))
+ENVIRONMENT = dict(os.environ)  # before rg tunes it: a baseline's process gets the defaults
 
 # A child's peak memory starts from its parent's, so a small process does the measuring.
 _WATCHER = """
@@ -35,7 +36,7 @@ class Finished(NamedTuple):
 def process(*command) -> Finished:
     with tempfile.NamedTemporaryFile("r") as figures:
         watched = [sys.executable, "-c", _WATCHER, figures.name, *map(str, command)]
-        done = subprocess.run(watched, capture_output=True, text=True, cwd=ROOT)
+        done = subprocess.run(watched, capture_output=True, text=True, cwd=ROOT, env=ENVIRONMENT)
         if done.returncode:
             raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
         seconds, peak = map(float, figures.read().split())

@@ -6,6 +6,8 @@ python benchmarks/run.py [NAME...] [--repeat N]
 import argparse
 import importlib
 
+import measuring  # noqa: F401  (it notes the environment as it is now)
+
 from rgcore import print_table
 from rgcore.process import tune_process
 

@@ -78,15 +78,23 @@ def finish_over_cores(jobs: Sequence[Iterator[Any]], costs: Sequence[float], sta
         list(jobs[0])
 
 
-def numpy_threads(threads: int) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def numpy_threads(threads: int) -> Iterator[None]:
     """Limit numpy's and scipy's BLAS. Never call it from a worker: only one thread is obeyed."""
-    return _numpy_libraries().limit(limits=threads)
+    before = [(library, library.get_num_threads()) for library in _numpy_libraries()]
+    try:
+        for library, _ in before:
+            library.set_num_threads(threads)
+        yield
+    finally:
+        for library, own in before:
+            library.set_num_threads(own)
 
 
 @functools.cache
-def _numpy_libraries() -> Any:
+def _numpy_libraries() -> list[Any]:
     import scipy.linalg  # noqa: F401  (only loaded libraries are found)
 
     found = threadpoolctl.ThreadpoolController().select(user_api="blas")
-    paths, torchs = (x["filepath"] for x in found.info()), Path(torch.__file__).resolve().parent
-    return found.select(filepath=[path for path in paths if not Path(path).is_relative_to(torchs)])
+    torchs = Path(torch.__file__).resolve().parent
+    return [x for x in found.lib_controllers if not Path(x.filepath).is_relative_to(torchs)]

@@ -49,10 +49,9 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b^T + bias, outside autograd."""
     if _suits_onednn(a, b):
-        # Other strides send oneDNN to its slow reference kernel.
-        return _by_onednn(
-            a, b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous(), bias
-        )
+        # Strides but these two send oneDNN to its slow reference kernel.
+        dense = b.is_contiguous() or b.stride() == (1, b.shape[0])
+        return _by_onednn(a, b if dense else b.contiguous(), bias)
     if bias is not None:
         return nn.functional.linear(a, b, bias)
     if a.is_cpu and a.dtype == b.dtype == torch.float64:  # numpy also sees when b is a

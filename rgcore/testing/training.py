@@ -181,7 +181,7 @@ def check_retraction(chosen: Component) -> None:
     retraction = chosen.build()
     for rows, rank in ((96, 16), (16, 16), (40, 1)):
         exact = torch.linalg.qr(gaussian(3, rows, rank).double()).Q.float()
-        for ratio in (1, 3, 1000):
+        for ratio in (1, 1.05, 3, 1000):
             factors = exact * torch.logspace(0, -math.log10(ratio), rank)
             factors = factors @ torch.linalg.qr(gaussian(rank, rank)).Q
             result = retraction(given := factors.clone())
@@ -192,6 +192,10 @@ def check_retraction(chosen: Component) -> None:
             )
             error = float(orthogonality_error(result).max())
             expect(error < 1e-6, f"At a spread of {ratio}:1 it leaves an error of {error:.3g}.")
+            if multipliers := getattr(retraction, "multipliers", None):
+                found = multipliers(factors.mT @ factors)
+                agree = found is None or (factors @ found - result).abs().max() < 1e-5
+                expect(agree, f"At a spread of {ratio}:1 its multipliers give another result.")
             outside = factors - result @ (result.mT @ factors)
             expect(outside.abs().max() < 1e-5, "It changed the column space.")
         expect((retraction(exact) - exact).abs().max() < 1e-5, "It moved an orthonormal factor.")
@@ -203,6 +207,8 @@ def check_retraction(chosen: Component) -> None:
         expect(
             _refused(retraction, stack) == 1, f"For {flaw} it must raise RetractionError(index)."
         )
+        if multipliers := getattr(retraction, "multipliers", None):
+            expect(multipliers(stack.mT @ stack) is None, f"For {flaw} multipliers must be None.")
 
 
 def _refused(retraction: Any, stack: Tensor) -> int | None:

@@ -162,6 +162,10 @@ class Intervention:
 
 
 class Retraction(Protocol):
+    """It may also have `multipliers(grams)`, which is faster. Given U^T U as [count, rank, rank],
+    that returns each M such that U M is the result, or None to be called with the factors instead.
+    """
+
     def __call__(self, factors: Tensor) -> Tensor:
         """[count, rows, rank] in, the same with orthonormal columns out. Leaves its input alone.
 

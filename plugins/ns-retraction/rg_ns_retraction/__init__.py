@@ -29,12 +29,12 @@ class NewtonSchulz:
             raise ValueError("prescale belongs to a fixed count. Set iterations too.")
 
     def build(self) -> rgcore.Retraction:
-        from .iteration import fixed_count, to_tolerance
+        from .iteration import ToTolerance, fixed_count
 
         if self.iterations:
             frobenius = self.prescale == "frobenius"
             return functools.partial(fixed_count, iterations=self.iterations, frobenius=frobenius)
-        return functools.partial(to_tolerance, tolerance=self.tolerance)
+        return ToTolerance(self.tolerance)
 
 
 @rgcore.hookimpl

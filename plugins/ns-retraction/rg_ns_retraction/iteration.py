@@ -4,6 +4,7 @@ With E = G - I the multiplier is I - E/2 + 3/8 E^2, and each step takes E to abo
 multipliers are collected in one small matrix, so the tall factor is touched only twice.
 """
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -16,19 +17,27 @@ POWER_STEPS, MARGIN = 5, 1.05
 DOUBTFUL = 1e-4  # of the trace; a float32 Gram matrix cannot vouch for an eigenvalue below it
 
 
-def to_tolerance(factors: Tensor, tolerance: float) -> Tensor:
-    identity = torch.eye(factors.shape[-1], dtype=factors.dtype, device=factors.device)
-    deviation = torch.baddbmm(identity, factors.mT, factors, beta=-1)
-    size = _largest(deviation)
-    if not size < NEAR:
-        factors = _from_afar(factors)
-        deviation = torch.baddbmm(identity, factors.mT, factors, beta=-1)
-        size = _largest(deviation)
-    # The count follows from the size, so the device is asked only once.
-    iterations = 1
-    while (size := size**3 * (5 / 8 + size / 2)) > tolerance * len(identity):
-        iterations += 1
-    return factors @ _multiplier(deviation, identity, iterations)
+@attrs.frozen
+class ToTolerance:
+    tolerance: float
+
+    def __call__(self, factors: Tensor) -> Tensor:
+        if (multipliers := self.multipliers(factors.mT @ factors)) is None:
+            factors = _from_afar(factors)
+            multipliers = self.multipliers(factors.mT @ factors)
+            assert multipliers is not None
+        return factors @ multipliers
+
+    def multipliers(self, grams: Tensor) -> Tensor | None:
+        identity = torch.eye(grams.shape[-1], dtype=grams.dtype, device=grams.device)
+        deviation = grams - identity
+        size, iterations = _largest(deviation), 1
+        if not size < NEAR:
+            return None
+        # The count follows from the size, so the device is asked only once.
+        while (size := size**3 * (5 / 8 + size / 2)) > self.tolerance * len(identity):
+            iterations += 1
+        return _multiplier(deviation, identity, iterations)
 
 
 def fixed_count(factors: Tensor, iterations: int, frobenius: bool) -> Tensor:

@@ -51,9 +51,9 @@ class CholeskyQr:
     """The same Q from the Gram matrix. An ill-conditioned factor goes to Householder."""
 
     def build(self) -> rgcore.Retraction:
-        from .qr import cholesky_qr
+        from .qr import ByCholesky
 
-        return cholesky_qr
+        return ByCholesky()
 
 
 @rgcore.hookimpl

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rgcore import Chart, Intervention, RgError, Step
-from rgcore.factors import orthogonality_error, retract_in_place, spread, stacks
+from rgcore.factors import Retractor, error_and_spread, orthogonality_error, stacks
 
 from . import Sct
 from .layer import SpectralLinear
@@ -24,7 +24,7 @@ class KeepOrthonormal(Intervention):
 
     def __init__(self, config: Sct, layers: dict[str, SpectralLinear]) -> None:
         self._config, self._layers = config, layers
-        self._retraction = config.retraction.build()
+        self._retract = Retractor(config.retraction.build())
         self._latched_at: int | None = None
         self._largest_error = 0.0
         self.charts = [
@@ -48,20 +48,21 @@ class KeepOrthonormal(Intervention):
         if step.number == 1 or step.number % config.check_every == 0:
             self._judge(step, self._check(step, factors, retracting))
         elif retracting:
-            retract_in_place(factors, self._retraction)
+            self._retract(factors)
         elif self._latched_at is None:
             self._judge(step, _each(orthogonality_error, factors))
 
     def _check(self, step: Step, factors: dict[str, Tensor], retracting: bool) -> dict[str, float]:
-        before, spreads = _each(orthogonality_error, factors), _each(spread, factors)
+        both = _each(error_and_spread, factors)
+        before, spreads = ({name: both[name][i] for name in factors} for i in (0, 1))
         norms = {name: float(step.update(name).norm()) for name in factors}
         after, seconds = before, dict.fromkeys(factors, 0.0)
-        if retracting:
-            for names, stack in stacks(factors):
-                start = time.perf_counter()
-                retract_in_place({name: factors[name] for name in names}, self._retraction)
-                torch.get_device_module(stack.device).synchronize()
-                seconds |= dict.fromkeys(names, (time.perf_counter() - start) / len(names))
+        if retracting and factors:
+            start = time.perf_counter()
+            self._retract(factors)
+            torch.get_device_module(next(iter(factors.values())).device).synchronize()
+            each = (time.perf_counter() - start) / sum(f.numel() for f in factors.values())
+            seconds = {name: each * factor.numel() for name, factor in factors.items()}
             after = _each(orthogonality_error, factors)
         for name in factors:
             if not before[name] < float("inf") or not spreads[name] < float("inf"):
@@ -106,7 +107,7 @@ class KeepOrthonormal(Intervention):
         self._largest_error = state["largest_error"]
 
 
-def _each(measure: Callable[[Tensor], Tensor], factors: dict[str, Tensor]) -> dict[str, float]:
+def _each(measure: Callable[[Tensor], Tensor], factors: dict[str, Tensor]) -> dict[str, Any]:
     return {
         name: value
         for names, stack in stacks(factors)

@@ -19,18 +19,28 @@ def householder(factors: Tensor) -> Tensor:
     return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1, 1)[:, None]
 
 
-def cholesky_qr(factors: Tensor) -> Tensor:
-    lower, failed = torch.linalg.cholesky_ex(factors.mT @ factors)
+class ByCholesky:
+    def __call__(self, factors: Tensor) -> Tensor:
+        inverse, sound = _inverse_cholesky(factors.mT @ factors)
+        result = factors @ inverse
+        if not sound.all():
+            others = (~sound).nonzero()[:, 0]
+            try:
+                result[others] = householder(factors[others])
+            except RetractionError as error:
+                raise RetractionError(int(others[error.index]), error.reason) from None
+        return result
+
+    def multipliers(self, grams: Tensor) -> Tensor | None:
+        inverse, sound = _inverse_cholesky(grams)
+        return inverse if sound.all() else None
+
+
+def _inverse_cholesky(grams: Tensor) -> tuple[Tensor, Tensor]:
+    """R^-1 for each R^T R, and whether it is accurate."""
+    lower, failed = torch.linalg.cholesky_ex(grams)
     inverse = _inverse(lower.mT)
-    result = factors @ inverse
-    sound = (_imbalance(lower, inverse) < MAX_IMBALANCE) & (failed == 0)
-    if not sound.all():
-        others = (~sound).nonzero()[:, 0]
-        try:
-            result[others] = householder(factors[others])
-        except RetractionError as error:
-            raise RetractionError(int(others[error.index]), error.reason) from None
-    return result
+    return inverse, (_imbalance(lower, inverse) < MAX_IMBALANCE) & (failed == 0)
 
 
 def _inverse(upper: Tensor) -> Tensor:

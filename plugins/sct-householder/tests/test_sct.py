@@ -28,6 +28,38 @@ def test_equals_lapack_with_the_signs_fixed(name, shape):
         assert (found - plain.householder(factor.double())).abs().max() < 1e-6 * spread
 
 
+@pytest.mark.parametrize("name", ["cholesky-qr", "newton-schulz"])
+@pytest.mark.parametrize("rows", [[600, 600, 700, 700], [3000, 70], [70, 70, 90]])
+@pytest.mark.parametrize("far", [False, True])
+def test_every_route_in_place_equals_the_plain_formula(name, rows, far):
+    shapes = [*((n, 64) for n in rows), (50, 8)]
+    factors = {
+        f"f{i}": plain.householder(gaussian(*shape, seed=i)).contiguous()
+        + 1e-3 * gaussian(*shape, seed=i + 9)
+        for i, shape in enumerate(shapes)
+    }
+    if far:
+        factors["f1"][:, 3] *= 30
+
+    def polar(factor):
+        left, _, right = torch.linalg.svd(factor, full_matrices=False)
+        return left @ right
+
+    formula = polar if name == "newton-schulz" else plain.householder
+    expected = {key: formula(factor.double()).float() for key, factor in factors.items()}
+    retraction = rgcore.choose("retraction", name).build()
+    rgcore.factors.retract_in_place(factors, retraction)
+    torch.testing.assert_close(factors, expected, rtol=0, atol=2e-6)
+    factors["f1"][5, 5] = torch.nan
+    with pytest.raises(rgcore.RgError, match="The factor f1 holds NaN"):
+        rgcore.factors.retract_in_place(factors, retraction)
+
+
+def test_how_often_factors_are_checked_does_not_change_them():
+    often, seldom = (train_toy(f"run{n}", sct(check_every=n)).weights() for n in (2, 100))
+    torch.testing.assert_close(often, seldom, rtol=0, atol=0)
+
+
 def test_quantisers():
     values = gaussian(200, 64) * torch.logspace(0, -6, 64)
     values[3] = 0
