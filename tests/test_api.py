@@ -1,5 +1,3 @@
-import nbclient
-import nbformat
 import numpy as np
 import plain_spectra as plain
 import pytest
@@ -76,6 +74,9 @@ def test_mistakes_raise_input_error():
 
 
 def test_the_notebook_plots_alpha_against_step():
+    import nbclient
+    import nbformat
+
     notebook = nbformat.read(ROOT / "examples/alpha_against_step.ipynb", 4)
     nbclient.NotebookClient(notebook, timeout=200).execute()
     assert any("image/png" in output.get("data", {}) for output in notebook.cells[-1].outputs)
