@@ -38,14 +38,14 @@ def sparing(cores: int) -> Iterator[None]:
         _this_thread.spared = before
 
 
-def worker_pool(workers: int) -> ThreadPoolExecutor:
-    """Threads that each keep torch to one core."""
+def worker_pool(workers: int, cores_each: int = 1) -> ThreadPoolExecutor:
+    """Threads that each keep torch to that many cores."""
     own_threads = torch.get_num_threads()
     all_started = threading.Barrier(workers)
 
     def start(_: int) -> None:
         torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
-        torch.set_num_threads(1)
+        torch.set_num_threads(cores_each)
         torch.set_grad_enabled(False)
         all_started.wait()
 
@@ -74,8 +74,8 @@ def finish_over_cores(jobs: Sequence[Iterator[Any]], costs: Sequence[float], sta
         map_over_cores(list, jobs)
         return
     map_over_cores(list, [itertools.islice(jobs[0], alone), *jobs[1:]])
-    with sparing(0), torch.no_grad():
-        list(jobs[0])
+    # Changing this thread's own count would empty oneDNN's cache of kernels.
+    _shared_pool(1, core_count()).submit(list, jobs[0]).result()
 
 
 @contextlib.contextmanager

@@ -61,7 +61,8 @@ def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def gram(x: Tensor) -> Tensor:
     """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
-    if not x.is_cpu or x.ndim != 2 or len(x) < 2 * GRAM_BLOCK or x.dtype != torch.float32:
+    fewest = GRAM_BLOCK * (2 if torch.get_num_threads() == 1 else 8)  # threads need larger calls
+    if not x.is_cpu or x.ndim != 2 or len(x) < fewest or x.dtype != torch.float32:
         return times_transpose(x, x)
     # Slices and copies go through numpy, whose calls cost a tenth of torch's.
     rows, multiply = (

@@ -22,7 +22,7 @@ from ..errors import DamagedError, RgError
 from ..folder.files import remove, safe_name, sync_folder, uncache, write_json
 from ..folder.journal import Journal
 
-MAX_PENDING_BYTES = 2**25
+MAX_PENDING_BYTES = 2**26
 MAX_PENDING_STEPS = 64
 FIRST_CAPACITY = 1024
 # Without these, a lost chunk reads as the fill value. They are not stored with the array.
