@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .analysis.contracts import Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
 from .configs import Lagged, check_floor
 from .console import note, print_json, print_table, progress
-from .errors import DamagedError, InputError, RgError, suggest
+from .errors import DamagedError, InputError, RgError, first_line, suggest
 from .extras import require
 from .hooks import API_VERSION, hookimpl
 from .options import REQUIRED, Component, component, option
@@ -87,6 +87,7 @@ __all__ = [
     "check_floor",
     "choose",
     "component",
+    "first_line",
     "fit",
     "hookimpl",
     "inspect",

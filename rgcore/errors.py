@@ -45,6 +45,11 @@ def describe(error: BaseException) -> str:
     return text if isinstance(error, RgError) else f"{type(error).__name__}: {text}"
 
 
+def first_line(error: BaseException) -> str:
+    """For libraries whose messages go on to a page of advice."""
+    return str(error).strip().partition("\n")[0]
+
+
 def explain(error: Exception) -> RgError:
     if isinstance(error, RgError):
         return error

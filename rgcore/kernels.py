@@ -55,7 +55,8 @@ def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         return nn.functional.linear(a, b, bias)
     if a.is_cpu and a.dtype == b.dtype == torch.float64:  # numpy also sees when b is a
-        return torch.from_numpy(a.numpy(force=True) @ b.mT.numpy(force=True))
+        with np.errstate(all="ignore"):  # torch would not warn of NaN either
+            return torch.from_numpy(a.numpy(force=True) @ b.mT.numpy(force=True))
     return a @ b.mT
 
 

@@ -44,7 +44,7 @@ class Retractor:
         if multipliers := getattr(self._retraction, "multipliers", None):
             places = [(name, f.data_ptr(), f.shape, f.stride()) for name, f in factors.items()]
             if places != self._planned_for:
-                ranks = _grouped(factors, lambda factor: factor.shape[1])
+                ranks = _grouped(factors, lambda factor: (factor.shape[1], factor.dtype))
                 self._routes = [_route(group, multipliers) for group in ranks]
                 self._planned_for = places
             factors = {name: f for route in self._routes for name, f in route().items()}
@@ -111,7 +111,8 @@ class _Share:
         self._arrays = [factor.numpy(force=True) for factor in factors.values()]
 
     def multiply(self) -> Factors:
-        grams = np.array([x.T @ x for x in self._arrays])  # numpy sees the symmetry
+        with np.errstate(all="ignore"):  # a factor that is not finite gets its own error
+            grams = np.array([x.T @ x for x in self._arrays])  # numpy sees the symmetry
         found = self._multipliers(torch.from_numpy(grams))
         if found is None:
             return self._factors

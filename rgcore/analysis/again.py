@@ -185,8 +185,9 @@ class Replay:
         samples = []
         if fresh and self.sink:
             gradient = not self.sampling.gradient_spectra.isdisjoint(fresh)
+            read = matrix.narrowing(self.sink.read)
             try:
-                samples = measure_stored(self.method, step, matrix, fresh, self.sink.read, gradient)
+                samples = measure_stored(self.method, step, matrix, fresh, read, gradient)
             except DamagedError as error:
                 if not self.skip_damaged:
                     advice = "The earlier results stand. --skip-damaged analyses the rest."

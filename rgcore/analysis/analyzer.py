@@ -48,10 +48,18 @@ class Described:
     def load(self, read: Read, step: int) -> Stored:
         if self.factors:
             return [read(step, part) for part in self.factors]
-        tensor = read(step, self.name)
-        # Back to the weights' own precision, which decides what counts as rounding.
+        return read(step, self.name)
+
+    def narrowing(self, read: Read) -> Read:
+        """For captures: back to the weights' own precision, which decides what is rounding."""
         own = getattr(torch, self.dtype)
-        return tensor.to(own) if own.itemsize < tensor.dtype.itemsize else tensor
+
+        def narrow(step: int, name: str) -> Tensor:
+            tensor = read(step, name)
+            wider = name == self.name and tensor.dtype.itemsize > own.itemsize
+            return tensor.to(own) if wider else tensor
+
+        return narrow
 
 
 def dtype_name(dtype: torch.dtype) -> str:

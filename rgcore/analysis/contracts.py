@@ -30,6 +30,7 @@ Status = Literal[
 ]
 Subject = Literal["weights", "update", "flow", "gradient"]
 Lag = int | Literal["start"]
+SAME, DIFFERS, INCONCLUSIVE = "same-as-null", "differs-from-null", "inconclusive"
 
 
 class Sink(ABC):

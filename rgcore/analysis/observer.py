@@ -108,7 +108,7 @@ class Observer:
                 if at is None or matrix.tensors[0] in snapshots.get(at, ())
             }
             has_gradient = matrix.name + GRADIENT in snapshots[step]
-            arguments = (self._method, step, matrix, possible, read, has_gradient)
+            arguments = (self._method, step, matrix, possible, matrix.narrowing(read), has_gradient)
             jobs.append(Job(matrix.entries, functools.partial(measure_stored, *arguments)))
         self._waiting.append((step, jobs))
         self._waiting_bytes += sum(t.nbytes for s in snapshots.values() for t in s.values())

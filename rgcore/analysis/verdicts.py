@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-SAME, DIFFERS, INCONCLUSIVE = "same-as-null", "differs-from-null", "inconclusive"
+from .contracts import DIFFERS, INCONCLUSIVE, SAME
+
 QUANTILE = 0.995  # of Student's t, for each limit
 MIN_FREEDOM = 2
 MIN_SHAPE_DRAWS = 3

@@ -1,5 +1,6 @@
 """Commands on values and weights from elsewhere."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def inspect(
     for row in run.table("skipped"):
         skipped.setdefault(row["reason"], []).append(row["tensor"])
     for reason, names in skipped.items():
-        note(f"Skipped, because {reason}: {', '.join(names)}")
+        note(f"Skipped, because {reason}: {_by_pattern(names)}")
     if as_json:
         rows = list(map(flat, run.analysis(1).rows()))
         blank = {key: None for row in rows for key in row}
@@ -102,3 +103,11 @@ def fit(file: Path, column: str | None, fitter: str, as_json: bool, **options: A
         print_json(row)
     else:
         print_table([{"": k, "value": v} for k, v in row.items() if v not in (None, "")])
+
+
+def _by_pattern(names: list[str]) -> str:
+    """Names that differ only in their block's number become one: h.*.ln.bias (12)."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+    return ", ".join(f"{key} ({len(x)})" if x[1:] else x[0] for key, x in alike.items())

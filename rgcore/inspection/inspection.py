@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -103,10 +102,9 @@ class Inspection:
         def read(step: int, name: str) -> Tensor:
             return self.checkpoints[self.steps.index(step)].read(name)
 
-        as_stored = attrs.evolve(matrix, dtype="float64")  # so no earlier checkpoint is rounded
-        samples = measure_stored(self.method, self.steps[index], as_stored, references, read)
+        samples = measure_stored(self.method, self.steps[index], matrix, references, read)
         for sample in samples:
-            sample.columns |= {"dtype": matrix.dtype, "checkpoint": self.checkpoints[index].label}
+            sample.columns |= {"checkpoint": self.checkpoints[index].label}
         return samples
 
     def _skipped(self) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 from ..console import note
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..extras import require
 from ..folder.run_folder import RunFolder
 from .checkpoint import Checkpoint, natural
@@ -169,10 +169,9 @@ def _download(model_id: str) -> Source:
                 hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns)
             )
         except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"{model_id} is not a file or folder, and could not be fetched from the Hugging "
-                f"Face hub: {cause}"
+                f"Face hub: {first_line(error)}"
             ) from error
         if folder.is_dir() and (model := _model(folder)):
             return attrs.evolve(model, label=model_id)

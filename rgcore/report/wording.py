@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ..analysis.contracts import DIFFERS, SAME
 from ..console import Row
 
-DIFFERS, SAME = "differs-from-null", "same-as-null"
 MAX_SENTENCES = 15
 SUMMARY_HEADINGS = {
     "matrix": "matrix",

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from rgcore import InputError, RgError, require, suggest
+from rgcore import InputError, RgError, first_line, require, suggest
 
 SUFFIXES = (".txt", ".jsonl", ".parquet")
 END_OF_TEXT = "<|endoftext|>"
@@ -40,9 +40,8 @@ class HubParquet:
                     with hub.open(name, "rb") as file:
                         yield from _parquet(file, "text")
         except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
             raise RgError(
-                f"Could not read {self.repository} from the Hugging Face hub: {cause}\n"
+                f"Could not read {self.repository} from the Hugging Face hub: {first_line(error)}\n"
                 f"Try again with a connection, or download its {self.folder} folder and set "
                 'data.use = "text", data.path and data.train_tokens.'
             ) from error

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rgcore.kernels import core_count, map_over_cores, times_transpose
 
-CPU_LOGITS, GPU_LOGITS = 2**22, 2**26  # entries at a time, on the route that takes whole rows
+CPU_LOGITS, GPU_LOGITS = 2**22, 2**27  # entries at a time, on the route that takes whole rows
 WORDS, TILE_BYTES = 1024, 2**20  # a tile on the CPU, which stays in a core's own cache
+ALIGNMENT = 64  # of the vocabulary; an odd size would keep a GPU off its fast kernels
 LOG2_E = math.log2(math.e)
 Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's gradients
 
@@ -66,7 +68,8 @@ def _product_dtype(weight: Tensor) -> torch.dtype:
 
 
 def _rows_at_a_time(weight: Tensor) -> int:
-    return max(1, (CPU_LOGITS if weight.is_cpu else GPU_LOGITS) // len(weight))
+    rows = max(1, (CPU_LOGITS if weight.is_cpu else GPU_LOGITS) // len(weight))
+    return 2 ** int(math.log2(rows))
 
 
 def _less_targets(
@@ -77,15 +80,20 @@ def _less_targets(
 
 
 def _by_rows(hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Gradients:
-    size, words = _rows_at_a_time(weight), weight.to(dtype)
-    losses, of_hidden, of_weight = [], [], torch.zeros_like(weight)
+    size, count = _rows_at_a_time(weight), len(weight)
+    words = pad(weight.to(dtype), (0, 0, 0, -count % ALIGNMENT))
+    losses, of_hidden, of_weight = [], [], weight.new_zeros(words.shape)
     for rows, wanted in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
-        logs = times_transpose(rows, words).log_softmax(1, dtype=weight.dtype)
-        losses.append(-logs.gather(1, wanted[:, None]))
-        shares = logs.exp_().to(dtype)
+        logits = times_transpose(rows, words)
+        logits[:, count:].fill_(-math.inf)
+        shares = logits.softmax(1)
+        # The target's own share may have underflowed; the largest cannot.
+        top, leader = shares.max(1)
+        leading, chosen = logits.gather(1, torch.stack([leader, wanted], 1)).to(weight.dtype).T
+        losses.append(leading - chosen - top.to(weight.dtype).log())
         of_hidden.append(shares @ words)
         of_weight += shares.T @ rows
-    gradients = _less_targets(hidden, weight, targets, torch.cat(of_hidden), of_weight)
+    gradients = _less_targets(hidden, weight, targets, torch.cat(of_hidden), of_weight[:count])
     return torch.cat(losses), *gradients
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rgcore import RgError, require
+from rgcore import RgError, first_line, require
 
 GPT2, GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 
@@ -46,9 +46,8 @@ class Gpt2:
         try:
             file = hub.hf_hub_download(GPT2, "tokenizer.json", revision=GPT2_REVISION)
         except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
             raise RgError(
-                f"Could not download the tokenizer of {GPT2}: {cause}\n"
+                f"Could not download the tokenizer of {GPT2}: {first_line(error)}\n"
                 'Try again with a connection, or set data.tokenizer = "bytes".'
             ) from error
         bpe = library.Tokenizer.from_file(file)
