@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
-from .verdicts import INCONCLUSIVE, judge
+from .contracts import INCONCLUSIVE
+from .verdicts import judge
 
 WINDOW = 10
 Row = Mapping[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..analysis.verdicts import DIFFERS, INCONCLUSIVE
+from ..analysis.contracts import DIFFERS, INCONCLUSIVE
 from ..errors import InputError
 from ..folder.files import read_csv
 from ..spec.draft import flatten

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analysis.contracts import DIFFERS
 from ..analysis.summary import flat
 from ..console import Row
 from ..folder.results import StoredAnalysis, StoredSpectra
 from .figures import GREY, RED, Panel, Series, colour
 from .page import Section
-from .wording import DIFFERS
 
 MAX_DETAILED = 30  # spectra that get figures of their own
 MAX_DRAWS_SHOWN = 8

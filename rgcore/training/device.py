@@ -1,7 +1,6 @@
 """The device, its threads and its random number generators."""
 
 import contextlib
-import os
 import random
 import re
 from collections.abc import Iterator
@@ -45,7 +44,6 @@ def configured(settings: Train, device: torch.device) -> Iterator[None]:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads)
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(torch.cuda.device(device))
             was = torch.are_deterministic_algorithms_enabled()
             undo.callback(torch.use_deterministic_algorithms, was)
