@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,11 +47,19 @@ def configured(settings: Train, device: torch.device) -> Iterator[None]:
             torch.set_num_threads(settings.threads)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            was = torch.are_deterministic_algorithms_enabled()
-            undo.callback(torch.use_deterministic_algorithms, was)
-            torch.use_deterministic_algorithms(settings.deterministic)
+            undo.callback(_set_deterministic, torch.are_deterministic_algorithms_enabled())
+            _set_deterministic(settings.deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         yield
+
+
+def _set_deterministic(on: bool) -> None:
+    """`torch.use_deterministic_algorithms`, without the seconds it takes to import the compiler."""
+    if "torch._inductor.config" in sys.modules:
+        torch.use_deterministic_algorithms(on)
+    else:
+        torch.set_deterministic_debug_mode("error" if on else "default")
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = str(int(on))  # read if it is imported later
 
 
 def autocast(settings: Train, device: torch.device) -> Any:
