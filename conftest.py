@@ -19,6 +19,16 @@ def _blank_figures(request, monkeypatch):
         monkeypatch.setattr("rgcore.report.page.draw", lambda panel: b"<svg/>")
 
 
+@pytest.fixture
+def torch_threads():
+    """`torch.set_num_threads`, until the test ends."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     from support import write_digits

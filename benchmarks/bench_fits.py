@@ -17,11 +17,11 @@ def fits(repeat):
 
     for size, target in ((512, "50x"), (5_000, "")):
         values = sample(size)
-        plain_spectra.fit(values[:50])
-        calls = (lambda v=values: plain_spectra.fit(v), lambda v=values: fitter(v))
+        plain_spectra.fit(values[:50]), rgcore.fit(values[:50])  # imports
+        calls = (lambda v=values: plain_spectra.fit(v), lambda v=values: rgcore.fit(v))
         theirs, ours = median_seconds(*calls, repeat=repeat * (15 if size < 1000 else 1))
         yield versus(f"one fit of {size:,} values", theirs * 1e3, ours * 1e3, "ms", target)
-    for size in (512, 100_000, 1_000_000):
+    for size in (100_000, 1_000_000):
         values = sample(size)
         (seconds,) = median_seconds(lambda v=values: rgcore.fit(v), repeat=repeat)
         yield alone(f"rgcore.fit of {size:,} values", seconds * 1e3, "ms")

@@ -108,7 +108,10 @@ class Tridiagonal:
         from scipy.linalg import eigvalsh_tridiagonal
 
         diagonal, beside = self._bands.numpy()
-        found = eigvalsh_tridiagonal(diagonal, beside[:-1], "i", (index, index))
+        try:
+            found = eigvalsh_tridiagonal(diagonal, beside[:-1], "i", (index, index))
+        except np.linalg.LinAlgError:  # bisection cannot part eigenvalues that only rounding does
+            return float(self.eigenvalues()[index])
         return float(found[0]) * self._scale
 
 

@@ -223,3 +223,9 @@ def test_a_hub_id_is_downloaded_or_explained(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert alphas("lab/model@step5") == alphas("snapshot")
     assert "404 Not Found" in refusal("inspect", "lab/other")
+
+
+def test_skipped_tensors_of_many_blocks_are_named_once():
+    state = {f"h.{i}.ln1.bias": torch.ones(8) for i in range(12)} | {"gain": torch.ones(8)}
+    torch.save(state | {"w": gaussian(20, 30)}, "model.pt")
+    assert "scalar: gain, h.*.ln1.bias (12)\n" in rg("inspect", "model.pt").stderr

@@ -1,5 +1,6 @@
 """A power-law fit of any array."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,15 @@ from numpy.typing import ArrayLike
 from ..analysis.fitting import Fitting, fit_columns, usable
 from ..errors import InputError
 from ..registry import Registry
+from ..spec.sections import Analysis
 from .settings import analysis_spec
+
+
+def _checked(seed: int, **analysis: Any) -> Analysis:
+    return analysis_spec(analysis, seed, Registry.discover()).analysis
+
+
+_checked_once = functools.lru_cache(_checked)
 
 
 def fit(
@@ -23,8 +32,15 @@ def fit(
 
     With `bootstrap` resamples come intervals, the goodness of fit and likelihood ratios.
     """
-    analysis = {"fitter": fitter, "bootstrap": bootstrap, "drop_largest": drop_largest}
-    settings = analysis_spec(analysis, seed, Registry.discover()).analysis
+    analysis: dict[str, Any] = {
+        "fitter": fitter,
+        "bootstrap": bootstrap,
+        "drop_largest": drop_largest,
+    }
+    # Finding the plugins takes 30 times as long as a fit. Only a plugin's fitter can be reloaded.
+    lasting = fitter == "clauset" and all(type(x) is int for x in (seed, bootstrap, drop_largest))
+    check = _checked_once if lasting else _checked
+    settings = check(seed, **analysis)
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     array = np.squeeze(np.asarray(values))

@@ -1,8 +1,8 @@
 """The device, its threads and its random number generators."""
 
 import contextlib
-import random
 import os
+import random
 import re
 import sys
 from collections.abc import Iterator

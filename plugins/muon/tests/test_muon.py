@@ -1,4 +1,3 @@
-import functools
 import math
 
 import pytest
@@ -33,10 +32,10 @@ def plain_step(weight, gradient, momentum, plus):
 
 @pytest.mark.parametrize("use", ["muon", "muon-plus"])
 @pytest.mark.parametrize("threads", [1, 2])
-def test_equals_the_plain_formula(use, threads, request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(threads)
-    shapes = [(300, 520), (520, 300), (24, 24), (24, 24), (32, 16, 3), (16, 8, 3, 3)]
+@pytest.mark.parametrize("second", [(520, 300), (400, 270)])  # as dear as the first, or cheaper
+def test_equals_the_plain_formula(use, threads, second, torch_threads):
+    torch_threads(threads)
+    shapes = [(300, 520), second, (24, 24), (24, 24), (32, 16, 3), (16, 8, 3, 3)]
     parameters, optimizer = build(shapes, use=use)
     expected = [p.detach().double() for p in parameters]
     momenta = list(map(torch.zeros_like, expected))

@@ -31,7 +31,9 @@ def test_equals_lapack_with_the_signs_fixed(name, shape):
 @pytest.mark.parametrize("name", ["cholesky-qr", "newton-schulz"])
 @pytest.mark.parametrize("rows", [[600, 600, 700, 700], [3000, 70], [70, 70, 90]])
 @pytest.mark.parametrize("far", [False, True])
-def test_every_route_in_place_equals_the_plain_formula(name, rows, far):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_every_route_in_place_equals_the_plain_formula(name, rows, far, threads, torch_threads):
+    torch_threads(threads)
     shapes = [*((n, 64) for n in rows), (50, 8)]
     factors = {
         f"f{i}": plain.householder(gaussian(*shape, seed=i)).contiguous()
@@ -53,6 +55,15 @@ def test_every_route_in_place_equals_the_plain_formula(name, rows, far):
     factors["f1"][5, 5] = torch.nan
     with pytest.raises(rgcore.RgError, match="The factor f1 holds NaN"):
         rgcore.factors.retract_in_place(factors, retraction)
+
+
+def test_a_factor_that_has_moved_in_memory_is_still_retracted():
+    factor = torch.nn.Parameter(plain.householder(gaussian(600, 64)).contiguous())
+    retract = rgcore.factors.Retractor(rgcore.choose("retraction", "cholesky-qr").build())
+    for seed in (1, 2):
+        factor.data = factor.data + 1e-3 * gaussian(600, 64, seed=seed)
+        retract({"factor": factor})
+        assert plain.orthogonality_error(factor) < 1e-6
 
 
 def test_how_often_factors_are_checked_does_not_change_them():
