@@ -74,8 +74,11 @@ def finish_over_cores(jobs: Sequence[Iterator[Any]], costs: Sequence[float], sta
         map_over_cores(list, jobs)
         return
     map_over_cores(list, [itertools.islice(jobs[0], alone), *jobs[1:]])
-    # Changing this thread's own count would empty oneDNN's cache of kernels.
-    _shared_pool(1, core_count()).submit(list, jobs[0]).result()
+    if torch.get_num_threads() < core_count():  # raising it would empty oneDNN's cache of kernels
+        _shared_pool(1, core_count()).submit(list, jobs[0]).result()
+    else:
+        with torch.no_grad():
+            list(jobs[0])
 
 
 @contextlib.contextmanager

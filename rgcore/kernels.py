@@ -49,7 +49,7 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b^T + bias, outside autograd."""
     if _suits_onednn(a, b):
-        # Strides but these two send oneDNN to its slow reference kernel.
+        # Any other strides send oneDNN to its slow reference kernel.
         dense = b.is_contiguous() or b.stride() == (1, b.shape[0])
         return _by_onednn(a, b if dense else b.contiguous(), bias)
     if bias is not None:
@@ -66,10 +66,8 @@ def gram(x: Tensor) -> Tensor:
     if not x.is_cpu or x.ndim != 2 or len(x) < fewest or x.dtype != torch.float32:
         return times_transpose(x, x)
     # Slices and copies go through numpy, whose calls cost a tenth of torch's.
-    rows, multiply = (
-        x.contiguous().numpy(force=True),
-        _by_onednn if _HAS_ONEDNN else times_transpose,
-    )
+    rows = x.contiguous().numpy(force=True)
+    multiply = _by_onednn if _HAS_ONEDNN else times_transpose
     out, block = np.empty((len(x), len(x)), np.float32), max(GRAM_BLOCK, len(x) // 8)
     for start in range(0, len(rows), block):
         stop = start + block
@@ -80,7 +78,7 @@ def gram(x: Tensor) -> Tensor:
 
 
 def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
-    """Ascending, of a finite float64 matrix on the CPU, or of each in a stack."""
+    """Ascending, of a finite float64 matrix on the CPU."""
     return torch.from_numpy(np.linalg.eigvalsh(matrix.numpy()))
 
 

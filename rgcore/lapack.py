@@ -36,13 +36,14 @@ def _call(name: str, *arguments: str | int | float | Tensor) -> None:
             return ctypes.c_void_p(value.data_ptr())
         if isinstance(value, str):
             return value.encode()
-        return ctypes.byref((ctypes.c_int if isinstance(value, int) else ctypes.c_double)(value))
+        # Little-endian, so 64 bits serve a LAPACK of either integer width.
+        return ctypes.byref((ctypes.c_int64 if isinstance(value, int) else ctypes.c_double)(value))
 
     _routine(name)(*map(by_reference, arguments))
 
 
 def _succeeds(name: str, *arguments: str | int | float | Tensor) -> bool:
-    info = torch.zeros((), dtype=torch.int32, device="cpu")
+    info = torch.zeros((), dtype=torch.int64, device="cpu")
     _call(name, *arguments, info)
     return not info
 
@@ -119,7 +120,7 @@ class Lu:
     def __init__(self, square: Tensor) -> None:
         n = len(square)
         self._factors = _dense(square, n)
-        self._pivots = torch.empty(n, dtype=torch.int32, device="cpu")
+        self._pivots = torch.empty(n, dtype=torch.int64, device="cpu")
         self.singular = not _succeeds("dgetrf", n, n, self._factors, n, self._pivots)
 
     def divide(self, rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A power-law fit of any array."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from ..spec.sections import Analysis
 from .settings import analysis_spec
 
 
-def _checked(seed: int, **analysis: Any) -> Analysis:
+def _checked(fitter: Any, bootstrap: int, drop_largest: int, seed: int) -> Analysis:
+    analysis = {"fitter": fitter, "bootstrap": bootstrap, "drop_largest": drop_largest}
     return analysis_spec(analysis, seed, Registry.discover()).analysis
 
 
@@ -32,15 +34,10 @@ def fit(
 
     With `bootstrap` resamples come intervals, the goodness of fit and likelihood ratios.
     """
-    analysis: dict[str, Any] = {
-        "fitter": fitter,
-        "bootstrap": bootstrap,
-        "drop_largest": drop_largest,
-    }
     # Finding the plugins takes 30 times as long as a fit. Only a plugin's fitter can be reloaded.
     lasting = fitter == "clauset" and all(type(x) is int for x in (seed, bootstrap, drop_largest))
-    check = _checked_once if lasting else _checked
-    settings = check(seed, **analysis)
+    check: Callable[..., Analysis] = _checked_once if lasting else _checked
+    settings = check(fitter, bootstrap, drop_largest, seed)
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     array = np.squeeze(np.asarray(values))
