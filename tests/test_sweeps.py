@@ -3,6 +3,8 @@ import os
 import shutil
 import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -92,21 +94,29 @@ def test_slurm_gives_the_same_bits_through_a_cancel_and_a_preemption(study):
     changes += sets("sweep.seeds=[1]", "train.checkpoint_every=100", "train.eval_every=100")
     on_slurm = (study, *changes, "--executor", "slurm", "--set", "sweep.slurm.timeout_min=10")
     process = spawn("sweep", *on_slurm, "--out", "sw", "--json")
+
+    def signal_when_under_way(arm, folder, *how):
+        wait_until(Path("sw", folder, "seed-1/checkpoint.pt").exists)
+        job = json.loads(Path("sw/sweep.json").read_text())["jobs"][f"{arm}/1"]
+        subprocess.run(["scancel", *how, job], check=True)
+        return job
+
     try:
-        for arm, how in (("muon", []), ("../adamw", ["--signal=USR2"])):
-            folder = Path("sw", arm.replace("../", "%2E.%2F"), "seed-1")
-            wait_until((folder / "checkpoint.pt").exists)
-            job = json.loads(Path("sw/sweep.json").read_text())["jobs"][f"{arm}/1"]
-            subprocess.run(["scancel", *how, job], check=True)
-        # Slurm holds a requeued job for two minutes, unless told otherwise.
+        with ThreadPoolExecutor() as pool:  # one job could end while we waited for the other
+            cancelled = pool.submit(signal_when_under_way, "muon", "muon")
+            job = signal_when_under_way("../adamw", "%2E.%2Fadamw", "--signal=USR2")
+            cancelled.result()
         pending = ["squeue", "--noheader", "--states=PENDING", f"--jobs={job}"]
         wait_until(lambda: subprocess.check_output(pending))
+        # Slurm holds a requeued job for two minutes. Released in the very second of the requeue,
+        # it fails with "Job credential revoked".
+        time.sleep(1.5)
         subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
         rows = json.loads(process.communicate(timeout=200)[0])
     finally:
         process.kill()
     assert [row["status"] for row in rows] == ["interrupted", "complete"]
-    assert len(rgcore.open_run(folder).manifest["earlier_launches"]) == 1
+    assert len(rgcore.open_run("sw/%2E.%2Fadamw/seed-1").manifest["earlier_launches"]) == 1
     assert statuses(*on_slurm) == ["complete"] * 2
     rg("sweep", study, *changes, *ONE_THREAD, "--out", "local")
     for run in Path("local").glob("*/seed-1"):
