@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import itertools
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,14 +36,14 @@ def sparing(cores: int) -> Iterator[None]:
         _this_thread.spared = before
 
 
-def worker_pool(workers: int, cores_each: int = 1) -> ThreadPoolExecutor:
-    """Threads that each keep torch to that many cores."""
+def worker_pool(workers: int) -> ThreadPoolExecutor:
+    """Threads that each keep torch to one core."""
     own_threads = torch.get_num_threads()
     all_started = threading.Barrier(workers)
 
     def start(_: int) -> None:
         torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
-        torch.set_num_threads(cores_each)
+        torch.set_num_threads(1)
         torch.set_grad_enabled(False)
         all_started.wait()
 
@@ -60,25 +58,33 @@ _shared_pool = functools.cache(worker_pool)
 
 def map_over_cores(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`function` of each item, one core to an item, without gradients. Do not nest calls."""
-    return list(_shared_pool(core_count()).map(function, items))
+    cores, items = core_count(), list(items)
+    pool, unfinished = _shared_pool(cores), items.copy()
+
+    def run(item: T) -> R:
+        _this_thread.team = pool, lambda: cores - len(unfinished)
+        try:
+            return function(item)
+        finally:
+            unfinished.pop()
+
+    return list(pool.map(run, items))
 
 
-def finish_over_cores(jobs: Sequence[Iterator[Any]], costs: Sequence[float], stages: int) -> None:
-    """Exhaust iterators of `stages` equal stages each, one core to a job. The dearest comes first.
+def with_idle_cores(function: Callable[[T], object], items: Sequence[T]) -> None:
+    """Call `function` on each item. Under `map_over_cores`, cores with nothing left join in.
 
-    The stages that it would have left once the others are done run on all the cores. Which those
-    are follows from the costs, never from a timing.
+    A timing decides which thread does an item, so the result must not depend on that.
     """
-    alone = math.ceil(stages * sum(costs[1:]) / max(1, core_count() - 1) / costs[0])
-    if alone >= stages:
-        map_over_cores(list, jobs)
-        return
-    map_over_cores(list, [itertools.islice(jobs[0], alone), *jobs[1:]])
-    if torch.get_num_threads() < core_count():  # raising it would empty oneDNN's cache of kernels
-        _shared_pool(1, core_count()).submit(list, jobs[0]).result()
-    else:
-        with torch.no_grad():
-            list(jobs[0])
+    pool, idle = getattr(_this_thread, "team", (None, lambda: 0))
+    left, helpers = iter(items), list[Future[list[object]]]()
+    for item in left:
+        while pool and len(helpers) < min(idle(), len(items) - 1):
+            helpers.append(pool.submit(list, map(function, left)))
+        function(item)
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
 
 
 @contextlib.contextmanager

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .cores import core_count, finish_over_cores, map_over_cores
+from .cores import core_count, map_over_cores, with_idle_cores
 
 __all__ = [
     "Linear",
     "core_count",
-    "finish_over_cores",
     "gram",
     "last_product",
     "linear",
     "map_over_cores",
     "symmetric_eigenvalues",
     "times_transpose",
+    "times_transpose_in_halves",
 ]
 GRAM_BLOCK = 128
+_MIRROR_TILE = 64  # rows; so few stay in the first cache while they are transposed
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available()
@@ -60,6 +61,16 @@ def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a @ b.mT
 
 
+def times_transpose_in_halves(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b^T, outside autograd. At the end of a job of `map_over_cores`, an idle core helps."""
+    if not a.is_cpu or b.ndim != 2 or len(a) < 2 * GRAM_BLOCK or torch.get_num_threads() > 1:
+        return times_transpose(a, b)
+    out = a.new_empty(*a.shape[:-1], len(b))
+    halves = list(zip(out.chunk(2), a.chunk(2), strict=True))
+    with_idle_cores(lambda half: half[0].copy_(times_transpose(half[1], b)), halves)
+    return out
+
+
 def gram(x: Tensor) -> Tensor:
     """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
     fewest = GRAM_BLOCK * (2 if torch.get_num_threads() == 1 else 8)  # threads need larger calls
@@ -69,11 +80,15 @@ def gram(x: Tensor) -> Tensor:
     rows = x.contiguous().numpy(force=True)
     multiply = _by_onednn if _HAS_ONEDNN else times_transpose
     out, block = np.empty((len(x), len(x)), np.float32), max(GRAM_BLOCK, len(x) // 8)
-    for start in range(0, len(rows), block):
+
+    def fill(start: int) -> None:
         stop = start + block
         panel = multiply(torch.from_numpy(rows[start:]), torch.from_numpy(rows[start:stop])).numpy()
         out[start:, start:stop] = panel
-        out[start:stop, stop:] = panel[block:].T
+        for at in range(stop, len(rows), _MIRROR_TILE):
+            out[start:stop, at : at + _MIRROR_TILE] = panel[at - start :][:_MIRROR_TILE].T
+
+    with_idle_cores(fill, range(0, len(rows), block))
     return torch.from_numpy(out)
 
 

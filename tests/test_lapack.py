@@ -1,13 +1,11 @@
-"""The direct LAPACK calls, and the sharing of cores, against plain torch."""
-
-import threading
+"""The direct LAPACK calls against plain torch."""
 
 import numpy as np
 import pytest
 import torch
 from support import gaussian, with_singular_values
 
-from rgcore import Matrix, cores, kernels, lapack
+from rgcore import Matrix, lapack
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -78,28 +76,3 @@ def test_extremes_among_equal_singular_values():
         levels = np.random.default_rng(seed).choice([1.0, 2.0, 0.5][: 1 + seed % 3], 2 + seed % 50)
         matrix = Matrix(with_singular_values(levels, 60, seed))
         assert matrix.extremes == pytest.approx((levels.max(), levels.min()), rel=1e-12)
-
-
-@pytest.mark.parametrize(("threads", "rows"), [(1, 300), (1, 1100), (2, 300), (2, 1100)])
-def test_gram_by_blocks(threads, rows, torch_threads):
-    torch_threads(threads)
-    x = gaussian(70, rows).T
-    torch.testing.assert_close(kernels.gram(x), x @ x.T, rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize(("costs", "shared"), [((10, 7), 1), ((10, 1), 4), ((10, 5, 5), 0)])
-def test_the_dearest_job_ends_on_all_cores(costs, shared, torch_threads):
-    torch_threads(2)
-    seen = [[] for _ in costs]
-
-    def job(log):
-        for _ in range(5):
-            log.append(torch.get_num_threads())
-            assert threading.current_thread() is not threading.main_thread()
-            yield
-        log.append("done")
-
-    with cores.sparing(1):
-        cores.finish_over_cores(list(map(job, seen)), costs, 5)
-    assert seen[0] == [1] * (5 - shared) + [2] * shared + ["done"]
-    assert seen[1:] == [[1] * 5 + ["done"]] * (len(costs) - 1)

@@ -1,9 +1,7 @@
 """The update rule, and which parameters get it."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 import attrs
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rgcore import InputError, Model, select
-from rgcore.kernels import core_count, finish_over_cores
+from rgcore.kernels import core_count, map_over_cores
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
 
 from . import Muon
@@ -44,14 +42,14 @@ class MuonRule:
             stacks[index if alone else member[0].shape].append(member)
 
         work = sorted(stacks.values(), key=_cost, reverse=True)
-        jobs = [self._update(stack, lr, decay) for stack in work]
         plenty = len(work) >= core_count() > 1
         if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
-            finish_over_cores(jobs, list(map(_cost, work)), self.iterations)
+            map_over_cores(lambda stack: self._update(stack, lr, decay), work)
         else:
-            list(itertools.chain(*jobs))
+            for stack in work:
+                self._update(stack, lr, decay)
 
-    def _update(self, stack: Stack, lr: float, decay: float) -> Iterator[None]:
+    def _update(self, stack: Stack, lr: float, decay: float) -> None:
         params, grads, momenta = map(list, zip(*stack, strict=True))
         torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
         directions = (
@@ -59,7 +57,7 @@ class MuonRule:
         )
         # Kernels are flattened to [out, everything else].
         x = torch.stack(directions).flatten(2) if params[1:] else directions[0].flatten(1)
-        x = yield from orthogonalize(x, self.iterations, self.dtype)
+        x = orthogonalize(x, self.iterations, self.dtype)
         if self.unit_rows:
             x = normalize(normalize(x, dim=-2), dim=-1)
         scale = math.sqrt(max(1.0, x.shape[-2] / x.shape[-1]))

@@ -1,11 +1,9 @@
 """Muon's quintic iteration, which brings every singular value near to 1."""
 
-from collections.abc import Generator
-
 import torch
 from torch import Tensor
 
-from rgcore.kernels import gram, times_transpose
+from rgcore.kernels import gram, times_transpose, times_transpose_in_halves
 
 A, B, C = 3.4445, -4.7750, 2.0315
 NORM_FLOOR = 1e-7
@@ -13,13 +11,8 @@ NORM_FLOOR = 1e-7
 SCALE, INNER, OUTER = C**0.25, B / (2 * C**0.5), A - B**2 / (4 * C)
 
 
-def orthogonalize(
-    matrix: Tensor, iterations: int, dtype: torch.dtype
-) -> Generator[None, None, Tensor]:
-    """X <- aX + (bG + cG^2)X with G = XX^T, on one matrix or on a stack of them.
-
-    It pauses after each iteration, so that the rest can move to other cores.
-    """
+def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
+    """X <- aX + (bG + cG^2)X with G = XX^T, on one matrix or on a stack of them."""
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if tall else matrix
     norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp_(min=NORM_FLOOR)
@@ -28,13 +21,11 @@ def orthogonalize(
         for _ in range(iterations):
             g = gram(x)
             x = A * x + (B * g + C * (g @ g)) @ x
-            yield
     else:
         x = (x * (SCALE / norm)).to(dtype)
-        for _ in range(iterations):
+        for times in [times_transpose] * (iterations - 1) + [times_transpose_in_halves]:
             # G is symmetric, so its square is its Gram matrix.
-            x = times_transpose(_shifted(gram(_shifted(gram(x), INNER)), OUTER), x.mT)
-            yield
+            x = times(_shifted(gram(_shifted(gram(x), INNER)), OUTER), x.mT)
         x.mul_(1 / SCALE)
     return (x.mT if tall else x).to(matrix.dtype)
 
