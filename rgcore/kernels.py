@@ -21,9 +21,10 @@ __all__ = [
     "map_over_cores",
     "symmetric_eigenvalues",
     "times_transpose",
-    "times_transpose_in_halves",
+    "times_transpose_in_parts",
 ]
 GRAM_BLOCK = 128
+_PART_ROWS = 512  # each part packs the other operand anew
 _MIRROR_TILE = 64  # rows; so few stay in the first cache while they are transposed
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
 _HAS_ONEDNN = (
@@ -61,13 +62,14 @@ def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a @ b.mT
 
 
-def times_transpose_in_halves(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b^T, outside autograd. At the end of a job of `map_over_cores`, an idle core helps."""
+def times_transpose_in_parts(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b^T, outside autograd. Under `map_over_cores`, idle cores take parts of the rows."""
     if not a.is_cpu or b.ndim != 2 or len(a) < 2 * GRAM_BLOCK or torch.get_num_threads() > 1:
         return times_transpose(a, b)
     out = a.new_empty(*a.shape[:-1], len(b))
-    halves = list(zip(out.chunk(2), a.chunk(2), strict=True))
-    with_idle_cores(lambda half: half[0].copy_(times_transpose(half[1], b)), halves)
+    count = max(2, len(a) // _PART_ROWS)
+    parts = list(zip(out.chunk(count), a.chunk(count), strict=True))
+    with_idle_cores(lambda part: part[0].copy_(times_transpose(part[1], b)), parts)
     return out
 
 

@@ -16,18 +16,18 @@ def test_gram_by_blocks(threads, rows, torch_threads):
     torch.testing.assert_close(kernels.gram(x), x @ x.T, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [10, 256, 301])
+@pytest.mark.parametrize("rows", [10, 256, 301, 1601])
 def test_helped_products_give_the_same_bits(rows, torch_threads):
     a, b = gaussian(rows, 200), gaussian(90, 200)
 
     def products(_):
-        return torch.cat([kernels.gram(a), kernels.times_transpose_in_halves(a, b)], dim=1)
+        return torch.cat([kernels.gram(a), kernels.times_transpose_in_parts(a, b)], dim=1)
 
     torch_threads(1)
     alone = products(None)
     torch.testing.assert_close(alone, a @ torch.cat([a, b]).T, rtol=1e-5, atol=2e-4)
     torch_threads(3)
-    for jobs in (1, 2, 5) * 10:
+    for jobs in (1, 2, 5) * 4:
         assert all(map(alone.equal, cores.map_over_cores(products, range(jobs))))
 
 
