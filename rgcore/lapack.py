@@ -4,6 +4,7 @@ Its routines are called through their C pointers, since scipy's own wrappers hol
 also a third faster than torch's on AMD processors. Fortran sees each tensor here as its transpose.
 """
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable
@@ -109,11 +110,12 @@ class Tridiagonal:
         from scipy.linalg import eigvalsh_tridiagonal
 
         diagonal, beside = self._bands.numpy()
-        try:
-            found = eigvalsh_tridiagonal(diagonal, beside[:-1], "i", (index, index))
-        except np.linalg.LinAlgError:  # bisection cannot part eigenvalues that only rounding does
-            return float(self.eigenvalues()[index])
-        return float(found[0]) * self._scale
+        # Bisection cannot part eigenvalues that only rounding does, and scipy 1.12's needs two.
+        if len(diagonal) > 1:
+            with contextlib.suppress(np.linalg.LinAlgError):
+                found = eigvalsh_tridiagonal(diagonal, beside[:-1], "i", (index, index))
+                return float(found[0]) * self._scale
+        return float(self.eigenvalues()[index])
 
 
 class Lu:
