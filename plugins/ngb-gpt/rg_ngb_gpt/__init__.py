@@ -24,7 +24,7 @@ class Gpt:
     width: int = option(128, "Of the residual stream.", ge=1, le=2**14)
     dropout: float = option(0.0, "On embeddings, attention weights and branches.", ge=0, lt=1)
     tied: bool = option(True, "The head shares the embedding's matrix.")
-    compile: bool = option(False, "On CUDA, train through torch.compile; for long runs.")
+    compile: bool = option(False, "On CUDA, use torch.compile; for long runs in bfloat16.")
 
     def __attrs_post_init__(self) -> None:
         if self.width % self.heads:
