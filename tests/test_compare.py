@@ -166,3 +166,11 @@ def test_three_stages():
     frozen = tomllib.loads(Path("sw/replicate.toml").read_text())["sweep"]
     assert (frozen["seeds"], list(frozen["arms"])) == ([7], ["muon"])
     assert {"optimizer.lr": 0.02, "train.steps": 30}.items() <= frozen["arms"]["muon"].items()
+
+
+def test_empty_tables_can_be_read():
+    rg("compare", "sw/sgd", "--out", "one")
+    tables = {file.stem: pd.read_csv(file) for file in Path("one").glob("*.csv")}
+    empty = {name for name, table in tables.items() if table.empty}
+    assert len(tables) == 6 and empty == {"blocks", "contrasts", "differences"}
+    assert all("arm" in table for table in tables.values())

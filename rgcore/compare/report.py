@@ -20,6 +20,15 @@ MAX_SPECTRUM_PANELS = 30
 MAX_TABLE_ROWS = 400
 CURVES = ("val_loss", "train_loss", "val_accuracy", "test_loss", "test_bleu", "update_ratio")
 FORESTS = ("val_loss", "test_loss", "test_accuracy")
+# With the columns that say what a row is about, so that an empty table has a header too.
+TABLES = {
+    "runs": ("arm", "seed"),
+    "differences": ("key", "arm"),
+    "arms": ("arm", "checkpoint", "metric"),
+    "contrasts": ("arm", "versus", "checkpoint", "metric"),
+    "spectra": ("arm", "spectrum", "matrix"),
+    "blocks": ("arm", "spectrum", "block"),
+}
 
 
 def check_out(out: Path) -> None:
@@ -29,9 +38,8 @@ def check_out(out: Path) -> None:
 
 def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) -> None:
     write_json(out / "comparison.json", result)
-    for name, rows in result.items():
-        if name not in ("findings", "seeds"):
-            write_csv(out / f"{name}.csv", rows)
+    for name, first_columns in TABLES.items():
+        write_csv(out / f"{name}.csv", result[name], first_columns)
     drawn = [arm for arm in comparison.matched if arm in comparison.ranking[:MAX_ARMS_DRAWN]]
     some = f" The {len(drawn)} arms of lowest loss are drawn." * (drawn != list(comparison.matched))
     sections = [
