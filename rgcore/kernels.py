@@ -25,7 +25,7 @@ __all__ = [
 ]
 GRAM_BLOCK = 128
 _PART_ROWS = 512  # each part packs the other operand anew
-_MIRROR_TILE = 64  # rows; so few stay in the first cache while they are transposed
+_MIRROR_TILE = 64  # rows transposed at a time, few enough to stay in the L1 cache
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available()
