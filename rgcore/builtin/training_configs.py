@@ -8,6 +8,7 @@ import attrs
 
 from ..analysis.contracts import Sink
 from ..configs import check_floor
+from ..errors import InputError
 from ..options import option
 from ..training.contracts import Model, Optimizer, Schedule
 
@@ -78,6 +79,12 @@ class WarmupCosine:
             or (self.warmup_epochs or 0) * steps_per_epoch
             or (self.warmup_fraction or 0) * steps
         )
+        if warmup > steps:
+            raise InputError(
+                f"schedule: the warm-up takes {warmup:,} steps and the horizon is {steps:,}, so the "
+                "peak would never be reached. Shorten it; or keep the horizon, and stop early "
+                "with train.max_steps."
+            )
 
         def rate(update: int, peak: float, floor: float) -> float:
             if update < warmup:

@@ -15,10 +15,12 @@ class Train:
     """How long to train, in what batches, and on what."""
 
     epochs: float | None = option(
-        None, "The schedule's horizon, in epochs; 1 if `steps` is not given.", one_of="end", gt=0
+        None, "The schedule's horizon, in epochs; by default `max_steps`, or 1.", one_of="end", gt=0
     )
     steps: int | None = option(None, "The horizon in steps.", one_of="end", ge=1, le=MAX_STEPS)
-    max_steps: int | None = option(None, "Stop early, without changing the schedule.", ge=1)
+    max_steps: int | None = option(
+        None, "Stop here instead. Past the horizon, the last rate holds.", ge=1, le=MAX_STEPS
+    )
     batch_size: int = option(128, "Examples in one forward pass.", ge=1, le=2**20)
     accumulate: int = option(1, "Batches whose gradients are averaged in a step.", ge=1, le=2**16)
     clip_norm: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
@@ -33,6 +35,11 @@ class Train:
     device: str = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     threads: int | None = option(None, "CPU threads; by default torch's choice.", ge=1, le=1024)
     deterministic: bool = option(True, "On CUDA, allow only kernels that repeat bit for bit.")
+
+    @property
+    def horizon_steps(self) -> int | None:
+        """The horizon, unless it is counted in epochs."""
+        return self.steps or (None if self.epochs else self.max_steps)
 
 
 @attrs.frozen(kw_only=True)

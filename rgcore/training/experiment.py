@@ -26,10 +26,11 @@ class Experiment:
         self.spec, self.device, train = spec, device, spec.train
         self.dataset: Dataset = spec.data.build()
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
-        self.horizon = train.steps or math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
+        epochs_in_steps = math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
+        self.horizon = train.horizon_steps or epochs_in_steps
         if not 1 <= self.horizon <= MAX_STEPS:
             raise InputError(f"train.epochs comes to {self.horizon:.3g} steps; rg runs 1 to 10^9.")
-        self.steps = min(self.horizon, train.max_steps or self.horizon)
+        self.steps = train.max_steps or self.horizon
         self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
 
         seed_everything(spec.seed)  # on the CPU, so that every device starts from the same weights

@@ -118,7 +118,8 @@ class Trainer:
     def _rates(self) -> list[float]:
         """Of the update that produces the current step."""
         schedule, groups = self.experiment.schedule, self.experiment.groups
-        return [schedule(self.step - 1, peak, floor) for _, peak, floor in groups]
+        update = min(self.step, self.experiment.horizon) - 1
+        return [schedule(update, peak, floor) for _, peak, floor in groups]
 
     def _evaluate(self) -> bool:
         """Add a row of metrics if one is due. False if the model has diverged."""

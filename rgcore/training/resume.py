@@ -61,7 +61,7 @@ def check_identity(run: RunFolder, manifest: Manifest, part: str, now: dict[str,
 
 def has_ended(manifest: Manifest, spec: Spec) -> bool:
     """Whether this spec leaves the stored run nothing to train."""
-    steps = min(manifest["horizon"], spec.train.max_steps or manifest["horizon"])
+    steps = spec.train.max_steps or manifest["horizon"]
     return manifest["status"] == "diverged" or (manifest["status"], manifest["steps"]) == (
         "complete",
         steps,
