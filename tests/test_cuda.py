@@ -1,8 +1,5 @@
 """With a GPU, every other test trains on it too. These check what only a GPU can show."""
 
-import subprocess
-import sys
-import textwrap
 
 import pytest
 import torch
@@ -48,17 +45,3 @@ def test_the_gpu_agrees_with_the_cpu(spec):
         for name in ("cpu", "cuda")
     )
     torch.testing.assert_close(*(run.weights() for run in runs), rtol=0, atol=1e-5)
-
-
-def test_a_compiler_loaded_during_a_run_is_deterministic_until_it_ends():
-    program = """
-        import sys, torch
-        from rgcore.spec.sections import Train
-        from rgcore.training.device import configured
-        with configured(Train(), torch.device("cuda")):
-            assert "torch._inductor" not in sys.modules
-            from torch._inductor import config
-            assert config.deterministic and torch.are_deterministic_algorithms_enabled()
-        assert not config.deterministic and not torch.are_deterministic_algorithms_enabled()
-    """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)

@@ -16,6 +16,11 @@ from ..errors import InputError
 from ..spec.sections import Train
 from .contracts import Batch
 
+# Earlier ones give wrong products (pytorch/pytorch#193487), and some of them let half-precision
+# causal attention see the future (pytorch/pytorch#195910).
+FIRST_TORCH_FOR_MPS = (2, 14)
+COMPILER_CONFIG, COMPILER_VARIABLE = "torch._inductor.config", "TORCHINDUCTOR_DETERMINISTIC"
+
 
 def parse_device(name: str) -> tuple[str, int]:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
@@ -25,17 +30,27 @@ def parse_device(name: str) -> tuple[str, int]:
 
 
 def choose_device(name: str) -> torch.device:
-    present = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    if name == "auto":
-        name = next(kind for kind, count in present.items() if count)
+    """`auto` never takes MPS, where rg is untested."""
     kind, index = parse_device(name)
-    if index >= present[kind]:
-        raise InputError(f'train.device is "{name}", and torch finds no such device here.')
+    # device_count() alone also counts a GPU whose driver is too old to use.
+    if kind == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if kind == "cuda" and not (torch.cuda.is_available() and index < torch.cuda.device_count()):
+        advice = " Its driver may be too old for this torch." * (index < torch.cuda.device_count())
+        raise InputError(f'train.device is "{name}", and torch can use no such device.{advice}')
+    if kind == "mps":
+        _check_mps()
     return torch.device(name)
+
+
+def _check_mps() -> None:
+    if not torch.backends.mps.is_available():
+        raise InputError('train.device is "mps", and torch can use no such device.')
+    if tuple(map(int, torch.__version__.split(".")[:2])) < FIRST_TORCH_FOR_MPS:
+        raise InputError(
+            f'train.device is "mps", where torch {torch.__version__} can give wrong matrix '
+            'products without an error. Set train.device = "cpu", or install torch 2.14 or later.'
+        )
 
 
 @contextlib.contextmanager
@@ -47,19 +62,34 @@ def configured(settings: Train, device: torch.device) -> Iterator[None]:
             torch.set_num_threads(settings.threads)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            undo.callback(_set_deterministic, torch.are_deterministic_algorithms_enabled())
-            _set_deterministic(settings.deterministic)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+            undo.enter_context(_deterministic(settings.deterministic))
         yield
 
 
-def _set_deterministic(on: bool) -> None:
+@contextlib.contextmanager
+def _deterministic(on: bool) -> Iterator[None]:
     """`torch.use_deterministic_algorithms`, without the seconds it takes to import the compiler."""
-    if "torch._inductor.config" in sys.modules:
-        torch.use_deterministic_algorithms(on)
-    else:
-        torch.set_deterministic_debug_mode("error" if on else "default")
-        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = str(int(on))  # read if it is imported later
+    memory: Any = torch.utils.deterministic
+    fills, variable = memory.fill_uninitialized_memory, os.environ.get(COMPILER_VARIABLE)
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    compiler: Any = sys.modules.get(COMPILER_CONFIG)
+    compiler_was_on = compiler.deterministic if compiler else variable == "1"
+    try:
+        torch._C._set_deterministic_algorithms(on, warn_only=False)
+        memory.fill_uninitialized_memory = False
+        os.environ[COMPILER_VARIABLE] = str(int(on))  # read if the compiler is imported later
+        if compiler:
+            compiler.deterministic = on
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=warned)
+        memory.fill_uninitialized_memory = fills
+        os.environ.pop(COMPILER_VARIABLE, None)
+        if variable is not None:
+            os.environ[COMPILER_VARIABLE] = variable
+        if compiler := sys.modules.get(COMPILER_CONFIG):
+            compiler.deterministic = compiler_was_on
 
 
 def autocast(settings: Train, device: torch.device) -> Any:
