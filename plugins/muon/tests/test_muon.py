@@ -18,7 +18,7 @@ def plain_step(weight, gradient, momentum, plus):
     momentum.mul_(0.95).add_(0.05 * gradient)
     direction = (momentum if plus else 0.05 * gradient + 0.95 * momentum).flatten(1)
     rows, columns = direction.shape
-    x = (direction.T if rows > columns else direction) / direction.norm().clamp(min=1e-7)
+    x = (direction.T if rows > columns else direction) / direction.norm()
     for _ in range(8 if plus else 5):
         g = x @ x.T
         x = 3.4445 * x + (-4.7750 * g + 2.0315 * g @ g) @ x
@@ -57,8 +57,38 @@ def test_a_lopsided_gradient_gives_an_even_update(precision):
     assert all(0.65 < x < 1.25 for x in torch.linalg.svdvals((before - weight.detach()) / 0.02))
 
 
-def test_a_zero_gradient_only_decays():
-    (weight,), optimizer = build([(4, 6)])
+@pytest.mark.parametrize("use", ["muon", "muon-plus"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_gradients_scale_has_no_say(use, precision):
+    def weights(*scales):  # the first two matrices share a stack
+        parameters, optimizer = build([(8, 12), (8, 12), (12, 6)], use=use, precision=precision)
+        for step in range(2):
+            for p, scale in zip(parameters, scales, strict=True):
+                p.grad = gaussian(*p.shape, seed=step + 10) * scale
+            optimizer.step()
+        return parameters
+
+    usual = weights(1, 1, 1)
+    for power in range(-100, 101, 10):  # 1e-30 to 1e30
+        scaled = weights(2.0**power, 2.0**-power, 2.0**power)
+        torch.testing.assert_close(scaled, usual, rtol=0, atol=0)
+    if precision == "float32":
+        torch.testing.assert_close(weights(1e-30, 1e30, 1e-8), usual, rtol=0, atol=1e-6)
+
+
+def test_no_value_is_read_back_from_a_device():
+    with torch.device("meta"):  # whose tensors have none to read
+        module = nn.Linear(4, 6, bias=False)
+    model = rgcore.Model(module, {"weight": rgcore.MatrixInfo("hidden")})
+    optimizer = rgcore.choose("optimizer", "muon-plus").build(model)
+    module.weight.grad = torch.empty_like(module.weight)
+    optimizer.step()
+    assert optimizer.state[module.weight]["momentum_buffer"].is_meta
+
+
+@pytest.mark.parametrize("use", ["muon", "muon-plus"])
+def test_a_zero_gradient_only_decays(use):
+    (weight,), optimizer = build([(4, 6)], use=use)
     before, weight.grad = weight.detach().clone(), torch.zeros(4, 6)
     optimizer.step()
     assert weight.equal(before * (1 - 0.02 * 0.01))
