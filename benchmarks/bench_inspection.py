@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import rgcore
 
 GPT2, OTHER_FAMILY = "openai-community/gpt2", "distilbert/distilbert-base-uncased"
+LLAMA_STYLE = "HuggingFaceTB/SmolLM2-135M-Instruct"  # stored in bfloat16
 EIGENVALUE_FLOOR = 1e-5  # WeightWatcher's
 
 
@@ -53,19 +54,24 @@ def inspection(repeat):
 def agreement(repeat):
     from transformers import AutoModel, AutoModelForCausalLM
 
-    for name, family in ((GPT2, AutoModelForCausalLM), (OTHER_FAMILY, AutoModel)):
-        model = family.from_pretrained(name)
-        theirs = _watcher(model).analyze(ERG=True)
-        run = rgcore.inspect(_weights_of(model, theirs), nulls=[])
+    families = {GPT2: AutoModelForCausalLM, OTHER_FAMILY: AutoModel, LLAMA_STYLE: AutoModel}
+    for name, family in families.items():
+        model = family.from_pretrained(name, dtype="auto")
+        weights = _weights_of(model, _watcher(model).describe())
+        run = rgcore.inspect(weights, nulls=[])  # as stored, which decides the modes that we drop
+        theirs = _watcher(model.float()).analyze(ERG=True)
         both = theirs.merge(run.fits, left_on="longname", right_on="matrix", suffixes=("_ww", ""))
-        floors = [run.spectrum(matrix)[0] for matrix in both.matrix]
         gaps = (both.alpha - both.alpha_ww).abs()
-        equal = (gaps < 1e-6) & (both.erg_gap == both.ERG_gap)
-        free = (both.alpha_ww <= 10) & (both.assign(low=floors).low > EIGENVALUE_FLOOR)
+        equal = (gaps < 1e-6 * both.alpha) & (both.n_tail == both.num_pl_spikes)
+        free = both.xmin > EIGENVALUE_FLOOR  # dropping values below a tail leaves it as it is
         yield alone(f"{name}: layers", len(both), "")
-        yield alone("  with equal alpha and ERG gap", int(equal.sum()), "")
-        yield alone("  unequal, though no bound binds", int((free & ~equal).sum()), "", "0")
-        yield alone("  largest difference in alpha where none binds", float(gaps[free].max()), "")
+        yield alone("  with alpha above 10", int((both.alpha > 10).sum()), "")
+        yield alone("  with equal alpha and tail", int(equal.sum()), "")
+        yield alone("  with equal ERG gap", int((both.erg_gap == both.ERG_gap).sum()), "")
+        yield alone(
+            "  unequal, though its floor does not bind", int((free & ~equal).sum()), "", "0"
+        )
+        yield alone("  largest difference in alpha where it does not", float(gaps[free].max()), "")
 
 
 def memory(repeat):

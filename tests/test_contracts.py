@@ -150,7 +150,13 @@ FAULTS = [
         lambda values: clauset.fit(values) if values[0] > 1e-5 else rgcore.Fit("few-values"),
         "other units",
     ),
+    (
+        "fitter",
+        lambda values: attrs.evolve(clauset.fit(values, alpha_max=10), status="ok"),
+        "Exponent 20",
+    ),
     ("metric", type("M", (rgcore.Metric,), {"of_matrix": lambda *_: {"alpha": 1}})(), "taken"),
+    ("metric", type("M", (rgcore.Metric,), {"of_fit": lambda *_: {"gof_p": 1}})(), "gof_p"),
     ("optimizer", optimizer(torch.optim.SGD, maximize=True), "the loss went"),
     ("optimizer", optimizer(ScalesGradients), "changed .grad"),
     ("optimizer", optimizer(Forgetful), "resume"),

@@ -1,10 +1,12 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import plain_spectra as plain
 import powerlaw
 import pytest
-from support import gaussian, refusal, rg_json
+import torch
+from support import refusal, rg_json
 
 import rgcore
 
@@ -17,13 +19,14 @@ CLAUSET = {
     "quakes": (794.33, 1.6398, 11_697),
     "surnames": (111_919, 2.4932, 239),
 }
+PUBLISHED = {"use": "clauset", "alpha_min": 1.01, "alpha_max": 10}
 
 
 def pareto(alpha, count, seed=0):
     return 1 + np.random.default_rng(seed).pareto(alpha - 1, count)
 
 
-def by_definition(values, low=1.01, high=10):
+def by_definition(values, low=1, high=np.inf):
     values, fits = np.sort(values), []
     for xmin in np.unique(values)[:-2]:
         tail = values[values >= xmin]
@@ -40,7 +43,7 @@ def test_pruning_is_exact(seed):
     count = rng.integers(8, 900)
     values = [rng.lognormal(size=count), pareto(2.5, count, seed), rng.zipf(1.7, count)][seed % 3]
     ks, xmin, alpha = by_definition(values.astype(float))
-    fit = rgcore.fit(values)
+    fit = rgcore.fit(values, discrete=False)
     assert (fit["xmin"], fit["alpha"], fit["ks"]) == pytest.approx((xmin, alpha, ks), rel=1e-9)
 
 
@@ -49,7 +52,7 @@ def test_clauset_table(name):
     fit, (xmin, alpha, tail) = rg_json("fit", REFERENCE / f"{name}.txt"), CLAUSET[name]
     assert fit["xmin"] == pytest.approx(xmin, rel=1e-5)
     assert fit["alpha"] == pytest.approx(alpha, abs=6e-5)
-    assert fit["n_tail"] == tail
+    assert (fit["n_tail"], fit["law"]) == (tail, "continuous")
 
 
 @pytest.mark.parametrize(
@@ -62,8 +65,9 @@ def test_goodness_of_fit_reaches_the_published_conclusion(name, plausible):
 
 
 def test_the_same_xmin_as_powerlaw_on_real_spectra(spec):
-    run = rgcore.run(spec, "run", {"model.hidden": [96, 96], "analysis.nulls": []})
-    rows = run.fits.query("status == 'ok' and step > 12")
+    changes = {"model.hidden": [96, 96], "analysis.nulls": [], "analysis.fitter": PUBLISHED}
+    run = rgcore.run(spec, "run", changes)
+    rows = run.fits.query("alpha.notna() and step > 12")
     assert len(rows) >= 10
     for row in rows.itertuples():
         theirs = plain.fit(run.spectrum(row.matrix, row.spectrum, row.step))
@@ -79,6 +83,37 @@ def test_no_hidden_cap_and_no_preferred_unit(fitter):
     assert (tiny["alpha"], tiny["n_tail"]) == (pytest.approx(fit["alpha"]), fit["n_tail"])
 
 
+@pytest.mark.parametrize(("fitter", "count"), [("clauset", 5000), ("powerlaw", 150)])
+def test_a_steep_law_is_not_swapped_for_a_worse_tail(fitter, count):
+    values = pareto(15, count)
+    fit, (_, xmin, alpha) = rgcore.fit(values, fitter=fitter), by_definition(values)
+    assert (fit["status"], fit["xmin"]) == ("ok", xmin) and alpha > 11
+    assert fit["alpha"] == pytest.approx(alpha, rel=1e-4)
+
+
+@pytest.mark.parametrize("fitter", ["clauset", "powerlaw"])
+@pytest.mark.parametrize("bound", ["alpha_min", "alpha_max"])
+def test_a_range_that_binds_says_so(fitter, bound):
+    values = np.random.default_rng(0).lognormal(size=120)
+    free = by_definition(values)[2]
+    step = 0.3 if bound == "alpha_min" else -0.3
+    loose = rgcore.fit(values, fitter={"use": fitter, bound: free - step})
+    assert (loose["status"], loose["alpha"]) == ("ok", pytest.approx(free, rel=1e-4))
+    fit = rgcore.fit(values, fitter={"use": fitter, bound: free + step})
+    inside = by_definition(values, **{"low" if step > 0 else "high": free + step})
+    assert (fit["ks"], fit["xmin"], fit["alpha"]) == pytest.approx(inside, rel=1e-3)
+    assert fit["status"] == "at-bound"
+    assert f"alpha {loose['alpha']:.5g}" in fit["reason"] and bound in fit["reason"]
+    empty = rgcore.fit(1 + 1e-3 * np.arange(50), fitter={"use": fitter, "alpha_max": 10})
+    assert (empty["status"], empty["alpha"], empty["n_tail"]) == ("at-bound", None, None)
+
+
+def test_values_a_rounding_apart_give_a_finite_alpha():
+    crowd = 1e300 * (1 + np.arange(4) * np.finfo(float).eps)
+    fit = rgcore.fit(np.append(pareto(3, 100), crowd))
+    assert fit["status"] == "ok" and np.isfinite([fit["alpha"], fit["ks"]]).all()
+
+
 def test_a_hundred_thousand_values():
     assert rgcore.fit(pareto(2.5, 100_000))["alpha"] == pytest.approx(2.5, abs=0.02)
 
@@ -90,7 +125,7 @@ def test_a_hundred_thousand_values():
         ([1, 2, 3], "few-values"),
         ([2.0] * 50, "degenerate"),
         ([*range(1, 50), np.inf], "non-finite"),
-        (1 + 1e-3 * np.arange(50), "at-bound"),
+        ([1.5, 2.5] * 25, "degenerate"),
     ],
 )
 def test_a_failed_fit_has_a_status_and_no_number(values, status, fitter):
@@ -106,6 +141,7 @@ def test_uncertainty():
     values = 1 + np.random.default_rng(0).exponential(size=5000)
     light = rgcore.fit(values, bootstrap=50, fitter={"use": "clauset", "alpha_max": 3})
     assert light["gof_p"] < 0.1 and light["lr_exponential"] < 0
+    assert (light["status"], light["bootstrap_fits"]) == ("at-bound", 50)
 
 
 def test_dropping_the_largest_reports_both_fits():
@@ -114,49 +150,44 @@ def test_dropping_the_largest_reports_both_fits():
     assert fit["trimmed_alpha"] == rgcore.fit(values[:-2])["alpha"] != fit["alpha"]
 
 
-VALUES = np.round(pareto(2.5, 60), 4)
-LINES = [f"{value}" for value in VALUES]
-SAVED = {
-    "plain": "\n".join(LINES),
-    "windows": "\ufeff" + "\r\n".join(["value", *LINES, "", ""]),
-    "title and blanks": "My eigenvalues\n\nvalue\n" + "\n\n".join(LINES),
-    "one line": ", ".join(LINES),
-    "pandas": ",0\n" + "\n".join(f"{i},{x}" for i, x in enumerate(LINES)),
-    "decimal comma": "name;value\n" + "\n".join(f"a;{x.replace('.', ',')}" for x in LINES),
-    "tabs and quotes": '"name"\t"value"\n' + "\n".join(f'"a, b"\t"{x}"' for x in LINES),
+COUNTS = np.random.default_rng(0).integers(1, 120, 60)
+HOLED = [*COUNTS[:30].tolist(), None, *COUNTS[30:].tolist()]
+CONTAINERS = {
+    "masked": lambda: np.ma.masked_equal([*COUNTS, 9999], 9999),
+    "masked column": lambda: np.ma.masked_invalid([*COUNTS, np.nan])[:, None],
+    "list with None": lambda: HOLED,
+    "Int64": lambda: pd.Series(HOLED, dtype="Int64"),
+    "Float64 array": lambda: pd.array(HOLED, dtype="Float64"),
+    "frame": lambda: pd.DataFrame({"x": HOLED}, dtype="Float64"),
+    "objects": lambda: pd.Series([*COUNTS, pd.NA], dtype=object),
+    "bfloat16": lambda: torch.tensor(COUNTS, dtype=torch.bfloat16, requires_grad=True),
+    "uint8": lambda: torch.tensor(COUNTS, dtype=torch.uint8),
+    "sparse": lambda: torch.tensor(COUNTS).to_sparse(),
 }
 
 
-@pytest.mark.parametrize("form", SAVED)
-def test_files_as_people_save_them(form):
-    Path("values.csv").write_text(SAVED[form], newline="")
-    assert rg_json("fit", "values.csv") == rgcore.fit(VALUES)
-
-
-def test_columns_and_npy():
-    Path("two.csv").write_text("Step,Value\n" + "\n".join(f"{i},{x}" for i, x in enumerate(LINES)))
-    assert "--column: Step, Value" in refusal("fit", "two.csv")
-    np.save("values.npy", VALUES)
-    assert rg_json("fit", "two.csv", "--column", "value") == rg_json("fit", "values.npy")
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_any_container_gives_the_fit_of_its_present_values(container):
+    assert rgcore.fit(CONTAINERS[container]()) == rgcore.fit(COUNTS)
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "no numbers"),
-        ("value\n#DIV/0!\n1\n2", "line 2"),
-        ("1\n2\nx\n4", 'line 3: "x"'),
-        ("1\ninf\n3", "line 2"),
-        ("1\n2\nTotal,3", "line 3"),
-    ],
+    "values",
+    [torch.ones(9, dtype=torch.cfloat), torch.ones(9) > 0, [[1, 2], [3]], [1, "2", None], {1, 2}],
+    ids=["complex", "bool", "ragged", "text", "set"],
 )
-def test_bad_text_is_named(text, cause):
-    Path("values.txt").write_text(text)
-    assert cause in refusal("fit", "values.txt")
+def test_what_is_not_a_list_of_real_numbers_is_refused(values):
+    with pytest.raises(rgcore.InputError, match="A fit takes"):
+        rgcore.fit(values)
 
 
-def test_a_pickle_or_a_matrix_is_refused():
-    np.save("objects.npy", np.array([{}], dtype=object))
-    np.save("matrix.npy", gaussian(8, 8))
-    assert "plain numbers" in refusal("fit", "objects.npy")
+def test_a_matrix_is_sent_to_inspect():
+    np.save("matrix.npy", np.eye(8))
     assert "inspect" in refusal("fit", "matrix.npy")
+
+
+def test_numpy_numbers_as_arguments():
+    plain_numbers = {"seed": 3, "bootstrap": 4, "drop_largest": 1, "xmax": 9}
+    numpy_numbers = {key: np.int64(value) for key, value in plain_numbers.items()}
+    values = pareto(2.5, 100)
+    assert rgcore.fit(values, **numpy_numbers) == rgcore.fit(values, **plain_numbers)

@@ -100,7 +100,11 @@ class Null(ABC):
 
 @attrs.frozen
 class Fit:
-    """A power law p(x) ~ x^-alpha for x >= xmin. The numbers are None unless the status is ok."""
+    """A power law p(x) ~ x^-alpha for x >= xmin.
+
+    An ok fit has all four numbers. An at-bound one, whose best alpha lay outside a range that the
+    user gave, has those of the best tail inside the range, if there is one. No other has any.
+    """
 
     status: Status
     n_values: int = 0
@@ -126,5 +130,5 @@ class Metric:
         return {}
 
     def of_fit(self, values: ndarray, fit: Fit, columns: Mapping[str, float]) -> dict[str, float]:
-        """Columns that need a fit whose status is ok. A refit computes them again."""
+        """Columns that need a fit that has an alpha. A refit computes them again."""
         return {}

@@ -6,7 +6,9 @@ import attrs
 import numpy as np
 
 from ..errors import InputError
+from .columns import TRIMMED
 from .contracts import Fit, Fitter
+from .laws import Law
 
 MIN_VALUES = 5
 MAX_VALUES = 10**7
@@ -14,7 +16,9 @@ EQUAL = 1e-12
 
 
 def usable(values: Any) -> np.ndarray:
-    """Ascending float64, without the zeros and negatives that no power law holds."""
+    """Ascending float64, without masked values, or the zeros and negatives of no power law."""
+    if hasattr(values, "compressed"):
+        values = values.compressed()
     array = np.sort(np.asarray(values, dtype=np.float64), axis=None)
     return array[(array > 0) | ~np.isfinite(array)]
 
@@ -53,6 +57,7 @@ class Fitting:
     fitter: Fitter
     drop_largest: int = 0
     bootstrap: int = 0
+    law: Law = attrs.Factory(Law)  # the one that the fitter fits
 
     def __call__(self, values: np.ndarray) -> Fit:
         return fit_values(values, self.fitter)
@@ -61,12 +66,15 @@ class Fitting:
         columns: dict[str, Any] = {}
         if self.drop_largest:
             trimmed = fit_columns(self(values[: -self.drop_largest]))
-            keys = ("status", "alpha", "xmin", "ks", "n_tail")
-            columns |= {f"trimmed_{key}": trimmed[key] for key in keys}
-        if self.bootstrap and fit.status == "ok":
-            from . import uncertainty
+            columns |= {f"trimmed_{key}": trimmed[key] for key in TRIMMED}
+        if self.bootstrap and fit.xmin and fit.n_tail:
+            from .likelihood_ratios import likelihood_ratios
+            from .uncertainty import goodness_of_fit, intervals
 
-            columns |= uncertainty.intervals(values, self, self.bootstrap, rng)
-            columns |= uncertainty.goodness_of_fit(values, fit, self, self.bootstrap, rng)
-            columns |= uncertainty.likelihood_ratios(values, fit)
+            columns |= intervals(values, self, self.bootstrap, rng)
+            columns |= goodness_of_fit(values, fit, self.law, self, self.bootstrap, rng)
+            if self.law.is_plain:
+                columns |= likelihood_ratios(values[-fit.n_tail :], fit.xmin)
+            else:
+                columns["lr_refused"] = "likelihood ratios need a continuous law with no xmax"
         return columns

@@ -1,17 +1,20 @@
 """One matrix at one step: first its spectra and their null draws, then the fits of both."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..errors import RgError, describe
+from ..errors import InputError, RgError, describe
 from ..options import Component
 from ..spec.sections import Analysis
 from . import factored, verdicts
+from .columns import collision
 from .contracts import Fit, Metric, Null, Spectrum, Unavailable
 from .fitting import Fitting, fit_columns, usable
 from .matrices import Matrix, Pair, seeded_rng
@@ -29,10 +32,15 @@ class Sample:
     columns: dict[str, Any] = attrs.Factory(dict)
     values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
     draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
+    owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
 
 
 class PluginError(RgError):
-    pass
+    """A plugin has failed on one row."""
+
+
+class ColumnTakenError(PluginError):
+    """A plugin's column would overwrite another."""
 
 
 def blame(component: Component, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -58,6 +66,30 @@ class Method:
             settings.drop_largest,
             settings.bootstrap,
         )
+        self._refuse_collisions()
+
+    def _refuse_collisions(self) -> None:
+        """Learn the plugins' columns from a small matrix, so that a clash stops a run at once."""
+        entries = torch.from_numpy(seeded_rng().standard_normal((3, 16, 24)))
+        before, after, gradient = map(
+            Matrix, (entries[0], entries[0] + entries[1] / 99, entries[2])
+        )
+        pair, values = Pair(after, before, gradient), usable(after.singular_values**2)
+        fit = Fit("ok", len(values), 3.0, float(values[-8]), 0.1, 8)
+        for chosen, spectrum in self.spectra:
+            columns: dict[str, Any] = {}
+            owners: dict[str, str] = {}
+            metrics = list(self._metrics_of(chosen))
+            calls: list[tuple[Any, ...]] = [(chosen, spectrum.describe, pair)]
+            calls += [(owner, metric.of_matrix, pair) for owner, metric in metrics]
+            calls += [(owner, metric.of_fit, values, fit, columns) for owner, metric in metrics]
+            for call in calls:
+                # Any other failure may be this matrix's fault, and is left for the real rows.
+                with contextlib.suppress(PluginError):
+                    try:
+                        columns |= _claim(owners, *call)
+                    except ColumnTakenError as error:
+                        raise InputError(f"{error}. Rename the column in the plugin.") from None
 
     def measure(
         self,
@@ -96,9 +128,9 @@ class Method:
             return
         try:
             sample.values = blame(chosen, _compute, spectrum, pair)
-            sample.columns |= blame(chosen, _numbers, spectrum.describe, pair)
+            sample.columns |= _claim(sample.owners, chosen, spectrum.describe, pair)
             for metric_chosen, metric in self._metrics_of(chosen):
-                sample.columns |= blame(metric_chosen, _numbers, metric.of_matrix, pair)
+                sample.columns |= _claim(sample.owners, metric_chosen, metric.of_matrix, pair)
         except PluginError as error:
             sample.values = Unavailable("error", str(error))
 
@@ -157,14 +189,16 @@ class Method:
         fit = self.fitting(values)
         rng = seeded_rng(self.seed, sample.step, sample.matrix, sample.spectrum)
         row = fit_columns(fit) | self.fitting.extras(values, fit, rng)
-        if fit.status == "ok":
+        if fit.alpha is not None:
+            # A sample that was read back from disk no longer knows who gave its columns.
+            owners = dict.fromkeys(sample.columns, "the stored spectrum") | sample.owners
             source = next(c for c, _ in self.spectra if c.label == sample.spectrum)
             for chosen, metric in self._metrics_of(source):
-                row |= blame(chosen, _numbers, metric.of_fit, values, fit, sample.columns)
+                row |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
         if fit.status in ("ok", "at-bound"):
             row["nulls"] = {
                 null: verdicts.compare_spectra(values, draws)
-                | {"alphas": [f.alpha for f in map(self.fitting, draws) if f.status == "ok"]}
+                | {"alphas": [f.alpha for f in map(self.fitting, draws) if f.alpha is not None]}
                 for null, draws in sample.draws.items()
             }
         return row
@@ -192,6 +226,17 @@ def _compute(spectrum: Spectrum, pair: Pair) -> np.ndarray | Unavailable:
     if values is None:
         raise TypeError("compute() returned nothing")
     return values if isinstance(values, Unavailable) else usable(values)
+
+
+def _claim(
+    owners: dict[str, str], chosen: Component, function: Callable[..., Any], *arguments: Any
+) -> dict[str, Any]:
+    """A plugin's columns, which are entered in `owners` as its own, unless one is taken."""
+    columns: dict[str, Any] = blame(chosen, _numbers, function, *arguments)
+    if problem := collision(columns, owners):
+        raise ColumnTakenError(f"{chosen}: its {problem}")
+    owners |= dict.fromkeys(columns, str(chosen))
+    return columns
 
 
 def _numbers(function: Callable[..., Mapping[str, Any]], *arguments: Any) -> dict[str, Any]:

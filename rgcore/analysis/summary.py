@@ -6,15 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
+from .columns import FIT_COLUMNS as FIT_COLUMNS
 from .contracts import INCONCLUSIVE
 from .verdicts import judge
 
 WINDOW = 10
 Row = Mapping[str, Any]
-FIT_COLUMNS = (
-    *("step", "matrix", "spectrum", "status", "alpha", "xmin", "ks"),
-    *("n_tail", "n_values", "tail_fraction", "null_alpha"),
-)
 SUMMARY_COLUMNS = (
     *("matrix", "spectrum", "status", "alpha_median", "alpha_mean", "alpha_std", "ks_median"),
     *("n_tail_median", "n_values_median", "bound_hits", "null", "null_alpha_median"),
@@ -28,7 +25,8 @@ def flat(row: Row) -> dict[str, Any]:
     alphas: list[float] = next((test["alphas"] for test in row.get("nulls", {}).values()), [])
     centre = 1 + math.exp(fmean(math.log(alpha - 1) for alpha in alphas)) if alphas else None
     columns = {key: value for key, value in row.items() if key not in ("nulls", "measured")}
-    return dict.fromkeys(FIT_COLUMNS) | columns | row.get("measured", {}) | {"null_alpha": centre}
+    measured = {key: value for key, value in row.get("measured", {}).items() if key not in columns}
+    return dict.fromkeys(FIT_COLUMNS) | columns | measured | {"null_alpha": centre}
 
 
 def summarise(rows: Iterable[Row]) -> list[dict[str, Any]]:
@@ -54,12 +52,8 @@ def first_nulls(summary: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _describe(rows: Sequence[Row]) -> dict[str, Any]:
     statuses = Counter(row["status"] for row in rows)
-    good = [row for row in rows if row["status"] == "ok"]
-    status = (
-        "ok"
-        if 2 * len(good) >= len(rows)
-        else (statuses - Counter(ok=len(good))).most_common()[0][0]
-    )
+    others = statuses - Counter(ok=statuses["ok"])
+    status = "ok" if 2 * statuses["ok"] >= len(rows) else others.most_common()[0][0]
     flattened = [flat(row) for row in rows]
     columns = {key: flattened[-1].get(key) for key in ("matrix", "spectrum", "type", "block")} | {
         "status": status,
@@ -69,7 +63,7 @@ def _describe(rows: Sequence[Row]) -> dict[str, Any]:
         "first_step": rows[0]["step"],
         "last_step": rows[-1]["step"],
         "n_steps": len(rows),
-        "n_ok": len(good),
+        "n_ok": statuses["ok"],
     }
     for key in ("alpha", "ks", "n_tail", "erg_gap", "num_traps"):
         if present := [row[key] for row in flattened if row.get(key) is not None]:
@@ -77,6 +71,7 @@ def _describe(rows: Sequence[Row]) -> dict[str, Any]:
     for key in ("alpha", "erg_gap", "num_traps"):
         if flattened[-1].get(key) is not None:
             columns[f"{key}_last"] = flattened[-1][key]
-    if alphas := [row["alpha"] for row in good]:
-        columns |= {"alpha_mean": fmean(alphas), "alpha_std": stdev(alphas) if good[1:] else None}
+    if alphas := [row["alpha"] for row in rows if row["alpha"] is not None]:
+        columns["alpha_mean"] = fmean(alphas)
+        columns["alpha_std"] = stdev(alphas) if len(alphas) > 1 else None
     return columns

@@ -1,15 +1,13 @@
-"""How far to trust one fit, after Clauset, Shalizi and Newman (2009), sections 3.5, 4.1 and 5.
+"""How far to trust one fit, after Clauset, Shalizi and Newman (2009), sections 3.5 and 4.1.
 
-All three treat the values as independent. Eigenvalues repel each other, so on a spectrum the
+Both treat the values as independent. Eigenvalues repel each other, so on a spectrum the
 intervals are too wide and the goodness-of-fit p too kind; the nulls make no such assumption.
 """
 
 import numpy as np
 
 from .contracts import Fit, Fitter
-from .powerlaw_library import quiet_powerlaw
-
-ALTERNATIVES = ("lognormal", "exponential", "truncated_power_law")
+from .laws import Law
 
 
 def intervals(
@@ -17,7 +15,7 @@ def intervals(
 ) -> dict[str, float]:
     """95% percentile intervals, with xmin chosen anew in every resample."""
     fits = (fitter(np.sort(rng.choice(values, len(values)))) for _ in range(resamples))
-    estimates = np.array([(fit.alpha, fit.xmin) for fit in fits if fit.status == "ok"], dtype=float)
+    estimates = np.array([(fit.alpha, fit.xmin) for fit in fits if fit.alpha is not None])
     columns: dict[str, float] = {"bootstrap_fits": len(estimates)}
     if len(estimates) > 1:
         low, high = np.quantile(estimates, [0.025, 0.975], axis=0).tolist()
@@ -27,32 +25,15 @@ def intervals(
 
 
 def goodness_of_fit(
-    values: np.ndarray, fit: Fit, fitter: Fitter, samples: int, rng: np.random.Generator
+    values: np.ndarray, fit: Fit, law: Law, fitter: Fitter, samples: int, rng: np.random.Generator
 ) -> dict[str, float]:
     """The share of true power laws, over the data's own body, that fit no better than the data."""
-    assert fit.alpha and fit.xmin and fit.n_tail and fit.ks is not None
+    assert fit.alpha is not None and fit.xmin and fit.n_tail and fit.ks is not None
     body, distances = values[: -fit.n_tail], []
     for _ in range(samples):
         in_tail = rng.binomial(len(values), fit.n_tail / len(values))
-        with np.errstate(over="ignore"):
-            tail = fit.xmin * (1 + rng.pareto(fit.alpha - 1, in_tail))
+        tail = law.sample(fit.alpha, fit.xmin, in_tail, rng)
         synthetic = fitter(np.sort(np.concatenate([rng.choice(body, len(values) - in_tail), tail])))
         if synthetic.ks is not None:
             distances.append(synthetic.ks)
     return {"gof_p": float(np.mean(np.array(distances) >= fit.ks))} if distances else {}
-
-
-def likelihood_ratios(values: np.ndarray, fit: Fit) -> dict[str, float]:
-    """Log-likelihood ratios on the tail; positive favours the power law, if p is small."""
-    assert fit.alpha and fit.xmin and fit.n_tail
-    columns: dict[str, float] = {}
-    with quiet_powerlaw() as powerlaw:
-        # In units of xmin, since the library's optimisers depend on the scale. It caps alpha at 3
-        # unless told otherwise.
-        ranges = {"alpha": [0, max(10.0, 2 * fit.alpha)]}
-        tail = values[-fit.n_tail :] / fit.xmin
-        result = powerlaw.Fit(tail, xmin=1.0, verbose=0, parameter_ranges=ranges)
-        for name in ALTERNATIVES:
-            ratio, p = result.distribution_compare("power_law", name)
-            columns |= {f"lr_{name}": float(ratio), f"lr_{name}_p": float(p)}
-    return columns

@@ -111,11 +111,15 @@ class ShuffledGradient:
 
 @attrs.frozen(kw_only=True)
 class _AlphaRange:
-    alpha_min: float = option(1.01, "Candidates with a smaller exponent are passed over.", ge=1)
-    alpha_max: float = option(10.0, "Candidates with a larger exponent are passed over.", gt=1)
+    """The options of a fitter that can be held to a range of exponents."""
+
+    alpha_min: float | None = option(
+        None, "If the best fit's alpha is smaller, keep the best in range, as at-bound.", ge=1
+    )
+    alpha_max: float | None = option(None, "The same for a larger alpha.", gt=1)
 
     def __attrs_post_init__(self) -> None:
-        if self.alpha_min >= self.alpha_max:
+        if self.alpha_min and self.alpha_max and self.alpha_min >= self.alpha_max:
             raise ValueError(f"alpha_min ({self.alpha_min}) must be below alpha_max.")
 
 

@@ -4,6 +4,9 @@ The KS distance on some of a tail's points is a lower bound on the true one. Can
 is already worse than a known distance are dropped, and the rest are probed at more points.
 """
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from ..analysis.contracts import Fit
@@ -11,59 +14,94 @@ from ..analysis.contracts import Fit
 FIRST_PROBES = 8
 BLOCK = 2**16  # array elements at a time: stays in cache
 ROUNDING = 1e-13
+# (starts, alphas, probes) to each tail's KS distance on that many of its points; exact if no fewer.
+Distances = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
+
+
+def fit(values: np.ndarray, alpha_min: float | None = None, alpha_max: float | None = None) -> Fit:
+    logs, starts, mean_logs = candidates(values)
+    distances = functools.partial(_distances, logs)
+    return best_fit(values, starts, 1 + 1 / mean_logs, distances, alpha_min, alpha_max)
 
 
 def candidates(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The logs of the values, the index of each possible xmin, and its alpha."""
+    """The logs of the values, the index of each possible xmin, and its tail's mean ln(x / xmin)."""
     logs = np.log(values) - np.log(values[0])
     above = np.arange(len(values) - 1, 0, -1)
     # sum(log(x / xmin)) as a sum of gaps: no term is negative, so nothing cancels.
     sums = np.cumsum((np.diff(logs) * above)[::-1])[::-1]
-    starts = np.flatnonzero(np.diff(values, prepend=0))[:-2]
-    with np.errstate(divide="ignore"):
-        return logs, starts, 1 + (len(values) - starts) / sums[starts]
+    # Values so close that their logs are equal count as one, or a tail's alpha could be infinite.
+    starts = np.flatnonzero(np.diff(logs, prepend=-1))[:-2]
+    return logs, starts, sums[starts] / (len(values) - starts)
 
 
-def outside_range(n_values: int, alphas: np.ndarray, alpha_min: float, alpha_max: float) -> Fit:
-    if len(alphas) == 0:
-        return Fit("degenerate", n_values, reason="there are only two distinct values")
-    side = f"above {alpha_max:g}" if alphas.min() > alpha_max else f"below {alpha_min:g}"
-    if alphas.min() <= alpha_max and alphas.max() >= alpha_min:
-        side = f"outside {alpha_min:g} to {alpha_max:g}"
-    return Fit("at-bound", n_values, reason=f"every candidate tail has alpha {side}")
+def best_fit(
+    values: np.ndarray,
+    starts: np.ndarray,
+    alphas: np.ndarray,
+    distances: Distances,
+    alpha_min: float | None,
+    alpha_max: float | None,
+) -> Fit:
+    """The candidate of least KS distance; if the range shuts it out, the best one inside."""
+    if len(starts) == 0:
+        return Fit("degenerate", len(values), reason="there are only two distinct values")
+    free = _least_distance(values, starts, alphas, distances)
+    if not binds(free, alpha_min, alpha_max):
+        return free
+    inside = in_range(alphas, alpha_min, alpha_max)
+    kept = None
+    if inside.any():
+        kept = _least_distance(values, starts[inside], alphas[inside], distances)
+    return at_bound(free, kept, alpha_min, alpha_max)
 
 
-def fit(values: np.ndarray, alpha_min: float = 1.01, alpha_max: float = 10.0) -> Fit:
-    logs, starts, alphas = candidates(values)
-    inside = (alphas >= alpha_min) & (alphas <= alpha_max)
-    if not inside.any():
-        return outside_range(len(values), alphas, alpha_min, alpha_max)
-    starts, alphas = starts[inside], alphas[inside]
+def in_range(alphas: np.ndarray, alpha_min: float | None, alpha_max: float | None) -> np.ndarray:
+    return (alphas >= (alpha_min or -np.inf)) & (alphas <= (alpha_max or np.inf))
+
+
+def binds(free: Fit, alpha_min: float | None, alpha_max: float | None) -> bool:
+    """Whether the range shuts out the winner among all candidates."""
+    return not in_range(np.asarray(free.alpha), alpha_min, alpha_max)
+
+
+def at_bound(free: Fit, kept: Fit | None, alpha_min: float | None, alpha_max: float | None) -> Fit:
+    assert free.alpha is not None
+    above = alpha_max is not None and free.alpha > alpha_max
+    bound = f"above alpha_max = {alpha_max:g}" if above else f"below alpha_min = {alpha_min:g}"
+    reason = f"the best fit has alpha {free.alpha:.5g}, {bound}"
+    if kept is None:
+        return Fit("at-bound", free.n_values, reason=f"{reason}, and no tail is in range")
+    return Fit("at-bound", kept.n_values, kept.alpha, kept.xmin, kept.ks, kept.n_tail, reason)
+
+
+def _least_distance(
+    values: np.ndarray, starts: np.ndarray, alphas: np.ndarray, distances: Distances
+) -> Fit:
     probes, best = FIRST_PROBES, np.inf
     while True:
         longest = len(values) - starts[0]
         if probes >= longest or len(starts) * longest <= BLOCK // 8:
             break
-        bounds = _distances(logs, starts, alphas, probes)
+        bounds = distances(starts, alphas, probes)
         lead = slice(at := int(bounds.argmin()), at + 1)
-        best = min(best, _distances(logs, starts[lead], alphas[lead], longest)[0])
+        best = min(best, distances(starts[lead], alphas[lead], longest)[0])
         alive = bounds <= best + ROUNDING
         starts, alphas, probes = starts[alive], alphas[alive], probes * 4
-    distances = _distances(logs, starts, alphas, longest)
-    winner = int(distances.argmin())  # the first of equals has the smallest xmin
+    exact = distances(starts, alphas, longest)
+    winner = int(exact.argmin())  # the first of equals has the smallest xmin
     start = int(starts[winner])
     return Fit(
         "ok",
         len(values),
         alpha=float(alphas[winner]),
         xmin=float(values[start]),
-        ks=float(distances[winner]),
+        ks=float(exact[winner]),
         n_tail=len(values) - start,
     )
 
 
 def _distances(logs: np.ndarray, starts: np.ndarray, alphas: np.ndarray, probes: int) -> np.ndarray:
-    """Each candidate's KS distance on `probes` points spread over its tail; exact if no fewer."""
     shares = (np.arange(probes) + 0.5) / probes
     out = np.empty(len(starts))
     rows = max(1, BLOCK // probes)

@@ -52,7 +52,7 @@ def inspect(
 
     analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
     if "none" in analysis.get("nulls", ()):
-        if analysis["nulls"][1:]:
+        if len(analysis["nulls"]) > 1:
             raise InputError("--null none cannot go with another --null.")
         analysis["nulls"] = []
     for key in changes:
@@ -80,8 +80,16 @@ def inspect(
 @click.argument("file", type=PATH)
 @click.option("--column", metavar="NAME", help="A heading, or a number counted from 1.")
 @click.option("--fitter", default="clauset", show_default=True, metavar="NAME")
-@click.option("--alpha-min", type=float, help="Pass over tails with a smaller exponent.  [1.01]")
-@click.option("--alpha-max", type=float, help="Pass over tails with a larger exponent.  [10]")
+@click.option("--alpha-min", type=float, help="Keep alpha at least this; at-bound if that binds.")
+@click.option("--alpha-max", type=float, help="Keep alpha at most this; at-bound if that binds.")
+@click.option(
+    "--xmax", type=float, metavar="X", help="Fit a law that ends at X; leave out the rest."
+)
+@click.option(
+    "--discrete/--continuous",
+    default=None,
+    help="[default: discrete for whole numbers, where that matters]",
+)
 @click.option(
     "--bootstrap",
     default=0,
@@ -110,4 +118,4 @@ def _by_pattern(names: list[str]) -> str:
     alike: dict[str, list[str]] = {}
     for name in names:
         alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
-    return ", ".join(f"{key} ({len(x)})" if x[1:] else x[0] for key, x in alike.items())
+    return ", ".join(f"{key} ({len(x)})" if len(x) > 1 else x[0] for key, x in alike.items())

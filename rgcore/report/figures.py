@@ -31,6 +31,14 @@ _STYLE: Any = {
     "legend.edgecolor": "none",
     "lines.linewidth": 1.3,
 }
+_FORMATS = {
+    "line": "-",
+    "dashes": "--",
+    "points": ".",
+    "crosses": "x",
+    "ticks": "|",
+    "intervals": "o",
+}
 Numbers = Sequence[Any] | np.ndarray  # None or NaN leaves a gap
 
 
@@ -39,7 +47,7 @@ class Series:
     label: str
     x: Numbers
     y: Numbers
-    style: Literal["line", "dashes", "points", "crosses", "intervals"] = "line"
+    style: Literal["line", "dashes", "points", "crosses", "ticks", "intervals"] = "line"
     colour: str | None = None
     low: Numbers | None = None  # a band around y; for "intervals", a bar around x
     high: Numbers | None = None
@@ -55,6 +63,7 @@ class Panel:
     log_y: bool = False
     level: float | None = None  # a dotted reference line, upright if there are `rows`
     rows: Sequence[str] = ()  # names in place of the y axis
+    y_limits: tuple[float, float] | None = None
 
 
 def colour(index: int) -> str:
@@ -79,7 +88,8 @@ def draw(panel: Panel) -> bytes:
 
 
 def _draw_series(axes: "Axes", series: Series, shade: str) -> None:
-    stride = 1 if series.style in ("crosses", "intervals") else 1 + len(series.x) // MAX_POINTS
+    marked = series.style in ("crosses", "ticks")
+    stride = 1 if marked or series.style == "intervals" else 1 + len(series.x) // MAX_POINTS
     x, y, low, high = (
         np.asarray([] if values is None else values, dtype=float)[::-stride][::-1]
         for values in (series.x, series.y, series.low, series.high)
@@ -91,8 +101,8 @@ def _draw_series(axes: "Axes", series: Series, shade: str) -> None:
     elif len(low):
         axes.fill_between(x, low, high, color=shade, alpha=0.2, linewidth=0)
     sparse = np.isfinite(y).sum() < 30 or not np.isfinite(y).all()
-    marks = {"line": ".-" if sparse else "-", "dashes": "--", "points": ".", "crosses": "x"}
-    style, size = marks.get(series.style, "o"), 5 if series.style == "crosses" else 3.5
+    style = ".-" if sparse and series.style == "line" else _FORMATS[series.style]
+    size = 5 if marked else 3.5
     axes.plot(x, y, style, color=shade, markersize=size, label=_short(series.label, 34))
 
 
@@ -106,7 +116,7 @@ def _decorate(axes: "Axes", panel: Panel) -> None:
         line(panel.level, color="black", linewidth=0.8, linestyle=":")
     for axis, log, scale, span in (
         (axes.xaxis, panel.log_x, axes.set_xscale, axes.dataLim.intervalx),
-        (axes.yaxis, panel.log_y, axes.set_yscale, axes.dataLim.intervaly),
+        (axes.yaxis, panel.log_y, axes.set_yscale, panel.y_limits or axes.dataLim.intervaly),
     ):
         if log and span[1] > 0:
             scale("log", nonpositive="mask")
@@ -119,6 +129,8 @@ def _decorate(axes: "Axes", panel: Panel) -> None:
             whole = axis is axes.xaxis and panel.x_label in ("step", "block")
             axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
         axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:.6g}"))
+    if panel.y_limits:
+        axes.set_ylim(panel.y_limits)
     if panel.rows:
         axes.set_yticks(range(len(panel.rows)), [_short(row, 32) for row in panel.rows])
         axes.set_ylim(len(panel.rows) - 0.5, -0.5)

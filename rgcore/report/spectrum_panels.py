@@ -3,7 +3,7 @@
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from ..analysis.contracts import DIFFERS
 from ..analysis.summary import flat
 from ..console import Row
 from ..folder.results import StoredAnalysis, StoredSpectra
-from .figures import GREY, RED, Panel, Series, colour
+from .figures import GREY, RED, Numbers, Panel, Series, colour
 from .page import Section
 
 MAX_DETAILED = 30  # spectra that get figures of their own
 MAX_DRAWS_SHOWN = 8
+MAX_LINEAR_ALPHA = 12  # past it the axis is logarithmic, so that 2 and 3 stay apart
 _TRENDS = {
     "n_tail": "tail size",
     "ks": "KS distance",
@@ -37,29 +38,28 @@ def spectrum_sections(
         for column in _TRACKED:
             history[column].append(np.nan if row.get(column) is None else row[column])
         if row["status"] == "at-bound":
-            history["bound_hits"].append(row["step"])
+            history["bound_steps"].append(row["step"])
+            history["bound_alphas"].append(history["alpha"][-1])
         if row["n_values"] and row["status"] != "non-finite":
             latest[key] = row
     drawable = [row for row in final if (row["matrix"], row["spectrum"]) in latest]
     detailed = sorted(drawable, key=lambda row: row["verdict"] != DIFFERS)[:MAX_DETAILED]
     spectra_at = functools.lru_cache(1)(stored.spectra)
-    bound = stored.settings["fitter"].get("alpha_max", 10.0)
     sections = []
     for spectrum in dict.fromkeys(row["spectrum"] for row in drawable):
         rows = [row for row in drawable if row["spectrum"] == spectrum]
         shown, panels = [row for row in rows if row in detailed], []
-        over_time = {
-            r["matrix"]: h for r in rows if (h := histories[r["matrix"], spectrum])["step"][1:]
-        }
+        by_matrix = {row["matrix"]: histories[row["matrix"], spectrum] for row in rows}
+        over_time = {name: each for name, each in by_matrix.items() if len(each["step"]) > 1}
         if len(rows) > 3 or not over_time:
             panels.append(_alpha_by_matrix(spectrum, rows))
         for row in shown:
             key = (row["matrix"], spectrum)
             if row["matrix"] in over_time:
-                panels.append(_alpha_by_step(row, histories[key], verdicts, bound))
+                panels.append(_alpha_by_step(row, histories[key], verdicts))
             panels.append(_log_log(latest[key], row["null"], spectra_at(latest[key]["step"])))
         panels += _trends(spectrum, over_time)
-        text = "Grey is the null. The dotted line is alpha = 2."
+        text = "Grey is the null, whose range may run off the top. The dotted line is alpha = 2."
         if len(shown) < len(rows):
             text += f" {len(shown)} of {len(rows)} matrices have figures; fits.csv has them all."
         sections.append(Section(spectrum, text, panels=panels))
@@ -73,29 +73,51 @@ def _alpha_by_matrix(spectrum: str, rows: Sequence[Row]) -> Panel:
     places = range(1, len(rows) + 1)
     series = [Series("alpha", places, column("alpha_median"), "points", colour(0))]
     if any(null := column("null_alpha_median")):
-        low, high = column("null_alpha_low"), _clipped(column("null_alpha_high"), 12)
+        low, high = column("null_alpha_low"), column("null_alpha_high")
         series.insert(0, Series("null", places, null, "points", GREY, low, high))
-    return Panel(f"{spectrum}: alpha by matrix", series, "matrix, in the table's order", level=2)
+    bound = {i: row for i, row in enumerate(rows, 1) if row["status"] == "at-bound"}
+    series += _bound_marks(list(bound), [row["alpha_median"] for row in bound.values()])
+    return _alpha_panel(f"{spectrum}: alpha by matrix", series, "matrix, in the table's order")
 
 
-def _clipped(values: Sequence[float | None], ceiling: float) -> np.ndarray:
-    return np.minimum(np.array(values, dtype=float), ceiling)
-
-
-def _alpha_by_step(row: Row, history: History, verdicts: Sequence[Row], bound: float) -> Panel:
+def _alpha_by_step(row: Row, history: History, verdicts: Sequence[Row]) -> Panel:
     series = []
     same = ("matrix", "spectrum", "null")
     if row["null"] and (windows := [v for v in verdicts if all(v[k] == row[k] for k in same)]):
         steps = [window[end] for window in windows for end in ("first_step", "last_step")]
         centre, low, high = (
-            _clipped([window[f"null_alpha_{key}"] for window in windows], bound).repeat(2)
+            np.array([window[f"null_alpha_{key}"] for window in windows], dtype=float).repeat(2)
             for key in ("median", "low", "high")
         )
         series.append(Series(row["null"], steps, centre, "dashes", GREY, low, high))
     series.append(Series("alpha", history["step"], history["alpha"], colour=colour(0)))
-    if hits := history["bound_hits"]:
-        series.append(Series("at-bound: no fit", hits, [bound] * len(hits), "crosses", RED))
-    return Panel(f"{row['matrix']} {row['spectrum']}: alpha", series, level=2)
+    series += _bound_marks(history["bound_steps"], history["bound_alphas"])
+    return _alpha_panel(f"{row['matrix']} {row['spectrum']}: alpha", series, "step")
+
+
+def _bound_marks(places: Numbers, alphas: Numbers) -> list[Series]:
+    """At-bound fits: crosses on the alphas that they kept, and ticks at 1 where they kept none."""
+    x, y = np.array(places, dtype=float), np.array(alphas, dtype=float)
+    kept = np.isfinite(y)
+    marks = [
+        Series("at-bound: best in range", x[kept], y[kept], "crosses", RED),
+        Series("at-bound: none in range", x[~kept], np.ones((~kept).sum()), "ticks", RED),
+    ]
+    return [series for series in marks if len(series.x)]
+
+
+def _alpha_panel(title: str, series: list[Series], x_label: str) -> Panel:
+    """Every alpha is in view. A null's range, which can be vast, is not let squash them."""
+
+    def largest(groups: Iterable[Numbers | None]) -> float:
+        arrays = [np.array(group, dtype=float) for group in groups if group is not None]
+        return float(np.nanmax(np.concatenate([[2.0], *arrays])))
+
+    steepest = largest(each.y for each in series)
+    log_y = steepest > MAX_LINEAR_ALPHA
+    room = 2 * steepest if log_y else 1.1 * MAX_LINEAR_ALPHA
+    limits = (0.9, room) if largest(each.high for each in series) > room else None
+    return Panel(title, series, x_label, log_y=log_y, level=2, y_limits=limits)
 
 
 def _log_log(row: Row, null: str | None, spectra: StoredSpectra) -> Panel:
@@ -114,10 +136,16 @@ def _log_log(row: Row, null: str | None, spectra: StoredSpectra) -> Panel:
     values = spectra.values(*key)
     assert values is not None
     series.append(survival("spectrum", values, "points", colour(0)))
-    if row["status"] == "ok":
+    if row["alpha"] is not None:
         ends = np.array([row["xmin"], values[-1]])
         shares = row["tail_fraction"] * (ends / row["xmin"]) ** (1 - row["alpha"])
         label = f"alpha {row['alpha']:.2f}, tail of {row['n_tail']}"
+        label += ", at-bound" if row["status"] == "at-bound" else ""
+        # A steep law would go on for decades below the data, and squash them.
+        floor = 0.1 / len(values)
+        if shares[-1] < floor:
+            ends[-1] = row["xmin"] * (floor / shares[0]) ** (1 / (1 - row["alpha"]))
+            shares[-1] = floor
         series.append(Series(label, ends, shares, "dashes", RED))
     title = f"{row['matrix']} {row['spectrum']}: step {row['step']}"
     return Panel(title, series, "value", "share at least as large", log_x=True, log_y=True)

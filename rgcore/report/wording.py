@@ -40,11 +40,13 @@ def findings(summary: Sequence[Row]) -> list[str]:
         if tested
         else "No spectrum was tested against a null, so no exponent here is evidence of learning."
     )
-    fitted = [row for row in summary if row["status"] == "ok" or row in tested]
+    if bound := sum(row["status"] == "at-bound" for row in summary):
+        overall += f" The fitter's range shuts out the best fit of {bound} (at-bound)."
+    fitted = [row for row in summary if _has_exponent(row) or row in tested]
     if len(fitted) > MAX_SENTENCES:
         fitted = sorted(fitted, key=lambda row: row["verdict"] != DIFFERS)
     sentences = [overall, *map(_sentence, fitted[:MAX_SENTENCES])]
-    if fitted[MAX_SENTENCES:]:
+    if len(fitted) > MAX_SENTENCES:
         sentences.append(f"The table has the other {len(fitted) - MAX_SENTENCES}.")
     for status, count in Counter(row["status"] for row in summary if row not in fitted).items():
         example = next(row for row in summary if row["status"] == status and row not in fitted)
@@ -57,8 +59,12 @@ def _subject(row: Row) -> str:
     return f"{row['spectrum']} of {row['matrix']}"
 
 
+def _has_exponent(row: Row) -> bool:
+    return row["status"] in ("ok", "at-bound") and row["alpha_median"] is not None
+
+
 def _sentence(row: Row) -> str:
-    if row["status"] != "ok":
+    if not _has_exponent(row):
         text = f"{_subject(row)} has no exponent ({row['reason']})."
     elif row["verdict"] in (DIFFERS, SAME):
         outcome = (
@@ -72,6 +78,10 @@ def _sentence(row: Row) -> str:
     else:
         cause = "its null's fits are too few or scattered" if row["null"] else "no null tested it"
         text = f"{_subject(row)} has alpha {row['alpha_median']:.2f}, but {cause}."
+    if _has_exponent(row) and row["status"] == "at-bound":
+        text += f" That is at-bound, the best in the fitter's range: {row['reason']}."
+    elif _has_exponent(row) and row["bound_hits"]:
+        text += f" The fitter's range binds at {row['bound_hits']} of {row['n_steps']} steps."
     if row["spectrum_verdict"] == DIFFERS:
         return (
             f"{text} The spectrum as a whole differs from the null's: the mean log ratio is "

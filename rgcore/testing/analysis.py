@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..analysis.columns import collision
 from ..analysis.contracts import Fit, Unavailable
 from ..analysis.fitting import usable
 from ..analysis.matrices import Matrix, Pair
-from ..analysis.summary import FIT_COLUMNS
 from ..builtin import clauset
 from ..errors import describe
 from ..options import Component
@@ -114,8 +114,8 @@ def check_fitter(chosen: Component) -> None:
     fitter, count = chosen.build(), 1000
     for alpha in (1.5, 2.5, 5.0):
         values = usable(((np.arange(count) + 0.5) / count) ** (-1 / (alpha - 1)))
-        fit, scaled = fitter(given := values.copy()), fitter(values * 2.0**-30)
-        expect(np.array_equal(given, values), "It changed its input.")
+        fit, scaled = fitter(copy := values.copy()), fitter(values * 2.0**-30)
+        expect(np.array_equal(copy, values), "It changed its input.")
         expect(isinstance(fit, Fit) and fit.status == "ok", f"Exponent {alpha} gave {fit}.")
         expect(abs(fit.alpha / alpha - 1) < 0.02, f"Exponent {alpha} was fitted as {fit.alpha}.")
         tail = int((values >= fit.xmin).sum())
@@ -123,9 +123,16 @@ def check_fitter(chosen: Component) -> None:
         expect(0 <= fit.ks < 0.05, f"An exact power law has a KS distance of {fit.ks}.")
         agree = scaled.status == "ok" and abs(scaled.alpha / fit.alpha - 1) < 1e-3
         expect(agree, f"The same values in other units gave {scaled}, after {fit}.")
+    # A fitter may have a range, but must then say that it binds, not pass off a worse tail as ok.
+    steep = fitter(usable(1 + np.random.default_rng(0).pareto(19, count)))
+    honest = steep.status != "ok" or abs((steep.alpha or 0) / 20 - 1) < 0.25
+    expect(honest, f"Exponent 20 was fitted as {steep.alpha}, and called ok.")
     flat = fitter(1 + 1e-6 * np.arange(100.0))
+    given = [number is not None for number in (flat.alpha, flat.xmin, flat.ks, flat.n_tail)]
+    allowed = {"ok": [all(given)], "at-bound": [all(given), not any(given)]}
     expect(
-        (flat.status == "ok") == (flat.alpha is not None), f"Only an ok fit has an alpha: {flat}"
+        any(allowed.get(flat.status, [not any(given)])),
+        f"An ok fit has all four numbers, an at-bound one all or none, and others none: {flat}",
     )
 
 
@@ -136,14 +143,17 @@ def check_metric(chosen: Component) -> None:
             columns, values = metric.of_matrix(pair), usable(pair.after.singular_values**2)
             expect(columns == metric.of_matrix(_pair(case)), "Two calls on one matrix differ.")
             if (fit := clauset.fit(values)).status == "ok":
-                columns = columns | metric.of_fit(values, fit, columns)
+                fitted = metric.of_fit(values, fit, columns)
+                _check_columns(fitted, dict.fromkeys(columns, "of_matrix"))
+                columns = columns | fitted
         _check_columns(columns)
         expect(all(map(math.isfinite, columns.values())), f"A {case} matrix gave {columns}.")
         names |= set(columns)
     expect(names, "It gave no column at all.")
 
 
-def _check_columns(columns: dict[str, Any]) -> None:
+def _check_columns(columns: dict[str, Any], owners: dict[str, str] | None = None) -> None:
+    problem = collision(columns, owners or {})
+    expect(problem is None, f"The {problem}.")
     for name, value in columns.items():
-        expect(name not in FIT_COLUMNS, f'The column "{name}" is taken.')
         expect(np.size(value) == 1, f'The column "{name}" is not a single number.')

@@ -29,6 +29,7 @@ class Brake(rgcore.Intervention):
     def after_step(self, step: rgcore.Step) -> None:
         for name in self.matrices:
             fit = step.latest_fit(name, "weight-esd")
+            # An at-bound fit may have an alpha too, but not that of the best fit.
             if fit and fit.status == "ok" and fit.alpha < self.config.threshold:
                 step.set_update(name, self.config.factor * step.update(name))
                 step.log("brake", matrix=name, alpha=fit.alpha)

@@ -11,7 +11,7 @@ def test_keeps_the_contract():
 
 
 def test_a_full_brake_stops_the_matrix_after_its_first_fit(tmp_path):
-    brake = {"use": "alpha-brake", "matrices": ["fc1.weight"], "threshold": 11, "factor": 0}
+    brake = {"use": "alpha-brake", "matrices": ["fc1.weight"], "threshold": 1e3, "factor": 0}
     run = rgcore.run(SPEC, tmp_path, {"train.steps": 20, "interventions": [brake]})
     assert list(run.table("brake").step) == list(range(11, 21))
     assert run.matrix("fc1.weight", 10).equal(run.matrix("fc1.weight", 20))
