@@ -101,7 +101,7 @@ class Text(Corpus):
 
         paths = self.path if isinstance(self.path, tuple) else (self.path,)
         files = find_files(paths)
-        unit = self.documents or ("file" if files[1:] else "paragraph")
+        unit = self.documents or ("file" if len(files) > 1 else "paragraph")
         return LocalFiles(files, self.column, unit)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,9 @@ import numpy as np
 from rgcore import DamagedError, InputError, note, progress
 
 from . import Corpus
-from .documents import Source
+from .batches import TOKEN, downloaded, encoded
+from .documents import HubParquet, Source
 from .tokenizers import Tokenizer
-
-TOKEN = np.dtype("<u2")
-CHARACTERS_AT_A_TIME = 2**20
 
 
 def cache_root(config: Corpus) -> Path:
@@ -49,25 +47,24 @@ def open_splits(
             lock.acquire()
         try:
             if not folder.exists():
-                _build(folder, identity, config, _encoded(source.documents(), tokenizer))
+                _prepare(folder, identity, config, source, tokenizer)
         finally:
             lock.release()
     splits = _verified(folder, identity)
     return {name: np.memmap(folder / f"{name}.bin", TOKEN, "r") for name in splits}, splits
 
 
-def _encoded(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[bytes]:
-    """Each document's tokens, with the one that ends it."""
-    end, texts = np.array([tokenizer.size - 1], TOKEN).tobytes(), filter(str.strip, documents)
-    while True:
-        batch, size = [], 0
-        for text in texts:
-            batch.append(text)
-            if (size := size + len(text)) > CHARACTERS_AT_A_TIME:
-                break
-        if not batch:
-            return
-        yield from (tokens.astype(TOKEN).tobytes() + end for tokens in tokenizer.encode(batch))
+def _prepare(
+    folder: Path, identity: Any, config: Corpus, source: Source, tokenizer: Tokenizer
+) -> None:
+    """Only a download that has not finished leaves anything behind."""
+    kept = folder.with_suffix(".download")
+    if isinstance(source, HubParquet):
+        batches = downloaded(source, tokenizer, kept)
+    else:
+        batches = encoded(source.documents(), tokenizer)
+    _build(folder, identity, config, (x.tobytes() for batch in batches for x in batch.documents))
+    shutil.rmtree(kept, ignore_errors=True)
 
 
 def _build(folder: Path, identity: Any, config: Corpus, documents: Iterator[bytes]) -> None:

@@ -1,6 +1,7 @@
 """Where documents come from: local files, or Parquet files on the hub."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,9 +11,12 @@ import attrs
 
 from rgcore import InputError, RgError, first_line, require, suggest
 
+from .retries import Retries
+
 SUFFIXES = (".txt", ".jsonl", ".parquet")
 END_OF_TEXT = "<|endoftext|>"
 MAX_DOCUMENT = 2**24  # characters; the tokenizer needs about a hundred bytes for each
+MAX_LINE = 16 * MAX_DOCUMENT  # JSON takes up to 12 characters to spell one
 
 
 class Source(Protocol):
@@ -31,20 +35,36 @@ class HubParquet:
     def identity(self) -> Any:
         return attrs.asdict(self)
 
-    def documents(self) -> Iterator[str]:
+    def documents(self, start: int = 0) -> Iterator[str]:
+        """From record number `start` on. After a break, it goes on at the next record."""
+        for library in ("huggingface_hub", "pyarrow"):  # no retry would bring these
+            require(library, "gpt")
+        retries = Retries()
+        while True:
+            try:
+                for text in self._stream(start):
+                    yield text
+                    start += 1
+                    retries.progressed()
+                return
+            except Exception as error:  # the hub's errors have no common base
+                if not retries.waited_after(error):
+                    raise RgError(
+                        f"Could not read {self.repository} from the Hugging Face hub: "
+                        f"{first_line(error)}\nThe same command goes on where this one stopped. "
+                        f'Or download its {self.folder} folder, and set data.use = "text", '
+                        "data.path and data.train_tokens."
+                    ) from error
+
+    def _stream(self, start: int) -> Iterator[str]:
         hub = require("huggingface_hub", "gpt").HfFileSystem()
         place = f"datasets/{self.repository}@{self.revision}/{self.folder}"
-        try:
-            for name in sorted(hub.ls(place, detail=False)):
-                if name.endswith(".parquet"):
-                    with hub.open(name, "rb") as file:
-                        yield from _parquet(file, "text")
-        except Exception as error:  # the hub's errors have no common base
-            raise RgError(
-                f"Could not read {self.repository} from the Hugging Face hub: {first_line(error)}\n"
-                f"Try again with a connection, or download its {self.folder} folder and set "
-                'data.use = "text", data.path and data.train_tokens.'
-            ) from error
+        for name in sorted(hub.ls(place, detail=False)):
+            if name.endswith(".parquet"):
+                with hub.open(name, "rb") as file:
+                    table = require("pyarrow.parquet", "gpt").ParquetFile(file)
+                    yield from _rows(table, "text", start)
+                    start = max(0, start - table.metadata.num_rows)
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
@@ -94,7 +114,7 @@ class LocalFiles:
                 yield from _parquet(binary, self.column)
             return
         with path.open(encoding="utf-8-sig") as file:
-            lines = iter(lambda: _checked(file.readline(MAX_DOCUMENT + 1)), "")
+            lines = iter(lambda: _checked(file.readline(MAX_LINE + 1)), "")
             is_jsonl = path.suffix.lower() == ".jsonl"
             yield from _jsonl(lines, self.column) if is_jsonl else _plain(lines, self.unit)
 
@@ -102,14 +122,24 @@ class LocalFiles:
 def _checked(line: str) -> str:
     if "\0" in line:
         raise InputError("it holds a NUL byte, so it is not UTF-8 text. Save it as UTF-8.")
-    if len(line) > MAX_DOCUMENT:
-        raise InputError(f"a line has over {MAX_DOCUMENT:,} characters. Split it.")
+    if len(line) > MAX_LINE:
+        raise InputError(f"a line has over {MAX_LINE:,} characters. Split it.")
     return line
 
 
 def _plain(lines: Iterable[str], unit: str) -> Iterator[str]:
     parts: list[str] = []
     size = 0
+
+    def add(piece: str) -> None:
+        nonlocal size
+        if size + len(piece.rstrip()) > MAX_DOCUMENT:
+            raise InputError(
+                f"a document has over {MAX_DOCUMENT:,} characters. "
+                'Split it, or set data.documents to "paragraph" or "line".'
+            )
+        parts.append(piece)
+        size += len(piece)
 
     def finish() -> str:
         nonlocal size
@@ -120,14 +150,12 @@ def _plain(lines: Iterable[str], unit: str) -> Iterator[str]:
     for line in lines:
         *ended, rest = line.split(END_OF_TEXT)
         for piece in ended:
-            parts.append(piece)
+            add(piece)
             yield finish()
-        parts.append(rest if rest.strip() else "\n")
-        if (size := size + len(rest)) > MAX_DOCUMENT:
-            raise InputError(
-                f"a document has over {MAX_DOCUMENT:,} characters. "
-                'Set data.documents to "paragraph" or "line".'
-            )
+        if rest.strip():
+            add(rest)
+        else:
+            parts.append("\n")
         if unit == "line" or (unit == "paragraph" and not rest.strip()):
             yield finish()
     yield finish()
@@ -149,6 +177,8 @@ def _jsonl(lines: Iterable[str], column: str) -> Iterator[str]:
             text = record[_field(list(record), column)] if isinstance(record, dict) else record
             if not isinstance(text, str | None):
                 raise InputError(f'"{column}" is not text.')
+            if len(text or "") > MAX_DOCUMENT:
+                raise InputError(f"the document has over {MAX_DOCUMENT:,} characters. Split it.")
         except (ValueError, RecursionError):
             raise InputError(f"line {number} is not JSON. Each line must be one record.") from None
         except InputError as error:
@@ -160,13 +190,23 @@ def _jsonl(lines: Iterable[str], column: str) -> Iterator[str]:
 def _parquet(file: Any, column: str) -> Iterator[str]:
     arrow, parquet = require("pyarrow", "gpt"), require("pyarrow.parquet", "gpt")
     try:
-        table = parquet.ParquetFile(file)
-        name = _field(table.schema_arrow.names, column)
-        for group in range(table.num_row_groups):  # one at a time, so that nothing is read ahead
-            for batch in table.iter_batches(1024, [group], [name], use_threads=False):
-                for text in batch.column(0).to_pylist():
-                    if not isinstance(text, str | None):
-                        raise InputError(f'"{name}" is not a column of text.')
-                    yield text or ""
+        yield from _rows(parquet.ParquetFile(file), column, 0)
+    except MemoryError:
+        raise
     except (arrow.ArrowException, OSError) as error:
         raise InputError(f"this is not a readable Parquet file ({error}).") from error
+
+
+def _rows(table: Any, column: str, start: int) -> Iterator[str]:
+    """A Parquet file's texts from row `start` on. The groups of rows before it are not read."""
+    name = _field(table.schema_arrow.names, column)
+    for group in range(table.num_row_groups):  # one at a time, so that nothing is read ahead
+        count = table.metadata.row_group(group).num_rows
+        if start < count:
+            batches = table.iter_batches(1024, [group], [name], use_threads=False)
+            texts = (text for batch in batches for text in batch.column(0).to_pylist())
+            for text in itertools.islice(texts, start, None):
+                if not isinstance(text, str | None):
+                    raise InputError(f'"{name}" is not a column of text.')
+                yield text or ""
+        start = max(0, start - count)

@@ -8,7 +8,10 @@ import numpy as np
 
 from rgcore import RgError, first_line, require
 
+from .retries import Retries
+
 GPT2, GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+FILE = "tokenizer.json"
 
 
 class Tokenizer(Protocol):
@@ -42,17 +45,25 @@ class Gpt2:
 
     @functools.cached_property
     def _bpe(self) -> Any:
-        hub, library = require("huggingface_hub", "gpt"), require("tokenizers", "gpt")
-        try:
-            file = hub.hf_hub_download(GPT2, "tokenizer.json", revision=GPT2_REVISION)
-        except Exception as error:  # the hub's errors have no common base
-            raise RgError(
-                f"Could not download the tokenizer of {GPT2}: {first_line(error)}\n"
-                'Try again with a connection, or set data.tokenizer = "bytes".'
-            ) from error
-        bpe = library.Tokenizer.from_file(file)
+        bpe = require("tokenizers", "gpt").Tokenizer.from_file(_gpt2_file())
         bpe.encode_special_tokens = True  # "<|endoftext|>" inside a document is only text
         return bpe
+
+
+def _gpt2_file() -> str:
+    hub, retries = require("huggingface_hub", "gpt"), Retries()
+    # Even for a cached file, a download may send a request, which a node with no network waits for.
+    if isinstance(cached := hub.try_to_load_from_cache(GPT2, FILE, revision=GPT2_REVISION), str):
+        return cached
+    while True:
+        try:
+            return str(hub.hf_hub_download(GPT2, FILE, revision=GPT2_REVISION))
+        except Exception as error:  # the hub's errors have no common base
+            if not retries.waited_after(error):
+                raise RgError(
+                    f"Could not download the tokenizer of {GPT2}: {first_line(error)}\n"
+                    'Try again with a connection, or set data.tokenizer = "bytes".'
+                ) from error
 
 
 TOKENIZERS: dict[str, type[Tokenizer]] = {"bytes": Bytes, "gpt2": Gpt2}

@@ -1,4 +1,5 @@
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def write_jsonl(documents, path="a.jsonl"):
 
 
 @pytest.fixture(autouse=True)
-def _corpus(_isolated):
+def _corpus(_isolated, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     write_jsonl(DOCUMENTS)
 
 
@@ -160,10 +162,25 @@ def test_a_bad_file_is_named(name, content, cause):
         load(name)
 
 
+def test_the_limit_is_on_a_document_and_not_on_its_spelling():
+    write_jsonl(["\u6f22" * 3_000_000, *DOCUMENTS])
+    assert Path("a.jsonl").stat().st_size > 2**24
+    load()
+    assert bytes(stored("train").tolist()) == "\u6f22".encode() * 1000
+    Path("one_line.txt").write_text("<|endoftext|>".join(c * 6_000_000 for c in "abc"))
+    assert load("one_line.txt")["test"]["documents"] == 1
+    write_jsonl(["a" * (2**24 + 1)])
+    Path("long.txt").write_text("a" * (2**24 + 1) + "<|endoftext|>")
+    for path in ("a.jsonl", "long.txt"):
+        with pytest.raises(rgcore.InputError, match="document has over 16,777,216"):
+            load(path)
+
+
 def test_failed_downloads_are_explained(hub, monkeypatch):
     def offline(*_, **__):
         raise ConnectionError("no route")
 
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     monkeypatch.setattr(hub, "ls", offline)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(rgcore.RgError, match=r"fineweb-edu.*no route"):
