@@ -2,7 +2,13 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable
+
+# torch and the readers of weights say so only in the text of a RuntimeError.
+_NO_MEMORY = re.compile(
+    r"(can't|cannot) allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I
+)
 
 
 class RgError(Exception):
@@ -39,9 +45,18 @@ def _initials(name: str) -> str | None:
     return "".join(part[:1] for part in name.split("_")) if "_" in name else None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno == errno.ENOMEM
+    in_words = not isinstance(error, RgError) and bool(_NO_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or in_words
+
+
 def describe(error: BaseException) -> str:
     """An exception on one line; the type is named only where the message is not ours."""
     text = " ".join(str(error).split())
+    if is_out_of_memory(error):
+        return "the GPU ran out of memory" if re.search("CUDA|MPS", text) else "memory ran out"
     return text if isinstance(error, RgError) else f"{type(error).__name__}: {text}"
 
 
@@ -57,6 +72,12 @@ def explain(error: Exception) -> RgError:
         return RgError(
             "The disk is full. What was committed is safe: make room, then run the command again "
             "(for rg run, with --resume)."
+        )
+    if is_out_of_memory(error):
+        return RgError(
+            f"Stopped, since {describe(error)}. What was committed is safe. Give rg more memory, "
+            "or ask for less: a smaller model or input, a lower train.batch_size with a higher "
+            "train.accumulate, fewer matrices or nulls, or fewer --jobs."
         )
     if isinstance(error, OSError) and error.filename:
         return InputError(f"{error.filename}: {error.strerror}.")

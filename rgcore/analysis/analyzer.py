@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..cores import core_count, numpy_threads, worker_pool
+from ..memory import check_memory
 from .measure import Method, Sample, Stored
 from .sampling import GRADIENT
 
@@ -64,6 +65,31 @@ class Described:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def check_analysis_memory(method: Method | None, matrices: Iterable[Described]) -> None:
+    """With no method, for the cheapest analysis that there is."""
+    spectra = [spectrum for _, spectrum in method.spectra] if method else []
+    nulls = [null for _, null in method.nulls] if method else []
+    tested = [s for s in spectra if any(s.subject in null.subjects for null in nulls)]
+
+    def least_bytes(matrix: Described) -> int:
+        rows, width = matrix.shape[0], getattr(torch, matrix.dtype).itemsize
+        # The weights, two shuffled copies for a null, and a Gram matrix in the making.
+        alone = matrix.entries * width * (3 if tested else 1)
+        alone += 12 * min(rows, matrix.entries // rows) ** 2
+        if not any(spectrum.lag for spectrum in spectra):
+            return int(alone)
+        # Both matrices and their difference in float64; for a null, two more.
+        doubles = 5 if any(spectrum.lag for spectrum in tested) else 3
+        return int(max(alone, matrix.entries * (2 * width + 8 * doubles)))
+
+    if largest := max((m for m in matrices if not m.factors), key=least_bytes, default=None):
+        check_memory(
+            least_bytes(largest),
+            f"Analysing {largest.name} ({largest.columns()['shape']})",
+            "Leave it out of the matrices to analyse, or give rg more memory.",
+        )
 
 
 def measure_stored(

@@ -8,23 +8,16 @@ import attrs
 import torch
 
 from ..errors import InputError
+from ..memory import in_binary_units
 from ..spec.sections import Capture
 from ..training.contracts import select
-from .analyzer import Described
+from .analyzer import Described, check_analysis_memory
 from .matrices import too_large
 from .measure import Method
 from .sampling import Sampling
 
 LARGE_CAPTURE = 8 * 2**30
 FILE_OVERHEAD = 4096
-
-
-def in_binary_units(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.3g} {unit}" if size < 1000 else f"{size:.0f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"
 
 
 @attrs.frozen
@@ -41,8 +34,10 @@ class CapturePlan:
         method: Method,
         sampling: Sampling,
         matrices: Mapping[str, Described],
+        *,
+        runs_here: bool = True,
     ) -> "CapturePlan":
-        analysed = analysed_matrices(method, matrices)
+        analysed = analysed_matrices(method, matrices, runs_here=runs_here)
         names = select(matrices, settings.matrices, "capture.matrices") if settings.sink else []
         plan = cls(settings, sampling, [matrices[name] for name in names], analysed)
         if settings.sink:
@@ -86,8 +81,9 @@ class CapturePlan:
     def _check_needs(self) -> None:
         if not self.sampling.lags:
             return
+        captured = {matrix.name for matrix in self.captured}
         for matrix in self.analysed:
-            if matrix not in self.captured:
+            if matrix.name not in captured:
                 raise InputError(f"{matrix.name} is analysed, so capture.matrices must include it.")
         every = self.settings.every
         if every == "analysis" or every == 1:
@@ -102,13 +98,18 @@ class CapturePlan:
                     )
 
 
-def analysed_matrices(method: Method, matrices: Mapping[str, Described]) -> list[Described]:
+def analysed_matrices(
+    method: Method, matrices: Mapping[str, Described], *, runs_here: bool = True
+) -> list[Described]:
+    """They must be within the limits, and fit in memory if this machine is to do the work."""
     names = select(matrices, method.settings.matrices, "analysis.matrices")
     analysed = [matrices[name] for name in names] if method.spectra else []
     for matrix in analysed:
         rows = matrix.shape[0]
         if not matrix.factors and (reason := too_large(rows, matrix.entries // rows)):
             raise InputError(f"{matrix.name} cannot be analysed: {reason}.")
+    if runs_here:
+        check_analysis_memory(method, analysed)
     return analysed
 
 

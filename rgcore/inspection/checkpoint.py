@@ -3,13 +3,14 @@
 import math
 import os
 import re
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
+import xxhash
 from torch import Tensor
 
-from ..analysis.analyzer import Described
+from ..analysis.analyzer import Described, check_analysis_memory
 from ..analysis.matrices import too_large
 from .formats import Entry
 
@@ -51,17 +52,33 @@ class Checkpoint:
     def keep(self, names: Sequence[str]) -> None:
         """Narrow to these, less any head that was saved as a copy of an embedding."""
         self.matrices = {name: self.matrices[name] for name in names if name in self.matrices}
-        for embedding in filter(_EMBEDDING.search, list(self.matrices)):
-            for head in filter(_HEAD.search, list(self.matrices)):
-                if head != embedding and embedding in self.matrices and self._same(head, embedding):
-                    self.skipped[head] = f"it is tied to {embedding}"
-                    del self.matrices[head]
+        check_analysis_memory(None, self.matrices.values())
+        outside_blocks = [name for name, matrix in self.matrices.items() if matrix.block is None]
+        named = [n for n in outside_blocks if _EMBEDDING.search(n) or _HEAD.search(n)]
+        for alike in _possible_ties(
+            named, lambda n: (self._entries[n].shape, self._entries[n].dtype)
+        ):
+            for copies in _possible_ties(alike, self._digest):
+                embedding = next(filter(_EMBEDDING.search, copies))
+                for head in filter(_HEAD.search, copies):
+                    if head != embedding:
+                        self.skipped[head] = f"it is tied to {embedding}"
+                        del self.matrices[head]
 
-    def _same(self, a: str, b: str) -> bool:
-        first, second = self._entries[a], self._entries[b]
-        alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-        in_blocks = self.matrices[a].block is not None or self.matrices[b].block is not None
-        return alike and not in_blocks and torch.equal(first.read(), second.read())
+    def _digest(self, name: str) -> bytes:
+        return xxhash.xxh3_128_digest(self.read(name).contiguous().view(torch.uint8).numpy().data)
+
+
+def _possible_ties(names: Sequence[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    """The groups with one key that have an embedding, a head, and more than one member."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return [
+        group
+        for group in groups.values()
+        if len(group) > 1 and any(map(_EMBEDDING.search, group)) and any(map(_HEAD.search, group))
+    ]
 
 
 def _unsuitable(entry: Entry) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import pickle
 import re
 import threading
@@ -10,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import attrs
 import numpy as np
@@ -19,9 +20,11 @@ import torch
 from torch import Tensor
 
 from ..analysis.analyzer import dtype_name
-from ..errors import InputError
+from ..errors import InputError, is_out_of_memory
+from ..memory import in_binary_units, memory_limit
 
 MAX_MAPPED_BYTES = 2**26
+BYTES_PER_LISTING = 2**14  # opening lists every tensor, so a long list is opened less often
 MAX_NESTING = 20
 Keys = tuple[str, ...]  # the way to a tensor through nested dicts and lists
 
@@ -67,8 +70,14 @@ def _explained(path: Path) -> Iterator[None]:
         ) from error
     except (
         *(safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, OSError),
-        *(RuntimeError, ValueError, EOFError, LookupError),
+        *(RuntimeError, ValueError, EOFError, LookupError, MemoryError),
     ) as error:
+        if is_out_of_memory(error):
+            limit, whose = memory_limit()
+            raise InputError(
+                f"There is not enough memory to read {path} "
+                f"({in_binary_units(path.stat().st_size)}): {whose} {in_binary_units(limit)}."
+            ) from error
         cause = "" if isinstance(error, LookupError) else str(error).partition(". ")[0][:200]
         detail = f" ({cause})" if cause else ""
         raise InputError(f"{path} is damaged, or is not a checkpoint{detail}.") from error
@@ -77,27 +86,30 @@ def _explained(path: Path) -> Iterator[None]:
 class _Mapped:
     """A memory-mapped file. Pages that were read count as ours until it is closed and reopened."""
 
-    def __init__(self, path: Path, open_file: Callable[[], Callable[[Any], Tensor]]) -> None:
+    def __init__(
+        self, path: Path, count: int, open_file: Callable[[], Callable[[Any], Tensor]]
+    ) -> None:
         self._path, self._open, self._lock = path, open_file, threading.Lock()
         self._get: Callable[[Any], Tensor] | None = None
-        self._bytes_read = 0
+        self._bytes_read, self._worth_opening = 0, count * BYTES_PER_LISTING
 
     def read(self, key: Any) -> Tensor:
         with self._lock, _explained(self._path):
             get = self._get = self._get or self._open()
             tensor = get(key)
             self._bytes_read += tensor.nbytes
-            if self._bytes_read > MAX_MAPPED_BYTES or tensor.nbytes > MAX_MAPPED_BYTES // 64:
+            is_much = self._bytes_read > MAX_MAPPED_BYTES or tensor.nbytes > MAX_MAPPED_BYTES // 64
+            if is_much and self._bytes_read > self._worth_opening:
                 self._get, self._bytes_read = None, 0
             return tensor
 
 
 def _safetensors(path: Path) -> list[Entry]:
-    mapped = _Mapped(path, lambda: safetensors.safe_open(path, "pt").get_tensor)
     names = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
     names |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
     with safetensors.safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        mapped = _Mapped(path, len(slices), lambda: safetensors.safe_open(path, "pt").get_tensor)
         return [
             Entry(
                 (name,),
@@ -116,35 +128,54 @@ def _torch(path: Path) -> list[Entry]:
 
     if not zipfile.is_zipfile(path):  # the format before torch 1.6 can only be read whole
         return memory_entries(load(mmap=False))
-    mapped = _Mapped(path, lambda: dict(_tensors(load(mmap=True))).__getitem__)
-    return [
-        _entry(keys, tensor, functools.partial(mapped.read, keys))
-        for keys, tensor in _tensors(load(mmap=True))
-    ]
+    tensors = list(_tensors(load(mmap=True)))
+    mapped = _Mapped(path, len(tensors), lambda: dict(_tensors(load(mmap=True))).__getitem__)
+    return [_entry(keys, tensor, functools.partial(mapped.read, keys)) for keys, tensor in tensors]
+
+
+class _Unheld(io.RawIOBase):
+    """A file that is open only during each read, since a series may have thousands of them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        end = self._path.stat().st_size if whence == io.SEEK_END else 0
+        self._position = max(0, offset + (self._position if whence == io.SEEK_CUR else end))
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            count = file.readinto(buffer)
+        self._position += count
+        return count
 
 
 def _numpy(path: Path) -> list[Entry]:
-    def read(name: str) -> Tensor:
-        with _explained(path):
-            loaded = np.load(path, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return _from_numpy(loaded)
-            with loaded:
-                return _from_numpy(loaded[name])
+    def read(open_array: Callable[[], IO[bytes]]) -> Tensor:
+        with _explained(path), open_array() as file:
+            return _from_numpy(np.lib.format.read_array(file, allow_pickle=False))
 
-    def describe(name: str, file: Any) -> Entry:
+    def describe(name: str, open_array: Callable[[], IO[bytes]]) -> Entry:
         headers = np.lib.format
-        is_short = headers.read_magic(file) == (1, 0)
-        header = headers.read_array_header_1_0 if is_short else headers.read_array_header_2_0
-        shape, _, dtype = header(file)
-        return Entry((name,), shape, dtype.name, functools.partial(read, name))
+        with open_array() as file:
+            is_short = headers.read_magic(file) == (1, 0)
+            header = headers.read_array_header_1_0 if is_short else headers.read_array_header_2_0
+            shape, _, dtype = header(file)
+        return Entry((name,), shape, dtype.name, functools.partial(read, open_array))
 
     if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:
-            return [describe("matrix", file)]
-    with zipfile.ZipFile(path) as archive:
-        members = [name for name in archive.namelist() if name.endswith(".npy")]
-        return [describe(name.removesuffix(".npy"), archive.open(name)) for name in members]
+        return [describe("matrix", lambda: path.open("rb"))]
+    archive = zipfile.ZipFile(_Unheld(path))  # its list of members is read once
+    return [
+        describe(name.removesuffix(".npy"), functools.partial(archive.open, name))
+        for name in archive.namelist()
+        if name.endswith(".npy")
+    ]
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:

@@ -182,9 +182,11 @@ class RetractionError(RgError):
 def select(names: Iterable[str], patterns: Sequence[str], where: str) -> list[str]:
     """The names that match any of the globs. A glob that matches nothing is a mistake."""
     names = list(names)
-    chosen: set[str] = set()
+    known, chosen = set(names), set[str]()
     for pattern in patterns:
-        matches = {n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern)}
+        matches = {pattern} & known
+        if set(pattern) & set("*?["):  # a plain name needs no search
+            matches |= {name for name in names if fnmatch.fnmatchcase(name, pattern)}
         if not matches:
             raise InputError(f'{where}: nothing matches "{pattern}". {suggest(pattern, names)}')
         chosen |= matches

@@ -7,23 +7,28 @@ import attrs
 import torch
 
 from ..analysis.analyzer import Described, dtype_name
-from ..analysis.capture_plan import CapturePlan
+from ..analysis.capture_plan import CapturePlan, analysed_matrices
 from ..analysis.measure import Method
 from ..analysis.sampling import Sampling
 from ..cores import core_count
 from ..errors import InputError
 from ..folder.provenance import digest
+from ..memory import check_memory
 from ..spec.sections import MAX_STEPS, Spec
 from ..spec.structure import unstructure
 from .contracts import Dataset, Intervention, Model, Optimizer, Schedule
 from .device import seed_everything
+from .sizing import build_within_memory
 
 SMALL_STEP = 2**27  # multiply-adds in a forward pass
 
 
 class Experiment:
-    def __init__(self, spec: Spec, device: torch.device) -> None:
+    """`runs_here` is false for a look at a spec whose run will have another machine's memory."""
+
+    def __init__(self, spec: Spec, device: torch.device, *, runs_here: bool = True) -> None:
         self.spec, self.device, train = spec, device, spec.train
+        self._runs_here = runs_here
         self.dataset: Dataset = spec.data.build()
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
         epochs_in_steps = math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
@@ -33,18 +38,18 @@ class Experiment:
         self.steps = train.max_steps or self.horizon
         self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
 
-        seed_everything(spec.seed)  # on the CPU, so that every device starts from the same weights
-        self.model: Model = spec.model.build(self.dataset.info)
-        self.interventions: list[Intervention] = [c.build(self.model) for c in spec.interventions]
+        self.method = Method(spec.analysis, spec.seed)
+        built = build_within_memory(spec.model.use, self._build, self._check_size)
+        self.model, self.interventions = built
         self.model.module.to(device)
         self.optimizer: Optimizer = spec.optimizer.build(self.model)
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
-        self.matrices = {name: self._describe(name) for name in self.model.matrices}
+        self.matrices = self._describe(self.model)
         self.groups = self._name_groups()
-
-        self.method = Method(spec.analysis, spec.seed)
         sampling = Sampling.of(self.method, self.steps, self.steps_per_epoch)
-        self.plan = CapturePlan.of(spec.capture, self.method, sampling, self.matrices)
+        self.plan = CapturePlan.of(
+            spec.capture, self.method, sampling, self.matrices, runs_here=runs_here
+        )
 
     def capture_bytes(self) -> int:
         return self.plan.estimate(self.steps, {n: p.numel() for n, p in self.parameters.items()})
@@ -84,14 +89,39 @@ class Experiment:
             "identity": digest([unstructure(self.spec.model), shapes]),
         }
 
-    def _describe(self, name: str) -> Described:
-        info = self.model.matrices[name]
-        for part in info.factors or (name,):
-            if part not in self.parameters:
-                raise InputError(f"{self.spec.model} lists {part}, which is not a parameter of it.")
-        first = self.parameters[info.factors[0] if info.factors else name]
-        shape = (len(first), len(self.parameters[info.factors[2]])) if info.factors else first.shape
-        return Described(name, tuple(shape), dtype_name(first.dtype), **attrs.asdict(info))
+    def _build(self) -> tuple[Model, list[Intervention]]:
+        seed_everything(self.spec.seed)  # on the CPU, so that every device has the same weights
+        model = self.spec.model.build(self.dataset.info)
+        return model, [chosen.build(model) for chosen in self.spec.interventions]
+
+    def _check_size(self, built: tuple[Model, list[Intervention]]) -> None:
+        model = built[0]
+        analysed_matrices(self.method, self._describe(model), runs_here=self._runs_here)
+        wanted = self.spec.train.device
+        on_cpu = wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available())
+        if self._runs_here and on_cpu:
+            # A trained weight has a gradient, and at least one number of the optimizer's.
+            parameters = list(model.module.parameters())
+            check_memory(
+                sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters),
+                f"Training {sum(p.numel() for p in parameters):,} parameters on the CPU",
+                "Make the model smaller, or give rg more memory.",
+            )
+
+    def _describe(self, model: Model) -> dict[str, Described]:
+        parameters = dict(model.module.named_parameters(remove_duplicate=False))
+        matrices = {}
+        for name, info in model.matrices.items():
+            for part in info.factors or (name,):
+                if part not in parameters:
+                    raise InputError(
+                        f"{self.spec.model} lists {part}, which is not a parameter of it."
+                    )
+            first = parameters[info.factors[0] if info.factors else name]
+            shape = (len(first), len(parameters[info.factors[2]])) if info.factors else first.shape
+            dtype = dtype_name(first.dtype)
+            matrices[name] = Described(name, tuple(shape), dtype, **attrs.asdict(info))
+        return matrices
 
     def _name_groups(self) -> list[tuple[str, float, float]]:
         """(name, peak, floor) of each parameter group."""

@@ -4,16 +4,20 @@ from typing import Any
 
 import torch
 
-from ..analysis.capture_plan import LARGE_CAPTURE, in_binary_units
+from ..analysis.capture_plan import LARGE_CAPTURE
+from ..memory import in_binary_units
 from ..spec.sections import Spec
 from .device import parse_device
 from .experiment import Experiment
 
 
-def preview(spec: Spec) -> dict[str, Any]:
-    """Built on the CPU, so a spec for a GPU can be checked on a login node."""
+def preview(spec: Spec, *, on_cluster: bool = False) -> dict[str, Any]:
+    """Built on the CPU, so a spec for a GPU can be checked on a login node.
+
+    For a cluster's job, only the weights need to fit in this machine's memory.
+    """
     parse_device(spec.train.device)
-    experiment = Experiment(spec, torch.device("cpu"))
+    experiment = Experiment(spec, torch.device("cpu"), runs_here=not on_cluster)
     size = experiment.capture_bytes()
     advice = ", which needs --allow-large-capture" if size > LARGE_CAPTURE else ""
     return {
