@@ -44,6 +44,7 @@ class Component:
     plugin: str
     config: Any
     label: str  # what tables call it
+    code: str = ""  # a digest of its plugin's source
 
     def build(self, *args: Any) -> Any:
         return self.config.build(*args)

@@ -9,6 +9,7 @@ import attrs
 import click
 import pluggy
 
+from .code_digest import source_digest
 from .errors import InputError, RgError, describe, suggest
 from .hooks import API_VERSION, HOOK_OF_KIND, Hooks
 
@@ -21,6 +22,7 @@ class Plugin:
     provides: dict[str, dict[str, Any]] = attrs.Factory(dict)  # kind -> name -> config class
     error: str | None = None
     disabled: bool = False
+    code: str = ""  # a digest of its source, as it was when this process loaded it
 
     @property
     def status(self) -> str:
@@ -59,7 +61,10 @@ class Registry:
         if any(plugin.name == name for plugin in self.plugins):
             name = f"{name}@{provider}"
         try:
-            plugin = Plugin(name, provider, version, _call_hooks(load()))
+            provides = _call_hooks(module := load())
+            # The built-ins are the host, whose version is recorded instead.
+            code = "" if name == "builtin" else source_digest(module, provides)
+            plugin = Plugin(name, provider, version, provides, code=code)
         except (Exception, SystemExit) as error:
             plugin = Plugin(name, provider, version, error=describe(error))
         self.plugins.append(plugin)

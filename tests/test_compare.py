@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 from scipy import stats
-from support import refusal, rg, rg_json, write_spec
+from support import refusal, rg, rg_json, sets, write_digits, write_spec
 
 from rgcore.compare.qualify import Trace, judge
 from rgcore.folder.journal import Journal
@@ -28,6 +29,8 @@ grid.optimizer.lr = [0.01, 0.02]
 optimizer = "sgd"
 """
 ARMS = ("muon,lr=0.01", "muon,lr=0.02", "sgd")
+QUICK = sets("capture=none", "analysis.spectra=[weight-esd]")
+pytestmark = pytest.mark.xdist_group("compare")
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +38,7 @@ def swept(tmp_path_factory, digits):
     folder = tmp_path_factory.mktemp("swept")
     spec = write_spec(folder / "spec.toml", digits)
     spec.write_text(spec.read_text() + SWEEP)
-    changes = ("--set", "capture=none", "--set", "analysis.spectra=[weight-esd]")
-    rg("sweep", spec, "--out", folder / "sw", *changes)
+    rg("sweep", spec, "--out", folder / "sw", *QUICK)
     return folder / "sw"
 
 
@@ -108,15 +110,99 @@ def test_test_metrics_change_no_selection():
     assert selections() == before
 
 
-def test_lost_runs_are_listed_and_one_seed_names_no_winner():
-    set_manifest("sgd/seed-2", status="diverged")
+def test_lost_runs_are_listed_and_each_pair_uses_the_seeds_that_it_shares():
+    whole = rg_json("compare", "sw")
+    for seed in (2, 3):
+        set_manifest(f"sgd/seed-{seed}", status="diverged")
+    result, which = rg_json("compare", "sw"), {"checkpoint": "best", "metric": "val_loss"}
+    muons = [
+        row
+        for row in whole["contrasts"] + whole["arms"]
+        if "sgd" not in (row["arm"], row.get("versus"))
+    ]
+    assert muons and all(row in result["contrasts"] + result["arms"] for row in muons)
+    lone = one(result["contrasts"], arm=ARMS[0], versus="sgd", **which)
+    losses = [one(result["runs"], arm=arm, seed=1)["best_val_loss"] for arm in (ARMS[0], "sgd")]
+    assert (lone["n"], lone["low"], lone["mean"]) == (1, None, losses[0] - losses[1])
+    assert any("two seeds with sgd" in text and "no winner" in text for text in result["findings"])
     shutil.rmtree("sw/muon,lr=0.01/seed-3")
-    result = rg_json("compare", "sw")
-    assert result["seeds"] == [1] and "no winner" in result["findings"][0]
-    assert all(row["low"] is None for row in result["arms"] + result["contrasts"])
+    assert one(rg_json("compare", "sw")["arms"], arm=ARMS[0], **which)["n"] == 2
     page = Path("sw/comparison/report.html").read_text()
-    assert "diverged (1): sgd seed 2" in page and "missing (1): muon,lr=0.01 seed 3" in page
+    assert "diverged (2): sgd seed 2" in page and "missing (1): muon,lr=0.01 seed 3" in page
     assert "Finish the sweep" in refusal("qualify", "sw")
+
+
+def test_one_seed_names_no_winner():
+    result = rg_json("compare", "sw/sgd/seed-1", "sw/muon,lr=0.01/seed-1", "--out", "out")
+    assert "no winner" in result["findings"][0]
+    assert all(row["low"] is None for row in result["arms"] + result["contrasts"])
+
+
+def test_a_seed_with_another_fitter_is_set_apart_and_named():
+    rg("analyze", "sw/sgd/seed-1", "--set", "analysis.fitter.alpha_max=1.5")
+    result = rg_json("compare", "sw")
+    last = [
+        pd.read_csv(f"sw/sgd/seed-{seed}/fits.csv").query("matrix == 'fc2.weight'").alpha.iloc[-1]
+        for seed in (2, 3)
+    ]
+    row = one(result["spectra"], arm="sgd", matrix="fc2.weight")
+    assert (row["alpha"], row["alpha_n"]) == (pytest.approx(np.mean(last)), 2)
+    assert "analysed in another way: sgd seed 1." in " ".join(result["findings"])
+    assert "alpha_max" in one(result["runs"], arm="sgd", seed=1)["note"]
+    assert one(result["arms"], arm="sgd", checkpoint="best", metric="val_loss")["n"] == 3
+
+
+def test_arms_of_different_lengths_are_not_ranked():
+    for seed in SEEDS:
+        set_manifest(f"sgd/seed-{seed}", steps=10)
+        Journal(Path(f"sw/sgd/seed-{seed}/log/metrics.jsonl")).forget_after(10)
+    assert "sgd for 10 steps" in refusal("qualify", "sw")
+    assert "different lengths" in rg_json("compare", "sw")["findings"][0]
+    for seed in SEEDS:  # twice the batch, for as many epochs
+        set_manifest(f"sgd/seed-{seed}", steps_per_epoch=3.5)
+    assert "different lengths" not in rg_json("compare", "sw")["findings"][0]
+
+
+def test_the_spec_as_it_is_now_decides():
+    record = json.loads(Path("sw/sweep.json").read_text())
+    table = record["base"] | {"sweep": record["settings"]}
+    del table["sweep"]["arms"]["sgd"]
+    Path("fewer.toml").write_text(tomli_w.dumps(table))
+    shutil.rmtree("sw/sgd/seed-2")
+    again = ("sweep", "fewer.toml", "--out", "sw", *QUICK)
+    assert "No longer in the sweep" in rg(*again).stderr
+    assert {row["arm"] for row in rg_json("qualify", "sw")["candidates"]} == set(ARMS[:2])
+    other_base = sets("train.clip_norm=2", "sweep.seeds=[9]")
+    assert "train.clip_norm: was 1.0" in refusal(*again, *other_base)
+    assert "train_sha256" in refusal(*again, *sets(f"data.path={write_digits(Path('x'), 1)}"))
+
+    record["base"]["train"]["clip_norm"] = 2  # as 0.2.0 could leave it
+    del record["arms"]["sgd"]
+    Path("sw/sweep.json").write_text(json.dumps(record))
+    assert "train.clip_norm: was 1.0" in refusal("qualify", "sw")
+
+
+def test_an_arm_keeps_the_name_that_its_folder_has():
+    record = json.loads(Path("sw/sweep.json").read_text())
+    record["arms"]["earlier name"] = record["arms"].pop(ARMS[0])
+    Path("sw/sweep.json").write_text(json.dumps(record))
+    Path("sw", ARMS[0]).rename("sw/earlier%20name")
+    Path("same.toml").write_text(tomli_w.dumps(record["base"] | {"sweep": record["settings"]}))
+    rows = rg_json("sweep", "same.toml", "--out", "sw", *QUICK)
+    assert {row["arm"] for row in rows} == {"earlier name", *ARMS[1:]}
+    assert not Path("sw", ARMS[0]).exists()
+
+
+def test_a_comparison_replaces_only_a_comparison():
+    Path("mine").mkdir()
+    for name in ("comparison.json", "runs.csv"):
+        Path("mine", name).write_text("{}")
+    assert "other than a comparison" in refusal("compare", "sw", "--out", "mine")
+    assert {file.read_text() for file in Path("mine").iterdir()} == {"{}"}
+    rg("compare", "sw", "--out", "out")
+    shutil.rmtree("out/.written")  # as 0.2.0 left it
+    rg("compare", "sw/sgd", "--out", "out")
+    assert set(pd.read_csv("out/runs.csv").arm) == {"sgd"}
 
 
 def test_other_data_is_not_paired():

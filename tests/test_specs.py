@@ -35,13 +35,18 @@ def test_every_mistake_is_reported_at_once_before_any_work(spec):
         ("seed=-1", "at least 0"),
         ("capture.every=2", "does not store"),
         ("analysis.spectra=[{use='log-flow', lag=50}]", "a lag of 50"),
-        ("analysis.fitter.alpha_min=11", "must be below alpha_max"),
+        ("analysis.fitter={alpha_min=11, alpha_max=10}", "must be below alpha_max"),
         ("data.path=nowhere", "not a folder"),
         ("model=gpt", "holds features"),
         ("capture.every='1'", 'a whole number or "analysis"'),
         ("train.precision=half", '"float32" or "bfloat16"'),
+        ("schedule.warmup_steps=21", "the peak would never be reached"),
+        ("sweep.next.rnak.train.steps=3", "no later stage"),
+        ("a." * 40_000 + "b=1", "more than 100 deep"),
+        ("seed=" + "[" * 5000, "more than 100 deep"),
         ("oops", "KEY=VALUE"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_a_mistake_is_named(spec, change, cause):
     assert cause in refusal("check", spec, "--set", change)
@@ -53,7 +58,10 @@ def test_a_mistake_is_named(spec, change, cause):
         (b"seed = ", "not valid TOML"),
         ("seed = 1".encode("utf-16"), "UTF-8"),
         (b"", "data is missing"),
+        (b"a." * 40_000 + b"b = 1", "more than 100 deep"),
+        (b"[" + b'"a,=". ' * 40_000 + b"b]", "more than 100 deep"),
     ],
+    ids=lambda text: str(text[:20]),
 )
 def test_an_unreadable_spec_is_named(content, cause):
     Path("bad.toml").write_bytes(content)

@@ -1,10 +1,5 @@
 import json
-import os
-import shutil
 import signal
-import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,9 +7,6 @@ from kills import fingerprint
 from support import refusal, rg, rg_json, sets, spawn, wait_until
 
 import rgcore
-from rgcore.registry import Registry
-from rgcore.spec.draft import Draft
-from rgcore.sweep.arms import arms_of
 
 ARMS = """
 [sweep]
@@ -24,9 +16,6 @@ seeds = [1, 2]
 optimizer = "adamw"
 """
 ONE_THREAD = sets("train.threads=1")
-needs_slurm = pytest.mark.skipif(
-    "SLURM_CONF" not in os.environ, reason="run under tools/with-slurm"
-)
 
 
 @pytest.fixture
@@ -39,14 +28,21 @@ def statuses(*arguments, status=0):
     return [row["status"] for row in rg_json("sweep", *arguments, "--out", "sw", status=status)]
 
 
-def test_arms_times_grids(study):
-    grid = {"sweep.grid": {"optimizer.lr": [0.01, 0.02], "train.clip_norm": [0, 1]}}
-    arms = arms_of(Draft.read(study), grid, Registry.discover()).arms
-    assert len(arms) == 8 and arms[1].name == "muon,lr=0.01,clip_norm=1"
-    assert (arms[6].spec.optimizer.use, arms[6].spec.optimizer.config.lr) == ("adamw", 0.02)
+def test_a_mistake_stops_the_sweep_before_it_writes(study):
     assert "seed twice" in refusal("sweep", study, "--set", "sweep.seeds=[1,1]")
     assert "nothing matches" in refusal("sweep", study, "--set", "analysis.matrices=[x]")
     assert not Path("runs").exists()
+
+
+def test_the_data_is_ready_before_any_job_starts(study, monkeypatch):
+    def no_jobs(tasks, jobs):
+        assert list(Path("cache/corpora").glob("*/train.bin"))
+        return iter(())
+
+    monkeypatch.setattr("rgcore.sweep.sweep.run_locally", no_jobs)
+    corpus = "data={use='python-stdlib', tokenizer='bytes', train_tokens=5000, cache='cache'}"
+    changes = sets(corpus, "model={use='gpt', blocks=1, width=8}", "analysis.matrices=[*]")
+    assert statuses(study, *changes, status=1) == ["missing"] * 4
 
 
 def test_a_sweep_matches_seeds_skips_resumes_and_grows(study):
@@ -81,43 +77,3 @@ def test_a_signal_stops_the_workers_at_a_checkpoint(study):
     finally:
         process.kill()
     assert [row["status"] for row in rows] == ["interrupted", "missing", "missing", "missing"]
-
-
-def test_slurm_is_explained_where_there_is_none(study, monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda _: None)
-    assert "sbatch" in refusal("sweep", study, "--executor", "slurm")
-
-
-@needs_slurm
-def test_slurm_gives_the_same_bits_through_a_cancel_and_a_preemption(study):
-    changes = sets("train.steps=1500", "analysis.every=500", "capture.every=analysis")
-    changes += sets("sweep.seeds=[1]", "train.checkpoint_every=100", "train.eval_every=100")
-    on_slurm = (study, *changes, "--executor", "slurm", "--set", "sweep.slurm.timeout_min=10")
-    process = spawn("sweep", *on_slurm, "--out", "sw", "--json")
-
-    def signal_when_under_way(arm, folder, *how):
-        wait_until(Path("sw", folder, "seed-1/checkpoint.pt").exists)
-        job = json.loads(Path("sw/sweep.json").read_text())["jobs"][f"{arm}/1"]
-        subprocess.run(["scancel", *how, job], check=True)
-        return job
-
-    try:
-        with ThreadPoolExecutor() as pool:  # one job could end while we waited for the other
-            cancelled = pool.submit(signal_when_under_way, "muon", "muon")
-            job = signal_when_under_way("../adamw", "%2E.%2Fadamw", "--signal=USR2")
-            cancelled.result()
-        pending = ["squeue", "--noheader", "--states=PENDING", f"--jobs={job}"]
-        wait_until(lambda: subprocess.check_output(pending))
-        # Slurm holds a requeued job for two minutes. Released in the very second of the requeue,
-        # it fails with "Job credential revoked".
-        time.sleep(1.5)
-        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
-        rows = json.loads(process.communicate(timeout=200)[0])
-    finally:
-        process.kill()
-    assert [row["status"] for row in rows] == ["interrupted", "complete"]
-    assert len(rgcore.open_run("sw/%2E.%2Fadamw/seed-1").manifest["earlier_launches"]) == 1
-    assert statuses(*on_slurm) == ["complete"] * 2
-    rg("sweep", study, *changes, *ONE_THREAD, "--out", "local")
-    for run in Path("local").glob("*/seed-1"):
-        assert fingerprint(run) == fingerprint("sw" / run.relative_to("local"))

@@ -1,19 +1,20 @@
 """Analyses a run again, from its captures where it has them and else from its stored spectra."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from ..console import note, progress
 from ..errors import DamagedError, InputError
-from ..folder.files import remove
+from ..folder.lease import BusyError
 from ..folder.publish import publish
 from ..folder.results import StoredAnalysis, StoredSpectra
-from ..folder.run_folder import PATIENCE, Manifest, RunFolder
+from ..folder.run_folder import Manifest, RunFolder
 from ..spec.sections import AnalysisSpec
-from ..spec.structure import unstructure
+from ..spec.structure import code_of, unstructure
+from ..training.resume import analysis_behind, feedback
 from .analyzer import Analyzer, Described, Job, measure_stored
 from .capture_plan import analysed_matrices
 from .contracts import Sink, Unavailable
@@ -24,18 +25,28 @@ Row = dict[str, Any]
 FIT_SETTINGS = ("fitter", "drop_largest", "bootstrap")
 
 
-def analyze_run(run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False) -> list[Row]:
-    """The `rg analyze` command. Returns the summary."""
+def analyze_run(
+    run: RunFolder,
+    spec: AnalysisSpec,
+    *,
+    skip_damaged: bool = False,
+    launch_analysis: dict[str, Any] | None = None,
+) -> list[Row]:
+    """The `rg analyze` command. Returns the summary. `launch_analysis` is for `rg run`."""
     method = Method(spec.analysis, spec.seed)
-    if run.is_live(PATIENCE):
-        with tempfile.TemporaryDirectory() as scratch:
-            replay = Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged)
-            summary = publish(run, replay.into(Path(scratch) / "analysis"))
-        note("The run is still going. When it ends, its own analysis will replace this one.")
-        return summary
-    with run.writing():
-        replace_analysis(Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged))
+    with contextlib.suppress(BusyError), run.lease.held():
+        manifest = run.manifest()
+        if manifest["kind"] == "training":
+            if launch_analysis or manifest["analysis"] == 1:  # 0.2.0 kept no record of it
+                manifest["launch_analysis"] = launch_analysis or manifest["spec"]["analysis"]
+            manifest["feedback"] = feedback(manifest)
+        replace_analysis(Replay(run, manifest, spec, method, skip_damaged=skip_damaged))
         return publish(run)
+    with tempfile.TemporaryDirectory() as scratch:
+        replay = Replay(run, run.manifest(), spec, method, skip_damaged=skip_damaged)
+        summary = publish(run, replay.into(RunFolder(scratch), 1))
+    note("The run is still going. When it ends, its own analysis will replace this one.")
+    return summary
 
 
 def replace_analysis(replay: "Replay") -> None:
@@ -43,18 +54,21 @@ def replace_analysis(replay: "Replay") -> None:
     run, manifest = replay.run, replay.manifest
     earlier, number = run.analyses(manifest["analysis"]), manifest["analysis"] + 1
     try:
-        settings = replay.into(run.analysis_folder(number)).settings
+        settings = replay.into(run, number).settings
     except BaseException:
-        remove(run.analysis_folder(number))
+        run.remove_analysis(number)
         raise
     manifest["analysis"], manifest["spec"]["analysis"] = number, settings
     run.write_manifest(manifest)
-    run.write_spec(manifest["spec"])
+    read = manifest.get("feedback")
+    # spec.toml must go on giving these weights.
+    if not read or read == analysis_behind(manifest["spec"], manifest.get("spectra_read")):
+        run.write_spec(manifest["spec"])
     # Others may hold the only copy of some spectra, so they stay.
     with run.publishing():
-        for old in earlier:
+        for old_number, old in earlier.items():
             if _without_fit(old.settings) == _without_fit(settings) and not replay.skip_damaged:
-                remove(old.folder)
+                run.remove_analysis(old_number)
 
 
 def _without_fit(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +79,7 @@ class _Shelf:
     """An earlier analysis, read once from start to end."""
 
     def __init__(self, stored: StoredAnalysis, wanted: Mapping[str, Any]) -> None:
-        self.stored, old = stored, stored.settings
+        self.stored, self.code, old = stored, stored.code, stored.settings
         serves = (
             all(item in old[key] for key in ("nulls", "metrics") for item in wanted[key])
             and (old["null_draws"] >= wanted["null_draws"] or not wanted["nulls"])
@@ -107,16 +121,22 @@ class Replay:
         self.sampling = Sampling.of(method, manifest["steps"], manifest["steps_per_epoch"])
         described = {matrix["name"]: Described(**matrix) for matrix in manifest["matrices"]}
         self.matrices = analysed_matrices(method, described)
-        self.shelves = [_Shelf(old, self.settings) for old in run.analyses(manifest["analysis"])]
+        earlier = run.analyses(manifest["analysis"]).values()
+        self.shelves = [_Shelf(old, self.settings) for old in earlier]
+        self.code = code_of(spec.analysis)
+        self.measuring_code = code_of(
+            *spec.analysis.spectra, *spec.analysis.nulls, *spec.analysis.metrics
+        )
+        self.stale: dict[str, str] = {}  # the earlier digests of plugins whose spectra are kept
         current = manifest["spec"]["analysis"]
         same_spectra = _without_fit(current) == _without_fit(self.settings)
         self.refit_only = same_spectra and current != self.settings
         # Gaps that the current analysis has too are no reason to refuse.
         self.allow_gaps, self.gaps = allow_gaps or same_spectra, 0
 
-    def into(self, folder: Path) -> StoredAnalysis:
+    def into(self, folder: RunFolder, number: int) -> StoredAnalysis:
         steps = self._steps()
-        results = StoredAnalysis.create(folder, self.settings)
+        results = folder.new_analysis(number, self.settings, self.code)
         with (
             Analyzer(self.method, results) as analyzer,
             progress("analysis", len(steps)) as advance,
@@ -127,7 +147,17 @@ class Replay:
             analyzer.drain()
         if self.gaps:
             note(f"{self.gaps:,} rows are left out: the run holds no weights or spectra for them.")
+        if self.stale:
+            results.write_settings(self.settings, self.code | self.stale)
+            note(
+                f"The code of {', '.join(self.stale)} has changed, but the run holds no weights to "
+                "build its spectra from. These fits are of the spectra that the earlier code made."
+            )
         return results
+
+    def _edited(self, shelf: _Shelf) -> dict[str, str]:
+        """The plugins that have changed since they made those spectra, with their digests then."""
+        return {n: was for n, was in shelf.code.items() if self.measuring_code.get(n, was) != was}
 
     def _steps(self) -> list[int]:
         analysed = {record["step"] for s in self.shelves for record in s.stored.journal}
@@ -136,10 +166,11 @@ class Replay:
         return list(self.sampling.steps(max([0, *self.held, *analysed])))
 
     def _jobs(self, step: int) -> Iterator[Job]:
-        shelved: dict[tuple[str, str], tuple[Row, Any]] = {}
+        shelved: dict[tuple[str, str], tuple[Row, Any, dict[str, str]]] = {}
         for shelf in reversed(self.shelves):
             spectra = functools.cache(functools.partial(shelf.stored.spectra, step))
-            shelved |= {key: (row, spectra) for key, row in shelf.rows_at(step).items()}
+            edited = self._edited(shelf)
+            shelved |= {key: (row, spectra, edited) for key, row in shelf.rows_at(step).items()}
         references = self.sampling.references(step)
         if self.manifest["kind"] == "inspection":  # its lags count checkpoints, not steps
             references = dict.fromkeys(self.sampling.lags)
@@ -147,10 +178,12 @@ class Replay:
             fresh, kept = {}, {}
             for label, earlier in references.items():
                 found = shelved.get((matrix.name, label))
-                if self._captured(step, matrix, label, earlier) and not (found and self.refit_only):
+                serves = found and self.refit_only and not found[2]
+                if self._captured(step, matrix, label, earlier) and not serves:
                     fresh[label] = earlier
                 elif found:
                     kept[label] = self._restore(found[0], found[1]())
+                    self.stale |= found[2]
                 else:
                     self._gap(step, matrix.name, label)
             work = functools.partial(self._work, step, matrix, fresh, kept)

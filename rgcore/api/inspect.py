@@ -3,18 +3,19 @@
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..folder.files import user_path
 from ..folder.publish import publish
 from ..folder.run_folder import RunFolder
 from ..inspection.checkpoint import Checkpoint
 from ..inspection.formats import memory_entries
 from ..inspection.inspection import Inspection
 from ..inspection.sources import find_sources
+from ..isolation import default_settings
 from ..registry import Registry
 from .results import Run
 from .settings import analysis_spec
@@ -36,33 +37,42 @@ def inspect(
     `out` keeps the tables and a report; without it, they last as long as the result does.
     """
     registry = Registry.discover()
-    checkpoints = _checkpoints(weights)
-    defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if checkpoints[1:] else {}
-    if "nulls" in analysis and not analysis["nulls"]:
-        defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
-    inspection = Inspection(checkpoints, analysis_spec(defaults | analysis, seed, registry))
     scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
-    run = RunFolder(Path(scratch.name if scratch else out or "."))
-    with run.claimed(
-        None if overwrite else "Replace it with --overwrite, or choose another --out."
-    ):
-        inspection.write(run, registry)
-        if not scratch:
-            publish(run, status="complete")
-        run.write_manifest(run.manifest() | {"status": "complete"})
+    run = RunFolder(scratch.name if scratch else out or ".")
+    with default_settings():
+        checkpoints = _checkpoints(weights, run)
+        defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if len(checkpoints) > 1 else {}
+        if "nulls" in analysis and not analysis["nulls"]:
+            defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
+        inspection = Inspection(checkpoints, analysis_spec(defaults | analysis, seed, registry))
+        advice = "Replace it with --overwrite, or choose another --out."
+        with run.claimed(None if overwrite else advice):
+            if run.exists():
+                inspection.rehearse()
+            inspection.write(run, registry)
+            if not scratch:
+                publish(run, status="complete")
+            run.write_manifest(run.manifest() | {"status": "complete"})
     return Run(run, scratch)
 
 
-def _checkpoints(weights: Sequence[Weights]) -> list[Checkpoint]:
+def _checkpoints(weights: Sequence[Weights], out: RunFolder) -> list[Checkpoint]:
     if not weights:
         raise InputError("inspect needs a module, a state dict, a path or a model id.")
     paths = [os.fspath(each) for each in weights if isinstance(each, str | os.PathLike)]
     if len(paths) == len(weights):
-        return [source.open() for source in find_sources(paths)]
+        sources = find_sources(paths)
+        own = {user_path(out.path / name) for name in out.ledger.names()}
+        for file in (file for source in sources for file in source.files):
+            if user_path(file) in own:
+                raise InputError(
+                    f"Writing to {out.path} would remove {file}. Choose another --out."
+                )
+        return [source.open() for source in sources]
     checkpoints = []
     for index, each in enumerate(weights):
         if isinstance(each, str | os.PathLike):
-            checkpoints += _checkpoints([each])
+            checkpoints += _checkpoints([each], out)
         else:
             label = type(each).__name__ + (f" {index}" if weights[1:] else "")
             state = each.state_dict() if isinstance(each, nn.Module) else each

@@ -5,7 +5,6 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -23,7 +22,10 @@ from ..folder.publish import publish
 from ..folder.run_folder import RunFolder
 from ..inspection.checkpoint import Checkpoint
 from ..inspection.formats import memory_entries
+from ..isolation import default_settings
 from ..registry import Registry
+from ..spec.sections import AnalysisSpec
+from ..spec.structure import code_of
 from ..stopwatch import Stopwatch
 from ..training.checkpoint import save_weights, weights_of
 from .inspect import SERIES_SPECTRA
@@ -33,6 +35,7 @@ from .settings import analysis_spec
 SECONDS_BETWEEN_GPU_COMMITS = 30
 MAX_WAITING_ROWS = 100
 DISK_RESERVE = 2**30  # left free for the loop's own checkpoints
+NO_VALUE = ("", "-", "n/a", "na", "nan", "none", "null")
 
 
 class Recorder:
@@ -64,7 +67,7 @@ class Recorder:
         if not found.matrices:
             raise InputError(f"This {type(model).__name__} holds no weight matrix.")
         self._names = {name: found.original_name(name) for name in found.matrices}
-        method = Method(spec.analysis, seed)
+        method = Method(spec.analysis, spec.seed)
         plan = CapturePlan.of(spec.capture, method, Sampling.of(method, None, None), found.matrices)
         self._step_bytes = sum(m.entries for m in plan.captured) * getattr(
             plan.dtype, "itemsize", 0
@@ -72,46 +75,63 @@ class Recorder:
         self._room = float("inf") if allow_large_capture else LARGE_CAPTURE
         self._storing, self._closed, self._committed = True, False, time.monotonic()
         self._rows: list[dict[str, Any]] = []
-        self._folder, self._stopwatch = RunFolder(Path(out).absolute()), Stopwatch()
+        self._folder, self._stopwatch = RunFolder(out), Stopwatch()
         self._log, self.steps = Log(self._folder), 0
         self._device = next(iter(self._parameters().values())).device
         self._manifest = new_manifest("recording", spec, found.matrices, registry, self._device)
-        with contextlib.ExitStack() as opened:
+        with contextlib.ExitStack() as opened, default_settings():
             advice = "Pass overwrite=True, or choose another folder."
             opened.enter_context(self._folder.claimed(None if overwrite else advice))
-            results = self._folder.begin(self._manifest)
-            analyzer = opened.enter_context(Analyzer(method, results))
-            sink = spec.capture.sink.build(self._folder.captures) if spec.capture.sink else None
-            self._sink = sink
-            self._observer = Observer(plan, method, sink, results, analyzer, self._stopwatch)
+            if self._folder.exists():
+                with self._folder.rehearsal() as scratch, contextlib.ExitStack() as rehearsing:
+                    self._begin(scratch, spec, method, plan, rehearsing)
+                    self._observer.observe(0, self._parameters())
+                    self._observer.commit()
+            self._begin(self._folder, spec, method, plan, opened)
             for name, reason in found.skipped.items():
                 self._log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
             self._observe()
             self._opened = opened.pop_all()
 
+    def _begin(
+        self,
+        folder: RunFolder,
+        spec: AnalysisSpec,
+        method: Method,
+        plan: CapturePlan,
+        opened: contextlib.ExitStack,
+    ) -> None:
+        self._sink = spec.capture.sink.build(folder.captures) if spec.capture.sink else None
+        results = folder.begin(self._manifest, code_of(spec.analysis), self._sink)
+        analyzer = opened.enter_context(Analyzer(method, results))
+        self._observer = Observer(plan, method, self._sink, results, analyzer, self._stopwatch)
+
     def step(self, **metrics: Any) -> None:
         """Count one update. Keywords become columns of metrics.csv."""
-        if self._closed:
-            raise InputError("This recorder is closed.")
+        row = self._checked(metrics, self.steps + 1)
         self.steps += 1
-        self._observe()
-        if metrics:
-            self.log(**metrics)
+        if row:
+            self._add(row)
         overdue = time.monotonic() - self._committed > SECONDS_BETWEEN_GPU_COMMITS
-        sampled = self._observer.plan.sampling.samples(self.steps)
-        if overdue or (sampled and self._device.type == "cpu"):
-            self._commit()
+        if overdue or self._observer.wants(self.steps):
+            with default_settings():
+                self._observe()
+                sampled = self._observer.plan.sampling.samples(self.steps)
+                if overdue or (sampled and self._device.type == "cpu"):
+                    self._commit()
 
     def log(self, **metrics: Any) -> None:
         """Add columns, such as val_loss, to the current step's row."""
-        row = {}
-        for key, value in metrics.items():
-            if getattr(value, "shape", ()) not in ((), (1,)) or not (
-                isinstance(value, int | float | str) or hasattr(value, "item")
-            ):
-                raise InputError(f"The metric {key} must be a single number.")
-            # Kept on the device for now: reading it would make the loop wait for the GPU.
-            row[key] = value.detach().clone() if isinstance(value, Tensor) else value
+        self._add(self._checked(metrics, self.steps))
+
+    def _checked(self, metrics: Mapping[str, Any], step: int) -> dict[str, Any]:
+        if self._closed:
+            raise InputError("This recorder is closed.")
+        if metrics.get("step", step) != step:
+            raise InputError(f"This is step {step} of the recorder, not step {metrics['step']}.")
+        return {key: _metric(key, value) for key, value in metrics.items()}
+
+    def _add(self, row: dict[str, Any]) -> None:
         if not self._rows or self._rows[-1]["step"] != self.steps:
             if len(self._rows) > MAX_WAITING_ROWS:
                 self._write_rows(keep=0)
@@ -124,14 +144,14 @@ class Recorder:
             self._closed = True
             stopped = isinstance(error, KeyboardInterrupt | SystemExit)
             status = "complete" if error is None else "interrupted" if stopped else "failed"
-            with self._opened:
+            with self._opened, default_settings():
                 self._write_rows(keep=0)
                 self._manifest |= {"error": describe(error)} if error else {}
                 self._commit()
                 if self._sink:
                     self._sink.close()
-                path = self._folder.path / "final.safetensors"
-                save_weights(path, weights_of(self._model), self.steps)
+                for path in self._folder.ledger.claim_vacant(["final.safetensors"]).values():
+                    save_weights(path, weights_of(self._model), self.steps)
                 publish(self._folder, status=status)
                 self._folder.write_manifest(self._manifest | {"status": status})
         return Run(self._folder)
@@ -171,3 +191,16 @@ class Recorder:
         self._manifest |= {"step": self.steps, "seconds": self._stopwatch.totals({})}
         self._folder.write_manifest(self._manifest)
         self._committed = time.monotonic()
+
+
+def _metric(key: str, value: Any) -> Any:
+    """A number, text, or None for a blank cell."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return value.detach().clone()  # reading it now would make the loop wait for the GPU
+    if getattr(value, "size", None) == 1:  # from numpy
+        value = value.item()
+    if isinstance(value, str) and value.strip().lower() in NO_VALUE:
+        return None
+    if not isinstance(value, int | float | str | None):
+        raise InputError(f"The metric {key} must be one real number, text or None.")
+    return value

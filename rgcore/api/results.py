@@ -4,7 +4,6 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,21 +11,19 @@ import numpy as np
 from ..analysis import summary
 from ..analysis.contracts import Sink
 from ..errors import InputError, suggest
+from ..folder.captures import open_sink
 from ..folder.publish import final_summary, window_summaries
 from ..folder.results import StoredAnalysis
 from ..folder.run_folder import RunFolder
-from ..spec.structure import choose
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
-_HOST_KEYS = ("every", "matrices", "dtype")
-
 
 def open_run(path: str | os.PathLike[str]) -> "Run":
     """A finished, live or crashed run."""
-    return Run(RunFolder.open(Path(path)))
+    return Run(RunFolder.open(path))
 
 
 class Run:
@@ -53,7 +50,7 @@ class Run:
 
     @property
     def metrics(self) -> "DataFrame":
-        return _frame(self.folder.table("metrics"), ["step"])
+        return _frame(self.folder.read_table("metrics"), ["step"])
 
     @property
     def fits(self) -> "DataFrame":
@@ -71,13 +68,13 @@ class Run:
 
     @property
     def skipped(self) -> "DataFrame":
-        return _frame(self.folder.table("skipped"), ["step", "tensor", "reason"])
+        return _frame(self.folder.read_table("skipped"), ["step", "tensor", "reason"])
 
     def table(self, name: str) -> "DataFrame":
         """A table that a plugin has logged, or "events"."""
         if name not in (names := self.folder.tables()):
             raise InputError(f'{self.path} has no table "{name}". {suggest(name, names)}')
-        return _frame(self.folder.table(name), ["step"])
+        return _frame(self.folder.read_table(name), ["step"])
 
     def spectrum(
         self, matrix: str, spectrum: str = "weight-esd", step: int | None = None
@@ -104,7 +101,7 @@ class Run:
         factors = next((m["factors"] for m in self.manifest["matrices"] if m["name"] == name), ())
         if factors:
             left, scales, right = (self.matrix(part, step) for part in factors)
-            return left * scales @ right.T
+            return (left.double() * scales @ right.double().T).to(left.dtype)  # autocast has no say
         sink = self._captures()
         held = sink.contents().get(step) if sink else None
         if sink is None or held is None:
@@ -117,7 +114,8 @@ class Run:
         """The "final" weights, or the "best" by validation loss."""
         from safetensors.torch import load_file
 
-        if not (file := self.path / f"{which}.safetensors").is_file():
+        file = self.path / f"{which}.safetensors"
+        if not file.is_file() or file.name not in self.folder.ledger.names():
             raise InputError(f"{self.path} has no {file.name}.")
         return load_file(file)
 
@@ -126,10 +124,7 @@ class Run:
         return self.folder.analysis(self.manifest["analysis"])
 
     def _captures(self) -> Sink | None:
-        table = self.manifest["spec"]["capture"]
-        if self._sink is None and table["use"] != "none":
-            options = {key: value for key, value in table.items() if key not in _HOST_KEYS}
-            self._sink = choose("sink", options).build(self.folder.captures)
+        self._sink = self._sink or open_sink(self.folder, self.manifest["spec"]["capture"])
         return self._sink
 
 

@@ -22,6 +22,7 @@ def run(
     resume: bool = False,
     overwrite: bool = False,
     allow_large_capture: bool = False,
+    allow_changed_code: bool = False,
     plugins: Mapping[str, object] | None = None,
 ) -> Run:
     """Train from a spec file or its tables. `changes` are dotted keys, as for --set.
@@ -34,5 +35,5 @@ def run(
     draft = Draft(dict(spec), "spec") if isinstance(spec, Mapping) else Draft.read(Path(spec))
     checked: Spec = one_spec(draft, dict(changes or {}), arm, registry)
     choices = {"resume": resume, "overwrite": overwrite, "allow_large": allow_large_capture}
-    start(checked, Path(out), registry, **choices)
+    start(checked, out, registry, allow_changed_code=allow_changed_code, **choices)
     return open_run(out)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..registry import Registry
-from ..spec.draft import Draft
+from ..spec.draft import Draft, plain
 from ..spec.sections import AnalysisSpec
 
 _LISTS = ("matrices", "spectra", "nulls", "metrics")
@@ -19,7 +19,7 @@ def analysis_spec(
     """Where a spec has a list, one member alone will do."""
     table = {
         key: [value] if key in _LISTS and isinstance(value, str | dict) else value
-        for key, value in analysis.items()
+        for key, value in plain(analysis).items()
     }
     draft = Draft({"seed": seed, "capture": capture, "analysis": table}, "")
     return draft.check(AnalysisSpec, registry)

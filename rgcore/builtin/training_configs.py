@@ -81,8 +81,8 @@ class WarmupCosine:
         )
         if warmup > steps:
             raise InputError(
-                f"schedule: the warm-up takes {warmup:,} steps and the horizon is {steps:,}, so the "
-                "peak would never be reached. Shorten it; or keep the horizon, and stop early "
+                f"schedule: the warm-up takes {warmup:,} steps and the horizon is {steps:,}, so "
+                "the peak would never be reached. Shorten it; or keep the horizon, and stop early "
                 "with train.max_steps."
             )
 

@@ -5,6 +5,9 @@ so a chunk that is intact but in the wrong place is caught as well.
 """
 
 import errno
+import json
+import os
+import re
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -18,8 +21,8 @@ import xxhash
 from torch import Tensor
 
 from ..analysis.contracts import Sink
-from ..errors import DamagedError, RgError
-from ..folder.files import remove, safe_name, sync_folder, uncache, write_json
+from ..errors import DamagedError, InputError, RgError
+from ..folder.files import remove_if_empty, safe_name, sync_folder, uncache, write_json
 from ..folder.journal import Journal
 
 MAX_PENDING_BYTES = 2**26
@@ -27,12 +30,31 @@ MAX_PENDING_STEPS = 64
 FIRST_CAPACITY = 1024
 # Without these, a lost chunk reads as the fill value. They are not stored with the array.
 _NO_SILENT_FILL = {"fill_missing_data_reads": False, "store_data_equal_to_fill_value": True}
+_GROUP = {"zarr_format": 3, "node_type": "group"}
+_ENCODING = {
+    # With "/" each chunk would make folders, which tensorstore does not sync.
+    "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+    "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+    "fill_value": "NaN",  # what other readers see at a step that was not captured
+}
+_CHUNK = re.compile(r"c\.([0-9]+)(\.0)*")
+_DAMAGE = {
+    "NOT_FOUND": "is missing",
+    "DATA_LOSS": "fails its checksum",
+    "FAILED_PRECONDITION": "is cut short",
+}
 
 
 class ZarrSink(Sink):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self._index = Journal(folder / "index.jsonl")
+        self._folder = folder.resolve()  # tensorstore takes no ".."
+        if re.search(r"[\\\ud800-\udfff]|\.__lock/", f"{self._folder.as_posix()}/"):
+            raise InputError(
+                f"tensorstore cannot use {self._folder}: the path holds a backslash, .__lock, or "
+                "bytes that are not UTF-8. Rename the folder."
+            )
+        self._index = Journal(self._folder / "index.jsonl")
+        self._syncs = True  # tensorstore syncs files and their folders, or neither
         self._arrays: dict[str, Any] = {}
         self._hashes: dict[int, dict[str, str]] = {}
         self._pending: deque[tuple[dict[str, Any], list[Any], int]] = deque()
@@ -77,9 +99,13 @@ class ZarrSink(Sink):
             if name not in self._arrays or step >= self._arrays[name].shape[0]:
                 self._arrays[name] = self._open(name, open=True)
             data = self._arrays[name][step].read().result()
-        except (ValueError, IndexError) as error:
-            cause = "is missing" if "NOT_FOUND" in str(error) else "is cut short or corrupt"
-            raise DamagedError(f"{where} {cause}.") from error
+        except IndexError as error:
+            raise DamagedError(f"{where} is missing.") from error
+        except ValueError as error:
+            code, _, cause = str(error).partition(": ")
+            if code in _DAMAGE and (code == "NOT_FOUND" or "os_error_code" not in cause):
+                raise DamagedError(f"{where} {_DAMAGE[code]}.") from error
+            raise RgError(f"{where} could not be read: {cause.partition(' [')[0]}") from error
         if xxhash.xxh3_64_hexdigest(data.data) != expected:
             raise DamagedError(f"{where} holds other data than was written.")
         return torch.from_numpy(data)
@@ -87,9 +113,19 @@ class ZarrSink(Sink):
     def forget_after(self, step: int) -> None:
         self._index.forget_after(step)
         self._hashes = {}
-        for chunk in self._folder.glob("*/c.*"):
-            if chunk.suffix == ".__lock" or int(chunk.name.split(".")[1]) > step:
-                remove(chunk)
+        for array in filter(_is_our_array, self._folder.glob("*/zarr.json")):
+            for file in array.parent.iterdir():
+                found = _CHUNK.fullmatch(file.name)
+                if file.suffix == ".__lock" or (found and int(found[1]) > step):
+                    file.unlink()
+            if step < 0:
+                array.unlink()
+                remove_if_empty(array.parent)
+        if step < 0:
+            self._arrays = {}
+            self._index.path.unlink(missing_ok=True)
+            if _metadata(self._folder / "zarr.json") == _GROUP:
+                (self._folder / "zarr.json").unlink()
 
     def close(self) -> None:
         self.commit()
@@ -112,13 +148,20 @@ class ZarrSink(Sink):
         except ValueError as error:
             self._pending.clear()  # the index must have no holes
             raise self._write_error(error) from error
+        for record in records if not self._syncs else ():
+            for name in record["hashes"]:
+                with open(self._chunk(name, record["step"]), "rb") as chunk:
+                    os.fsync(chunk.fileno())
         if records:
             self._index.append(*records)
         # Gigabytes that nobody is about to read would crowd the cache, and fresh pages are slow.
         for record in records:
             for name in record["hashes"]:
-                array = self._arrays[name]
-                uncache(f"{array.kvstore.path}c.{record['step']}{'.0' * (array.rank - 1)}")
+                uncache(self._chunk(name, record["step"]))
+
+    def _chunk(self, name: str, step: int) -> str:
+        array = self._arrays[name]
+        return f"{array.kvstore.path}c.{step}{'.0' * (array.rank - 1)}"
 
     def _write_error(self, error: ValueError) -> Exception:
         cause = str(error).partition(" [")[0]
@@ -128,7 +171,9 @@ class ZarrSink(Sink):
 
     def _array_for(self, name: str, step: int, data: np.ndarray) -> Any:
         if name not in self._arrays:
-            write_json(self._folder / "zarr.json", {"zarr_format": 3, "node_type": "group"})
+            if not (self._folder / "zarr.json").exists():
+                write_json(self._folder / "zarr.json", _GROUP)
+            self._syncs = sync_folder(self._folder)
             self._arrays[name] = self._open(name, _layout(data), create=True, open=True)
             sync_folder(self._folder)
         if step >= self._arrays[name].shape[0]:
@@ -151,10 +196,24 @@ class ZarrSink(Sink):
     def _open(self, name: str, metadata: dict[str, Any] | None = None, **mode: Any) -> Any:
         store = {"driver": "file", "path": f"{self._folder / safe_name(name)}/"}
         spec = {"driver": "zarr3", "kvstore": store, "metadata": metadata or {}, **_NO_SILENT_FILL}
+        # There is one writer, so it needs no locks, which some file systems lack.
+        spec["context"] = {"file_io_locking": {"mode": "none"}, "file_io_sync": self._syncs}
         shape = metadata.pop("shape") if metadata else None
         if shape and (self._folder / safe_name(name) / "zarr.json").exists():
             shape = None  # a resumed run's array has its own length
         return tensorstore.open(spec, shape=shape, **mode).result()
+
+
+def _metadata(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _is_our_array(file: Path) -> bool:
+    found = _metadata(file)
+    return isinstance(found, dict) and all(found.get(key) == x for key, x in _ENCODING.items())
 
 
 def _layout(data: np.ndarray) -> dict[str, Any]:
@@ -162,8 +221,4 @@ def _layout(data: np.ndarray) -> dict[str, Any]:
         "shape": [FIRST_CAPACITY, *data.shape],
         "data_type": data.dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [1, *data.shape]}},
-        # With "/" each chunk would make folders, which tensorstore does not sync.
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
-        "fill_value": "NaN",  # what other readers see at a step that was not captured
-    }
+    } | _ENCODING

@@ -10,7 +10,15 @@ from ..console import note, print_json, print_table
 from ..errors import InputError
 from ..spec.draft import Draft
 from ..sweep.arms import arms_of, one_spec
-from .shared import PATH, json_option, large_option, print_summary, registry, set_option
+from .shared import (
+    PATH,
+    changed_code_option,
+    json_option,
+    large_option,
+    print_summary,
+    registry,
+    set_option,
+)
 
 arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [sweep].")
 ENDINGS = {
@@ -28,6 +36,7 @@ ENDINGS = {
 @click.option("--resume", is_flag=True, help="Continue from the last checkpoint, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in the folder.")
 @large_option
+@changed_code_option
 @json_option
 def run(
     spec_file: Path,
@@ -100,7 +109,12 @@ def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: 
     spec = Draft(table, str(folder)).override(changes).check(AnalysisSpec, registry())
 
     from ..analysis.again import analyze_run
+    from ..inspection.inspection import check_no_cadence
 
+    if run.manifest()["kind"] == "inspection" and {"analysis.every", "analysis.every_epochs"} & {
+        *changes
+    }:
+        check_no_cadence(spec)
     _conclude(folder, analyze_run(run, spec, skip_damaged=skip_damaged), as_json)
 
 

@@ -24,6 +24,11 @@ set_option = click.option(
 large_option = click.option(
     "--allow-large-capture", "allow_large", is_flag=True, help="Store more than 8 GiB."
 )
+changed_code_option = click.option(
+    "--allow-changed-code",
+    is_flag=True,
+    help="Take runs for the same although a plugin's code has changed.",
+)
 
 
 def registry() -> Registry:

@@ -9,7 +9,7 @@ import click
 from ..console import note, print_json, print_table, printable
 from ..spec.draft import Draft
 from ..sweep.arms import arms_of
-from .shared import PATH, json_option, large_option, registry, set_option
+from .shared import PATH, changed_code_option, json_option, large_option, registry, set_option
 
 MAX_SPECTRUM_ROWS = 60
 
@@ -26,6 +26,7 @@ MAX_SPECTRUM_ROWS = 60
 )
 @click.option("--executor", type=click.Choice(["local", "slurm"]), default="local")
 @large_option
+@changed_code_option
 @json_option
 def sweep(
     spec_file: Path, out: Path | None, changes: dict[str, Any], as_json: bool, **choices: Any
@@ -37,7 +38,7 @@ def sweep(
 
     study = arms_of(Draft.read(spec_file), changes, registry())
     out = out or Path("runs", safe_name(spec_file.stem))
-    states = run_sweep(study, out, **choices)
+    states = run_sweep(study, out, registry(), **choices)
     (print_json if as_json else print_table)(states if as_json else by_arm(states))
     for state in states:
         if state["status"] != "complete":
@@ -58,8 +59,11 @@ def sweep(
     metavar="DIR",
     help="For the tables and report.  [default: DIR/comparison for one sweep, or runs/comparison]",
 )
+@changed_code_option
 @json_option
-def compare(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+def compare(
+    folders: tuple[Path, ...], out: Path | None, allow_changed_code: bool, as_json: bool
+) -> None:
     """Compare the arms of sweeps, or any runs, seed by seed."""
     from ..compare import wording
     from ..compare.comparison import Comparison
@@ -70,7 +74,7 @@ def compare(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     one_sweep = len(folders) == 1 and SweepFolder(folders[0]).exists()
     out = out or (folders[0] if one_sweep else Path("runs")) / "comparison"
     check_out(out)
-    comparison = Comparison(gather(folders))
+    comparison = Comparison(gather(folders, allow_changed_code))
     tables = comparison.tables()
     findings = wording.findings(comparison, tables)
     result = {"findings": findings, "seeds": comparison.seeds} | tables
@@ -110,12 +114,13 @@ def compare(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     show_default=True,
     help="Or whose update-to-weight ratio grows more than this between rows.",
 )
+@changed_code_option
 @json_option
-def qualify(folder: Path, out: Path | None, as_json: bool, **limits: float) -> None:
+def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
     """Judge a sweep by validation loss alone, and write the next stage's spec."""
     from ..compare.qualify import qualify as judge_sweep
 
-    result = judge_sweep(folder, out, **limits)
+    result = judge_sweep(folder, out, registry(), **choices)
     rows = result["candidates"]
     if as_json:
         print_json(result)

@@ -2,13 +2,15 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from ..analysis.contracts import DIFFERS, INCONCLUSIVE
 from ..errors import InputError
 from ..folder.files import read_csv
+from ..folder.publish import final_summary
+from ..folder.run_folder import RunFolder
 from ..spec.draft import flatten
 from ..spec.values import show
 from ..training.resume import differences
@@ -22,24 +24,30 @@ Quantity = tuple[str, str]  # (checkpoint, metric)
 
 
 class Comparison:
+    """An arm's figures are over its complete runs, and a pair's over the seeds that it shares."""
+
     def __init__(self, arms: dict[str, list[Member]]) -> None:
         self.members = arms
-        complete = {
-            name: by_seed
+        self.complete = {
+            name: complete
             for name, runs in arms.items()
-            if (by_seed := {m.seed: m for m in runs if m.status == "complete"})
+            if (complete := [member for member in runs if member.status == "complete"])
         }
-        _check_data([member for runs in complete.values() for member in runs.values()])
-        first = next(iter(complete.values()), {})
-        self.seeds = [seed for seed in first if all(seed in runs for runs in complete.values())]
-        if complete and not self.seeds:
-            have = "".join(f"\n  {name}: {list(runs)}" for name, runs in complete.items())
-            raise InputError(f"No seed is complete in every arm, so nothing can be paired:{have}")
-        self.matched = {name: [runs[s] for s in self.seeds] for name, runs in complete.items()}
-        self._values = {
-            name: _across(list(map(outcomes, runs))) for name, runs in self.matched.items()
+        used = [member for runs in self.complete.values() for member in runs]
+        _check_data(used)
+        self.seeds = list(dict.fromkeys(member.seed for member in used))
+        self._outcomes = {
+            name: {member.seed: outcomes(member) for member in runs}
+            for name, runs in self.complete.items()
         }
-        self.ranking = sorted(self.matched, key=lambda name: fmean(self._values[name][SELECTION]))
+        # An arm of one run has no interval, so it cannot lead those that have.
+        self.ranking = sorted(
+            self.complete,
+            key=lambda arm: (len(self.complete[arm]) == 1, fmean(self._values(arm)[SELECTION])),
+        )
+
+    def _values(self, arm: str, seeds: Sequence[Any] = ()) -> dict[Quantity, list[float]]:
+        return _across([self._outcomes[arm][seed] for seed in seeds or self._outcomes[arm]])
 
     def tables(self) -> dict[str, list[Row]]:
         spectra = list(self._spectra())
@@ -59,30 +67,35 @@ class Comparison:
     def _runs(self) -> Iterator[Row]:
         for arm, runs in self.members.items():
             for member in runs:
-                complete = member.status == "complete"
-                used = complete and member.seed in self.seeds
-                note = "another arm lacks this seed" if complete and not used else member.note
-                row = {"arm": arm, "seed": member.seed, "status": member.status, "used": used}
-                values = outcomes(member) if complete else {}
+                used = member.status == "complete"
+                values = self._outcomes[arm][member.seed] if used else {}
                 yield (
-                    row
-                    | {"note": note, "folder": str(member.run.path)}
+                    {"arm": arm, "seed": member.seed, "status": member.status, "used": used}
+                    | {"note": member.note, "folder": str(member.run.path)}
                     | {f"{checkpoint}_{name}": x for (checkpoint, name), x in values.items()}
                 )
 
     def _differences(self) -> Iterator[Row]:
-        specs = {}
+        specs, codes = {}, {}
         for arm, runs in self.members.items():
-            if known := next((m for m in (*self.matched.get(arm, ()), *runs) if m.manifest), None):
-                specs[arm] = known.recipe | flatten(known.manifest["spec"]["analysis"], "analysis")
+            pooled = [member for member in self.complete.get(arm, ()) if member.pools_spectra]
+            if known := next((member for member in (*pooled, *runs) if member.manifest), None):
+                analysis = flatten(known.manifest["spec"]["analysis"], "analysis")
+                specs[arm], codes[arm] = analysis | known.recipe, known.code
+                if pooled:
+                    codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith("code")}
         for key in dict.fromkeys(key for spec in specs.values() for key in spec):
             values = {arm: show(spec[key]) if key in spec else "" for arm, spec in specs.items()}
             if len(set(values.values())) > 1:
                 yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
+        for key in dict.fromkeys(key for code in codes.values() for key in code):
+            values = {arm: code[key] for arm, code in codes.items() if key in code}
+            if len(set(values.values())) > 1:
+                yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
 
     def _arms(self) -> Iterator[Row]:
-        for arm, values in self._values.items():
-            for quantity, numbers in values.items():
+        for arm in self.complete:
+            for quantity, numbers in self._values(arm).items():
                 yield from self._rows({"arm": arm}, quantity, interval(numbers), "")
 
     def _contrasts(self) -> Iterator[Row]:
@@ -90,7 +103,9 @@ class Comparison:
         if len(self.ranking) > MAX_ARMS_FOR_ALL_PAIRS:
             pairs = itertools.islice(pairs, len(self.ranking) - 1)  # type: ignore[assignment]
         for arm, other in pairs:
-            ours, theirs = self._values[arm], self._values[other]
+            if not (seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]):
+                continue
+            ours, theirs = self._values(arm, seeds), self._values(other, seeds)
             for quantity in filter(theirs.__contains__, ours):
                 result = contrast(ours[quantity], theirs[quantity])
                 yield from self._rows({"arm": arm, "versus": other}, quantity, result, "_ratio")
@@ -99,25 +114,45 @@ class Comparison:
         checkpoint, metric = quantity
         yield who | {"checkpoint": checkpoint, "metric": metric} | result
         perplexity = metric.replace("_loss", "_perplexity")
-        if perplexity != metric and perplexity in self.matched[who["arm"]][0].metrics[-1]:
+        if perplexity != metric and perplexity in self.complete[who["arm"]][0].metrics[-1]:
             label = {"checkpoint": checkpoint, "metric": perplexity + suffix}
             yield who | label | exponential(result)
 
     def _spectra(self) -> Iterator[Row]:
         """By matrix, and by block; a run's figure for a block is the mean over its matrices."""
-        for arm, runs in self.matched.items():
-            groups: dict[Any, list[list[Row]]] = defaultdict(lambda: [[] for _ in self.seeds])
+        for arm, runs in self.complete.items():
+            groups: dict[Any, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
             for at, member in enumerate(runs):
-                for row in read_csv(
-                    member.run.path / "summary.csv", ("matrix", "spectrum", "type")
-                ):
+                for row in _summary(member.run) if member.pools_spectra else ():
                     block = None if row.get("block") is None else int(row["block"])
                     groups[row["spectrum"], row["matrix"], row.get("type"), block][at].append(row)
                     if block is not None:
                         groups[row["spectrum"], None, None, block][at].append(row)
             for key, by_run in groups.items():
                 label = dict(zip(("spectrum", "matrix", "type", "block"), key, strict=True))
-                yield {"arm": arm} | label | _spectral_columns(by_run)
+                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()))
+
+
+def _summary(run: RunFolder) -> list[Row]:
+    """From summary.csv, which is far quicker to read than to derive."""
+    if (file := run.path / "summary.csv").exists() and file.name in run.ledger.names():
+        return read_csv(file, ("matrix", "spectrum", "type"))
+    return final_summary(run)
+
+
+def unequal_lengths(arms: Mapping[str, Sequence[Member]]) -> str:
+    """How long the arms trained, unless that is the same in steps or in epochs."""
+    by_steps, epochs = defaultdict(list), []
+    for name, runs in arms.items():
+        manifest = runs[0].manifest
+        by_steps[manifest["steps"]].append(name)
+        epochs.append([(manifest["steps"] - x) / manifest["steps_per_epoch"] for x in (1, 0)])
+    if len(by_steps) < 2 or max(low for low, _ in epochs) < min(high for _, high in epochs):
+        return ""
+    return "; ".join(
+        f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} for {steps:,} steps"
+        for steps, names in sorted(by_steps.items())
+    )
 
 
 def outcomes(member: Member) -> dict[Quantity, float]:
@@ -132,7 +167,7 @@ def outcomes(member: Member) -> dict[Quantity, float]:
     values["run", "best_step"] = best["step"]
     values["run", "drift"] = final["val_loss"] - best["val_loss"]
     values |= {("run", k): x for k, x in final.items() if k.startswith(("clip_fraction", "max_"))}
-    for event in member.run.table("events"):
+    for event in member.run.read_table("events"):
         values.setdefault(("run", f"{event['event']}_step"), event["step"])
     return {key: value for key, value in values.items() if value is not None}
 

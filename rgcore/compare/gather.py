@@ -9,9 +9,11 @@ from typing import Any
 import attrs
 
 from ..errors import DamagedError, InputError
+from ..folder.files import user_path
 from ..folder.run_folder import Manifest, RunFolder
+from ..spec.draft import flatten
 from ..sweep.folder import SweepFolder
-from ..training.resume import differences, recipe
+from ..training.resume import analysis_behind, differences, feedback, recipe
 
 MAX_DEPTH = 3
 Row = dict[str, Any]
@@ -29,29 +31,55 @@ class Member:
     manifest: Manifest = attrs.Factory(dict)
     metrics: list[Row] = attrs.Factory(list)
     note: str = ""
+    pools_spectra: bool = True
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """What makes two runs the same experiment, apart from their seeds."""
-        keys = recipe(self.manifest["spec"]) | {"steps": self.manifest["steps"]}
-        return {k: v for k, v in keys.items() if not k.startswith(("seed", "capture.", "data."))}
+        """What makes two runs the same experiment, apart from their seeds, data and code."""
+        keys = recipe(self.manifest["spec"])
+        apart = ("seed", "capture.", "data.")
+        length = {key: self.manifest[key] for key in ("steps", "horizon", "steps_per_epoch")}
+        kept = {key: value for key, value in keys.items() if not key.startswith(apart)}
+        return kept | length | feedback(self.manifest)
+
+    @property
+    def code(self) -> dict[str, str]:
+        """Each plugin's digest; several if its code changed between launches. 0.2.0 kept none."""
+        launches = [
+            each.get("code", {}) for each in (*self.manifest["earlier_launches"], self.manifest)
+        ]
+        return {
+            f"code of {name}": "+".join(dict.fromkeys(x[name] for x in launches if name in x))
+            for name in launches[-1]
+        }
+
+    @property
+    def analysis(self) -> dict[str, Any]:
+        """What decides the figures of its spectra."""
+        spec, code = self.manifest["spec"], self.run.analysis(self.manifest["analysis"]).code
+        keys = flatten(spec["analysis"], "analysis") | analysis_behind(spec, None)
+        extras = ("analysis.bootstrap", "analysis.drop_largest")
+        kept = {key: value for key, value in keys.items() if key not in extras}
+        return kept | {f"code of {name}": digest for name, digest in code.items()}
 
 
-def gather(folders: Sequence[Path]) -> dict[str, list[Member]]:
+def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, list[Member]]:
+    """`changed_code` pools runs although a plugin was edited between them."""
     members: dict[Path, Member] = {}
-    for folder in folders:
+    for folder in map(user_path, folders):
         if not (found := list(_find(folder, MAX_DEPTH))):
             state = "holds no run or sweep" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {state}.")
-        members |= {m.run.path.resolve(): m for m in found if m.run.path.resolve() not in members}
+        members |= {member.run.path: member for member in found if member.run.path not in members}
     groups = defaultdict(list)
     for member in members.values():
-        experiment = json.dumps(member.recipe, sort_keys=True) if member.manifest else ""
-        key = (member.sweep, member.arm) if member.sweep else experiment or member.run.path
+        key: Any = (member.sweep, member.arm) if member.sweep else member.run.path
+        if member.manifest and not member.sweep:
+            key = json.dumps(member.recipe | ({} if changed_code else member.code), sort_keys=True)
         groups[key].append(member)
     arms = dict(zip(_names(list(groups.values())), groups.values(), strict=True))
     for name, runs in arms.items():
-        _check_replicates(name, runs)
+        _check_replicates(name, runs, changed_code)
     return arms
 
 
@@ -75,7 +103,7 @@ def _read(run: RunFolder) -> Member:
     if not run.exists():
         return Member(run, None, "missing")
     try:
-        manifest, metrics = run.manifest(), list(run.table("metrics"))
+        manifest, metrics = run.manifest(), list(run.read_table("metrics"))
     except DamagedError as error:
         return Member(run, None, "damaged", note=str(error))
     if manifest["kind"] != "training":
@@ -107,14 +135,34 @@ def _names(groups: list[list[Member]]) -> list[str]:
     )
 
 
-def _check_replicates(arm: str, runs: list[Member]) -> None:
+def _check_replicates(arm: str, runs: list[Member], changed_code: bool) -> None:
+    """Set apart the runs that are unlike the rest of their arm, in training or in analysis."""
     complete = [member for member in runs if member.status == "complete"]
     for seed, count in Counter(member.seed for member in complete).items():
         if count > 1:
             twins = " and ".join(str(member.run.path) for member in complete if member.seed == seed)
             raise InputError(f"{twins} share a recipe and a seed, so they are one run. Drop one.")
-    newest = max(complete, key=lambda member: member.manifest["steps"], default=None)
+    if not complete:
+        return
+    newest = max(complete, key=lambda run: (run.manifest["steps"], run.manifest["started"]))
     for member in complete:
-        if newest and (changed := differences(member.recipe, newest.recipe)):
-            member.status = "outdated"
-            member.note = f"unlike the rest of {arm}: {'; '.join(map(str.strip, changed))}"
+        was, now = (each.recipe | each.code for each in (member, newest))
+        if changed := _unlike(was, now, changed_code):
+            member.status, member.note = "outdated", f"unlike the rest of {arm}: {changed}"
+    analyses = [(member, member.analysis) for member in complete if member.status == "complete"]
+    votes = Counter(json.dumps(analysis, sort_keys=True) for _, analysis in analyses)
+    usual = json.loads(votes.most_common(1)[0][0])
+    for member, analysis in analyses:
+        if changed := _unlike(usual, analysis, changed_code):
+            member.pools_spectra = False
+            member.note = f"analysed unlike the rest of {arm}: {changed}"
+
+
+def _unlike(one: dict[str, Any], other: dict[str, Any], changed_code: bool) -> str:
+    """The differences in words. Code counts only where both have a digest of it."""
+    known = set() if changed_code else one.keys() & other.keys()
+    one, other = (
+        {k: v for k, v in each.items() if k in known or not k.startswith("code of ")}
+        for each in (one, other)
+    )
+    return "; ".join(map(str.strip, differences(one, other)))

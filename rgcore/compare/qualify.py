@@ -14,9 +14,13 @@ import tomli_w
 
 from ..errors import InputError
 from ..folder.files import write_bytes
-from ..spec.draft import Draft
-from ..sweep.arms import dotted
+from ..registry import Registry
+from ..spec.draft import Draft, dotted
+from ..spec.sections import Spec
+from ..sweep.arms import surviving
 from ..sweep.folder import Record, SweepFolder
+from ..training.resume import continuation
+from .comparison import unequal_lengths
 from .gather import Member, Row, gather
 
 NEXT_STAGE = {"screen": "rank", "rank": "replicate"}
@@ -60,10 +64,27 @@ class Trace:
         return None
 
 
-def qualify(path: Path, out: Path | None, max_drift: float, max_jump: float) -> dict[str, Any]:
+def qualify(
+    path: Path,
+    out: Path | None,
+    registry: Registry,
+    *,
+    max_drift: float,
+    max_jump: float,
+    allow_changed_code: bool,
+) -> dict[str, Any]:
     record = SweepFolder(path).record()
-    stage, arms = record["settings"].get("stage", "screen"), gather([path])
+    stage, arms = record["settings"].get("stage", "screen"), gather([path], allow_changed_code)
     _check_finished(arms)
+    if lengths := unequal_lengths(arms):
+        raise InputError(
+            f"The arms trained for different lengths, so none can be ranked: {lengths}."
+        )
+    for name, runs in arms.items():  # so that only a recipe which has run is promoted
+        spec = Draft(record["base"], name).override(record["arms"][name]["changes"])
+        for member in runs:
+            seeded = spec.override({"seed": member.seed}).check(Spec, registry)
+            continuation(member.run, member.manifest, seeded, allow_changed_code)
     rows = [
         {"arm": name, "optimizer": runs[0].manifest["spec"]["optimizer"]["use"]}
         | judge(list(map(Trace.of, runs)), max_drift, max_jump)
@@ -78,7 +99,7 @@ def qualify(path: Path, out: Path | None, max_drift: float, max_jump: float) -> 
     survivors = [row for row in rows if row["passed"]]
     if stage in NEXT_STAGE and survivors:
         result["next_spec"] = out = out or path / f"{NEXT_STAGE[stage]}.toml"
-        _write_spec(out, _next_spec(record, NEXT_STAGE[stage], survivors))
+        _write_spec(out, _next_spec(record, NEXT_STAGE[stage], survivors, registry))
     return result
 
 
@@ -114,7 +135,9 @@ def _check_finished(arms: dict[str, list[Member]]) -> None:
         raise InputError("The arms have run on different seeds. Run the sweep again with them all.")
 
 
-def _next_spec(record: Record, stage: str, survivors: Sequence[Row]) -> dict[str, Any]:
+def _next_spec(
+    record: Record, stage: str, survivors: Sequence[Row], registry: Registry
+) -> dict[str, Any]:
     settings, base = record["settings"], Draft(record["base"], "")
     later = dotted(settings["next"].get(stage, {}))
     seeds = later.pop("sweep.seeds", SEEDS[stage])
@@ -123,10 +146,11 @@ def _next_spec(record: Record, stage: str, survivors: Sequence[Row]) -> dict[str
         changes = record["arms"][row["arm"]]["changes"]
         # TOML cannot say "unset", which only --set can have asked for, and so for every arm.
         base = base.override({key: None for key, value in changes.items() if value is None})
-        kept = {
-            key: value for key, value in changes.items() if value is not None and key not in later
-        }
-        arms[row["optimizer"] if stage == "replicate" else row["arm"]] = kept | later
+        kept = {key: value for key, value in changes.items() if value is not None}
+        spec = base.override(kept, later).check(Spec, registry)
+        arms[row["optimizer"] if stage == "replicate" else row["arm"]] = surviving(
+            kept | later, spec
+        )
     sweep = {"stage": stage, "seeds": seeds, "slurm": settings["slurm"], "arms": arms}
     sweep["next"] = {name: table for name, table in settings["next"].items() if name != stage}
     return base.table | {"sweep": {key: value for key, value in sweep.items() if value}}

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..folder.files import write_csv, write_json
+from ..folder import unmarked
+from ..folder.files import user_path, write_csv, write_json
+from ..folder.ledger import Ledger
 from ..report.figures import GREY, Panel, Series, colour
 from ..report.page import Section, render
 from . import wording
@@ -29,19 +31,27 @@ TABLES = {
     "spectra": ("arm", "spectrum", "matrix"),
     "blocks": ("arm", "spectrum", "block"),
 }
+FILES = ("comparison.json", "report.html", *(f"{name}.csv" for name in TABLES))
 
 
-def check_out(out: Path) -> None:
-    if out.is_file() or (any(out.glob("[!.]*")) and not (out / "comparison.json").exists()):
+def check_out(out: Path) -> Ledger:
+    """The folder must be empty, or hold a comparison whose files these will replace."""
+    ledger = Ledger(out := user_path(out), lambda: unmarked.files_of_comparison(out))
+    if out.is_file() or (any(out.glob("[!.]*")) and "comparison.json" not in ledger.names()):
         raise InputError(f"{out} holds something other than a comparison. Choose another --out.")
+    ledger.check(FILES)
+    return ledger
 
 
 def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) -> None:
-    write_json(out / "comparison.json", result)
+    (ledger := check_out(out)).claim(*FILES)
+    write_json(ledger.folder / "comparison.json", result)
     for name, first_columns in TABLES.items():
-        write_csv(out / f"{name}.csv", result[name], first_columns)
-    drawn = [arm for arm in comparison.matched if arm in comparison.ranking[:MAX_ARMS_DRAWN]]
-    some = f" The {len(drawn)} arms of lowest loss are drawn." * (drawn != list(comparison.matched))
+        write_csv(ledger.folder / f"{name}.csv", result[name], first_columns)
+    drawn = [arm for arm in comparison.complete if arm in comparison.ranking[:MAX_ARMS_DRAWN]]
+    some = f" The {len(drawn)} arms of lowest loss are drawn." * (
+        drawn != list(comparison.complete)
+    )
     sections = [
         Section("Runs left out", rows=wording.left_out_table(result)),
         Section(
@@ -52,8 +62,8 @@ def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) 
         Section("What differs between the specs", rows=wording.difference_table(result)),
         Section(
             "Curves",
-            f"Means over the shared seeds, with 95% bands.{some}",
-            panels=list(_curves({arm: comparison.matched[arm] for arm in drawn})),
+            f"Means over each arm's seeds, with 95% bands.{some}",
+            panels=list(_curves({arm: comparison.complete[arm] for arm in drawn})),
         ),
         Section(
             "Paired contrasts",
@@ -78,7 +88,7 @@ def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) 
         ),
     ]
     subtitle = f"{len(comparison.members)} arms · seeds {', '.join(map(str, comparison.seeds))}"
-    render("Comparison", subtitle, result["findings"], sections).write(out)
+    render("Comparison", subtitle, result["findings"], sections).write(ledger)
 
 
 def _band(label: str, x: Sequence[Any], rows: Sequence[Row], shade: str, key: str = "") -> Series:

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..console import cell
-from .comparison import SELECTION, Comparison
+from .comparison import SELECTION, Comparison, unequal_lengths
 from .gather import Row
+from .intervals import UNDETECTABLE
 
 Tables = Mapping[str, list[Row]]
 MAX_NAMES = 8
@@ -20,41 +21,67 @@ def with_interval(row: Row, prefix: str = "") -> str:
 
 def findings(comparison: Comparison, tables: Tables) -> list[str]:
     sentences = []
-    for status, count in Counter(
-        run["status"] for run in tables["runs"] if not run["used"]
-    ).items():
-        runs = [run for run in tables["runs"] if run["status"] == status and not run["used"]]
-        names = _some([f"{run['arm']} seed {run['seed']}" for run in runs])
-        why = "unmatched" if status == "complete" else status
-        sentences.append(f"Not in the figures, being {why} ({count}): {names}.")
+    left_out = [run for run in tables["runs"] if not run["used"]]
+    for status, count in Counter(run["status"] for run in left_out).items():
+        names = _some([f"{r['arm']} seed {r['seed']}" for r in left_out if r["status"] == status])
+        sentences.append(f"Not in the figures, being {status} ({count}): {names}.")
+    if odd := [run for run in tables["runs"] if run["used"] and run["note"]]:
+        names = _some([f"{run['arm']} seed {run['seed']}" for run in odd])
+        sentences.append(f"Not in the spectra's figures, being analysed in another way: {names}.")
     if not comparison.ranking:
         return ["No run is complete, so there is nothing to compare.", *sentences]
-    if len(comparison.seeds) == 1:
-        only = "The arms share only one seed, so there are no intervals and no winner."
-        return [only, *sentences]
-    return [*_standing(comparison, tables), *sentences]
+    keys = dict.fromkeys(row["key"] for row in tables["differences"])
+    if edited := [key for key in keys if key.startswith("code of ")]:
+        sentences.append(f"The arms differ in the {_some(edited)}.")
+    if any(key.startswith("analysis.fitter") for key in keys):
+        sentences.append(
+            "The arms were fitted in different ways, so their alphas may differ by that."
+        )
+    if joined := [
+        f"{arm} seed {member.seed}"
+        for arm, runs in comparison.complete.items()
+        for member in runs
+        if any("+" in digests for digests in member.code.values())
+    ]:
+        sentences.append(f"A plugin's code changed part-way through {_some(joined)}.")
+    lengths = unequal_lengths(comparison.complete)
+    caveat = [f"The arms trained for different lengths, so this is no even contest: {lengths}."]
+    return [*(caveat if lengths else []), *_standing(comparison, tables), *sentences]
 
 
 def _standing(comparison: Comparison, tables: Tables) -> list[str]:
-    leader, by_reading = comparison.ranking[0], defaultdict(list)
+    leader, *others = comparison.ranking
+    if len(comparison.complete[leader]) == 1:
+        return ["No arm has more than one seed, so there are no intervals and no winner."]
+    by_reading = defaultdict(list)
     for row in tables["contrasts"]:
-        if row["arm"] == leader and (row["checkpoint"], row["metric"]) == SELECTION:
-            by_reading[row["reading"] == "lower"].append(row["versus"])
-    sentences = []
-    if by_reading[True]:
-        sentences.append(
-            f"{leader} has a detectably lower best validation loss than {_some(by_reading[True])}."
-        )
-    if by_reading[False]:
+        if (
+            row["arm"] == leader
+            and (row["checkpoint"], row["metric"]) == SELECTION
+            and row["n"] > 1
+        ):
+            by_reading[row["reading"]].append(row["versus"])
+    sentences = [
+        f"{leader} has a detectably {side} best validation loss than {_some(by_reading[side])}."
+        for side in ("lower", "higher")
+        if by_reading[side]
+    ]
+    if by_reading[UNDETECTABLE]:
         sentences.append(
             f"In best validation loss there is no detectable difference between {leader} and "
-            f"{_some(by_reading[False])}."
+            f"{_some(by_reading[UNDETECTABLE])}."
+        )
+    paired = {name for names in by_reading.values() for name in names}
+    if unpaired := [name for name in others if name not in paired]:
+        sentences.append(
+            f"{leader} shares fewer than two seeds with {_some(unpaired)}, so there is no interval "
+            "and no winner between them."
         )
     if lost := sum(member.status == "diverged" for member in comparison.members[leader]):
         sentences.append(f"But {leader} diverged in {lost} of its runs, which this leaves out.")
     sentences.append(
-        f"Intervals are 95% Student-t over {len(comparison.seeds)} shared seeds, and are not "
-        "corrected for the number of comparisons."
+        "Intervals are 95% Student-t, for a pair of arms over the seeds that it shares. They are "
+        "not corrected for the number of comparisons."
     )
     return sentences
 
@@ -99,7 +126,7 @@ def difference_table(tables: Tables) -> list[Row]:
 def contrast_table(tables: Tables, metrics: Sequence[str]) -> list[Row]:
     return [
         {"arm": row["arm"], "minus": row["versus"], "in": f"{row['checkpoint']} {row['metric']}"}
-        | {"difference": with_interval(row), "reading": row["reading"]}
+        | {"difference": with_interval(row), "seeds": row["n"], "reading": row["reading"]}
         for row in tables["contrasts"]
         if row["metric"] in metrics
     ]
@@ -120,4 +147,5 @@ def spectrum_table(rows: Sequence[Row]) -> list[Row]:
 
 def left_out_table(tables: Tables) -> list[Row]:
     keys = ("arm", "seed", "status", "note")
-    return [{key: run[key] for key in keys} for run in tables["runs"] if not run["used"]]
+    runs = (run for run in tables["runs"] if run["note"] or not run["used"])
+    return [{key: run[key] for key in keys} for run in runs]

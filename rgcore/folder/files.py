@@ -2,11 +2,12 @@
 
 import contextlib
 import csv
+import errno
 import json
 import os
-import shutil
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 from ..console import finite_json
@@ -14,13 +15,25 @@ from ..console import finite_json
 TEMPORARY = ".tmp"
 
 
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":  # elsewhere a folder cannot be opened
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """One absolute spelling of a path, which outlasts a change of the working folder."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def sync_folder(folder: Path) -> bool:
+    """False where the system or the file system has no such call."""
+    if os.name != "posix":
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF):
+            raise
+        return False
+    finally:
+        os.close(descriptor)
+    return True
 
 
 def uncache(path: str) -> None:
@@ -37,7 +50,7 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY}")
     try:
         with (
-            temporary.open("w", encoding="utf-8", newline="")
+            temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
             if text
             else temporary.open("wb") as file
         ):
@@ -70,7 +83,8 @@ def write_csv(
     for row in read():
         columns |= dict.fromkeys(row)
     with replacing(path, text=True) as file:
-        writer = csv.writer(file, lineterminator="\n")
+        # The writer quotes only the line endings that it uses itself, so it gets to use both.
+        writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
         writer.writerow(map(_inert, columns))
         writer.writerows([_inert(row.get(column)) for column in columns] for row in read())
 
@@ -95,20 +109,21 @@ def _inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def remove_if_empty(folder: Path) -> None:
+    """A link to a folder stays."""
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def safe_name(text: str) -> str:
     """Any text as one harmless file name. Different texts stay different."""
     from urllib.parse import quote
 
-    name = quote(text, safe="=,+")
+    name = quote(text, safe="=,+", errors="surrogatepass")
     if len(name) > 120:
         import hashlib
 
-        name = f"{name[:100]}~{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        name = (
+            f"{name[:100]}~{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+        )
     return f"%{ord(name[0]):02X}{name[1:]}" if name.startswith((".", "-")) else name

@@ -54,6 +54,13 @@ class Journal:
         lines = deque(self._lines(), maxlen=1)
         return _record(lines[0][0]) if lines else None
 
+    def begins_sealed(self) -> bool:
+        """Whether the file is a journal at all, and not somebody else's JSON lines."""
+        try:
+            return next(self._lines(), None) is not None
+        except (DamagedError, IsADirectoryError):
+            return False
+
     def keep_first(self, count: int) -> None:
         kept = [end for _, end in itertools.islice(self._lines(), count)]
         if len(kept) < count:
@@ -62,7 +69,8 @@ class Journal:
 
     def forget_after(self, step: int) -> None:
         """Also removes a torn last line, so call it before appending to an old journal."""
-        kept = itertools.takewhile(lambda item: item[0]["step"] <= step, self._scan())
+        records = self._scan() if step >= 0 else ()  # a damaged journal can still be emptied
+        kept = itertools.takewhile(lambda item: item[0]["step"] <= step, records)
         self._cut(max((end for _, end in kept), default=0))
 
     def _cut(self, size: int) -> None:

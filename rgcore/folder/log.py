@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 from ..errors import RgError
-from .files import remove
 from .run_folder import RESULT_TABLES, RunFolder
 
 
@@ -19,13 +18,14 @@ class Log:
             key: value.item() if hasattr(value, "item") else value  # from torch or numpy
             for key, value in row.items()
         }
+        if table not in self._counts:
+            self._run.ledger.claim(f"log/{table}.jsonl")
         self._run.table(table).append(plain, sync=False)
         self._counts[table] += 1
 
     def add_for_plugin(self, table: str, row: dict[str, Any]) -> None:
-        if table in (*RESULT_TABLES, "metrics", "events", "skipped") or not re.fullmatch(
-            r"[a-z][\w-]*", table
-        ):
+        taken = (*RESULT_TABLES, "metrics", "events", "skipped")
+        if table.lower() in taken or not re.fullmatch(r"[a-z][\w-]*", table):
             raise RgError(f'"{table}" cannot name a table: it is taken, or not a plain word.')
         self.add(table, row)
 
@@ -39,6 +39,5 @@ class Log:
         for table in {*self._run.tables(), *counts}:
             self._run.table(table).keep_first(counts.get(table, 0))
             if table not in counts:
-                remove(self._run.path / f"{table}.csv")
-                remove(self._run.table(table).path)
+                self._run.ledger.remove(f"{table}.csv", f"log/{table}.jsonl")
         self._counts = Counter(counts)

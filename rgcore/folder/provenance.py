@@ -6,15 +6,16 @@ import json
 import platform
 from collections.abc import Mapping
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-import torch
 
-from ..analysis.summary import WINDOW
 from ..options import Component
 from ..registry import Registry
 from ..spec.structure import unstructure, walk
+
+if TYPE_CHECKING:
+    import torch
 
 LIBRARIES = ("rgcore", "torch", "numpy", "scipy", "tensorstore", "powerlaw")
 
@@ -24,8 +25,10 @@ def digest(value: Any) -> str:
 
 
 def new_manifest(
-    kind: str, spec: object, matrices: Mapping[str, Any], registry: Registry, device: torch.device
+    kind: str, spec: object, matrices: Mapping[str, Any], registry: Registry, device: "torch.device"
 ) -> dict[str, Any]:
+    from ..analysis.summary import WINDOW
+
     return {
         "kind": kind,
         "status": "running",
@@ -42,7 +45,9 @@ def new_manifest(
     }
 
 
-def _launch_record(spec: object, registry: Registry, device: torch.device) -> dict[str, Any]:
+def _launch_record(spec: object, registry: Registry, device: "torch.device") -> dict[str, Any]:
+    import torch
+
     used = {value.plugin for _, value in walk(spec) if isinstance(value, Component)}
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     return {

@@ -14,7 +14,8 @@ Row = dict[str, Any]
 
 def write_log_tables(run: RunFolder) -> None:
     for name in run.tables():
-        write_csv(run.path / f"{name}.csv", run.table(name).__iter__)
+        for path in run.ledger.claim_vacant([f"{name}.csv"]).values():
+            write_csv(path, run.table(name).__iter__)
 
 
 def window_summaries(analysis: StoredAnalysis, manifest: Manifest) -> list[list[Row]]:
@@ -50,8 +51,12 @@ def publish(
             return map(summary.flat, stored.rows())
 
         write_log_tables(run)
-        write_csv(run.path / "fits.csv", fits, summary.FIT_COLUMNS)
-        write_csv(run.path / "summary.csv", final, summary.SUMMARY_COLUMNS)
-        write_csv(run.path / "verdicts.csv", verdicts, summary.SUMMARY_COLUMNS)
-        report.write(run.path)
+        tables: dict[str, Any] = {
+            "fits.csv": (fits, summary.FIT_COLUMNS),
+            "summary.csv": (final, summary.SUMMARY_COLUMNS),
+            "verdicts.csv": (verdicts, summary.SUMMARY_COLUMNS),
+        }
+        for name, path in run.ledger.claim_vacant(tables).items():
+            write_csv(path, *tables[name])
+        report.write(run.ledger)
     return final

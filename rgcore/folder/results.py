@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import DamagedError
-from .files import remove, safe_name, write_bytes, write_json
+from .files import remove_if_empty, safe_name, write_bytes, write_json
 from .journal import Journal
 
 if TYPE_CHECKING:
     from ..analysis.analyzer import Result
 
 Row = dict[str, Any]
+_UNREADABLE = (FileNotFoundError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile)
+_SPECTRA_FILE = re.compile(r"([0-9]+)\.npz|\.[0-9]+\.npz\.[0-9]+\.tmp")
 
 
 class StoredAnalysis:
@@ -27,13 +30,27 @@ class StoredAnalysis:
         self._latest: dict[tuple[str, str], Row] | None = None
 
     @classmethod
-    def create(cls, folder: Path, settings: Mapping[str, Any]) -> "StoredAnalysis":
-        remove(folder)
-        write_json(folder / "settings.json", settings)
-        return cls(folder)
+    def create(
+        cls, folder: Path, settings: Mapping[str, Any], code: Mapping[str, str]
+    ) -> "StoredAnalysis":
+        (stored := cls(folder)).forget_after(-1)
+        stored.write_settings(settings, code)
+        return stored
+
+    def write_settings(self, settings: Mapping[str, Any], code: Mapping[str, str]) -> None:
+        write_json(self.folder / "settings.json", {**settings, "code": code})
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The [analysis] table."""
+        return {key: value for key, value in self._record().items() if key != "code"}
+
+    @property
+    def code(self) -> dict[str, str]:
+        """A digest of each plugin that made it; none if it is from 0.2.0 or before."""
+        return dict(self._record().get("code", {}))
+
+    def _record(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / "settings.json").read_bytes()))
         except (FileNotFoundError, ValueError) as error:
@@ -79,15 +96,17 @@ class StoredAnalysis:
         try:
             with np.load(path) as archive:
                 return StoredSpectra(dict(archive))
-        except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile) as error:
+        except _UNREADABLE as error:
             raise DamagedError(f"The spectra of step {step}, in {path}, are damaged.") from error
 
     def forget_after(self, step: int) -> None:
         self.journal.forget_after(step)
         self._latest = None
         for file in self.folder.glob("spectra/*"):
-            if not file.stem.isdecimal() or int(file.stem) > step:
-                remove(file)
+            found = _SPECTRA_FILE.fullmatch(file.name)
+            if found and (found[1] is None or int(found[1]) > step):
+                file.unlink()
+        remove_if_empty(self.folder / "spectra")
 
     def _spectra_file(self, step: int) -> Path:
         return self.folder / "spectra" / f"{step}.npz"

@@ -16,10 +16,16 @@ from ..folder.provenance import new_manifest
 from ..folder.run_folder import RunFolder
 from ..registry import Registry
 from ..spec.sections import AnalysisSpec
+from ..spec.structure import code_of
 from ..stopwatch import Stopwatch
 from ..training.contracts import select
 from .checkpoint import Checkpoint
 from .sources import step_numbers
+
+
+def check_no_cadence(spec: AnalysisSpec) -> None:
+    if spec.analysis.every or spec.analysis.every_epochs:
+        raise InputError("An inspection takes every checkpoint, so analysis.every has no meaning.")
 
 
 class Inspection:
@@ -29,6 +35,7 @@ class Inspection:
         self.checkpoints, self.spec = checkpoints, spec
         self.steps = step_numbers([checkpoint.label for checkpoint in checkpoints])
         self.method = Method(spec.analysis, spec.seed)
+        check_no_cadence(spec)
         if not self.method.spectra:
             raise InputError("analysis.spectra is empty, so there is nothing to inspect.")
         for chosen, spectrum in self.method.spectra:
@@ -47,13 +54,20 @@ class Inspection:
         for checkpoint in checkpoints:
             checkpoint.keep(selected)
 
+    def rehearse(self) -> None:
+        """Show that the work can start: measure and fit the smallest matrix of each checkpoint."""
+        for index in range(len(self.checkpoints)):
+            if job := min(self._jobs(index), key=lambda job: job.entries, default=None):
+                for sample in job.work():
+                    self.method.fit(sample)
+
     def write(self, run: RunFolder, registry: Registry) -> None:
         """The caller holds the folder. It is left "running", for the caller to publish."""
         stopwatch, log = Stopwatch(), Log(run)
         matrices = {name: m for each in self.checkpoints for name, m in each.matrices.items()}
         manifest = new_manifest("inspection", self.spec, matrices, registry, torch.device("cpu"))
         manifest |= {"window": 1, "sources": [each.label for each in self.checkpoints]}
-        results = run.begin(manifest)
+        results = run.begin(manifest, code_of(self.spec.analysis), None)
         total, done = sum(len(each.matrices) for each in self.checkpoints), 0
 
         def counted(jobs: Iterator[Job]) -> Iterator[Job]:

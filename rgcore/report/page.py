@@ -3,13 +3,13 @@
 import base64
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from pathlib import Path
 
 import attrs
 import jinja2
 
 from ..console import Row, cell, used_columns
-from ..folder.files import remove, safe_name, write_bytes
+from ..folder.files import safe_name, write_bytes
+from ..folder.ledger import Ledger
 from .figures import Panel, draw
 
 
@@ -27,19 +27,15 @@ class Section:
 @attrs.frozen
 class Page:
     html: str
-    plots: dict[str, bytes]
+    plots: dict[str, bytes]  # by path within the folder
 
-    def write(self, folder: Path) -> None:
-        (folder / "plots").mkdir(parents=True, exist_ok=True)
-        for stale in (folder / "plots").glob("*.svg"):
-            if stale.name not in self.plots and _SIGNATURE in stale.read_bytes():
-                remove(stale)
-        for name, svg in self.plots.items():
-            (folder / "plots" / name).write_bytes(svg)
-        write_bytes(folder / "report.html", self.html.encode())
-
-
-_SIGNATURE = b"<!-- drawn by rg -->\n"  # tells our figures from any that a user has put there
+    def write(self, ledger: Ledger) -> None:
+        ledger.remove(*(n for n in ledger.names() - self.plots.keys() if n.startswith("plots/")))
+        for name, path in ledger.claim_vacant(self.plots).items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(self.plots[name])
+        for path in ledger.claim_vacant(["report.html"]).values():
+            write_bytes(path, self.html.encode(errors="backslashreplace"))
 
 
 def render(title: str, subtitle: str, findings: Sequence[str], sections: Sequence[Section]) -> Page:
@@ -47,7 +43,7 @@ def render(title: str, subtitle: str, findings: Sequence[str], sections: Sequenc
 
     def image(panel: Panel) -> str:
         name = safe_name(panel.title.replace(": ", "-").replace(" ", "-"))
-        svg = plots[f"{name}.svg"] = draw(panel) + _SIGNATURE
+        svg = plots[f"plots/{name}.svg"] = draw(panel)
         return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")

@@ -39,17 +39,17 @@ def render_run(
     final: Sequence[Row],
     verdicts: Sequence[Row],
 ) -> Page:
-    metrics, events = list(run.table("metrics")), list(run.table("events"))
+    metrics, events = list(run.read_table("metrics")), list(run.read_table("events"))
     charts = [Chart(**chart) for chart in manifest["charts"]]
     panels = [_panel(chart, metrics) for chart in _training_charts(metrics)]
-    panels += [_panel(chart, run.table(chart.table)) for chart in charts]
+    panels += [_panel(chart, run.read_table(chart.table)) for chart in charts]
     sentences = _outcome(manifest, metrics)
     sentences += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENTS]]
     sections = [
         Section("Summary", f"{scope(final)}. {_ABOUT_SUMMARY}", final, _HEADINGS),
         Section("Training", panels=[panel for panel in panels if panel.series]),
         *spectrum_sections(stored, final, verdicts),
-        Section("Skipped tensors", rows=list(run.table("skipped")), folded=True),
+        Section("Skipped tensors", rows=list(run.read_table("skipped")), folded=True),
         Section("Spec", code=tomli_w.dumps(manifest["spec"]), folded=True),
     ]
     title = run.path.resolve().name
@@ -71,8 +71,12 @@ def _outcome(manifest: Manifest, metrics: Sequence[Row]) -> list[str]:
             f"This run's status is {manifest['status']}{cause}, at step {manifest['step']:,}. "
             "The page shows what it has committed."
         )
-    if metrics and (last := metrics[-1]).get("val_loss") is not None:
-        accuracy = f" and accuracy {last['val_accuracy']:.2%}" if last.get("val_accuracy") else ""
+    rows = [row for row in metrics if isinstance(row.get("val_loss"), int | float)]
+    if rows:
+        last = rows[-1]
+        share = last.get("val_accuracy")
+        is_share = isinstance(share, int | float) and 0 < share <= 1
+        accuracy = f" and accuracy {share:.2%}" if is_share else ""
         sentences.append(
             f"At step {last['step']:,}, validation loss is {last['val_loss']:.4g}{accuracy}."
         )

@@ -1,8 +1,10 @@
 """A spec before it is checked: read from a file, then changed by overrides."""
 
 import copy
+import os
+import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,61 +16,121 @@ from ..errors import InputError, suggest
 from ..registry import Registry
 from .sections import Capture
 from .structure import Table, structure
+from .values import show
 
 T = TypeVar("T")
 MAX_SPEC_BYTES = 2**20
+MAX_DEPTH = 100
+_TOO_DEEP = f"A key or a value is nested more than {MAX_DEPTH} deep."
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_DEPTH}}}")
 _COMPONENT_KEYS = ("data", "model", "optimizer", "schedule", "capture", "fitter", "retraction")
+
+
+def _plain_table(table: Mapping[str, Any]) -> Table:
+    return dict(plain(table))
 
 
 @attrs.frozen
 class Draft:
-    table: Table
+    """The tables of a spec as plain data, and where they came from."""
+
+    table: Table = attrs.field(converter=_plain_table)
     source: str
-    overridden: tuple[str, ...] = ()
+    layers: Mapping[str, int] = attrs.Factory(dict)  # which layer of overrides set each key
 
     @classmethod
     def read(cls, path: Path) -> "Draft":
-        file = path if path.exists() else _shipped(path)
+        file = path.expanduser() if path.expanduser().exists() else _shipped(path)
         if file.is_dir():
             raise InputError(f"{path} is a folder; a spec is a TOML file.")
-        if file.stat().st_size > MAX_SPEC_BYTES:
+        with file.open("rb") as opened:
+            data = opened.read(MAX_SPEC_BYTES + 1)
+        if len(data) > MAX_SPEC_BYTES:
             raise InputError(f"{path} is over 1 MiB, which is too large for a spec.")
         try:
-            return cls(tomllib.loads(file.read_text(encoding="utf-8-sig")), str(path))
+            return cls(_loads(data.decode("utf-8-sig")), str(path))
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+        except tomllib.TOMLDecodeError as error:
             raise InputError(f"{path} is not valid TOML: {error}") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
 
-    def override(self, changes: Mapping[str, Any]) -> "Draft":
-        """Apply dotted keys or nested tables. None removes a key.
+    def override(self, *layers: Mapping[str, Any]) -> "Draft":
+        """Apply layers of dotted keys or nested tables. None removes a key.
 
-        Naming another component drops the old one's options: Muon's rate would wreck AdamW.
+        A later layer wins where two set one key. The order of the keys never matters. Naming
+        another component drops the options that the draft gave the old one, since Muon's rate
+        would wreck AdamW, but none that a layer gives.
         """
-        table = copy.deepcopy(self.table)
-        assignments = list(leaves(changes))
-        for keys, value in sorted(assignments, key=lambda leaf: leaf[0][-1] != "use"):
-            _assign(table, keys, copy.deepcopy(value))
-        return Draft(table, self.source, (*self.overridden, *(".".join(k) for k, _ in assignments)))
+        table, origins = copy.deepcopy(self.table), dict(self.layers)
+        given: dict[str, tuple[int, Any]] = {}
+        for number, layer in enumerate(layers, 1 + max(origins.values(), default=0)):
+            given |= {key: (number, value) for key, value in dotted(layer).items()}
+        spellings: dict[str, str] = {}
+        # Whole tables before their keys, and a component before its options.
+        for key in sorted(given, key=lambda key: (key.count("."), not key.endswith(".use"), key)):
+            place = _assign(table, key.split("."), copy.deepcopy(given[key][1]))
+            if spellings.setdefault(place, key) != key:
+                raise InputError(f"{spellings[place]} and {key} are one key. Give it once.")
+            origins[place] = given[key][0]
+        return Draft(table, self.source, origins)
+
+    def holds(self, key: str) -> bool:
+        node: Any = self.table
+        for part in key.split("."):
+            try:
+                node = node[_position(node, part, "") if isinstance(node, list) else part]
+            except (InputError, KeyError, TypeError):
+                return False
+        return True
 
     def check(self, cls: type[T], registry: Registry) -> T:
         table = self.table
         if isinstance(table.get("capture"), str):
             table = table | {"capture": {"use": table["capture"]}}
-        return structure(cls, table, registry, self.source, self.overridden)
+        return structure(cls, table, registry, self.source, self.layers)
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """What TOML could have said, from Python's paths and mappings and numpy's numbers."""
+    if depth > MAX_DEPTH:
+        raise InputError(_TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [plain(item, depth + 1) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """One dotted key for each value."""
+    return _once_each(_leaves(plain(changes)))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUE, where the value is TOML, a bare word, a list of bare words, or nothing."""
-    changes = {}
+    pairs: list[tuple[str, Any]] = []
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
             raise InputError(
                 f'--set takes KEY=VALUE, such as optimizer.lr=0.01, not "{assignment}".'
             )
-        changes[key] = _parse_value(text) if text else None
-    return changes
+        pairs += dotted({key: _parse_value(text) if text else None}).items()
+    return _once_each(pairs)
+
+
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise InputError(f"{key} is set to both {show(found[key])} and {show(value)}.")
+        found[key] = value
+    return found
 
 
 def flatten(table: Any, prefix: str = "") -> dict[str, Any]:
@@ -99,24 +161,34 @@ def _shipped(path: Path) -> Path:
     return specs[path.name]
 
 
+def _loads(text: str) -> Table:
+    try:
+        if _LONG_KEY.search(text):  # tomllib would take time and memory by the square of its length
+            raise RecursionError
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+
+
 def _parse_value(text: str) -> Any:
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return _loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         if text.startswith("[") and text.endswith("]"):  # the shell has eaten the quotes
             return [_parse_value(item.strip()) for item in text[1:-1].split(",")]
         return text
 
 
-def leaves(changes: Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[Any]:
-    for key, value in changes.items():
-        keys = (*prefix, *key.split("."))
+def _leaves(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in changes.items():
+        if (key := prefix + name).count(".") > MAX_DEPTH:
+            raise InputError(_TOO_DEEP)
         if isinstance(value, dict) and value:
-            yield from leaves(value, keys)
-        elif isinstance(value, str) and keys[-1] in _COMPONENT_KEYS:
-            yield (*keys, "use"), value
+            yield from _leaves(value, f"{key}.")
+        elif isinstance(value, str) and key.rpartition(".")[2] in _COMPONENT_KEYS:
+            yield f"{key}.use", value
         else:
-            yield keys, value
+            yield key, value
 
 
 def _name(component: Any) -> Any:
@@ -125,11 +197,14 @@ def _name(component: Any) -> Any:
     return component
 
 
-def _assign(table: Table, keys: tuple[str, ...], value: Any) -> None:
+def _assign(table: Table, keys: list[str], value: Any) -> str:
+    """Returns the key with members of lists by their index, which is one spelling for all."""
     node: Any = table
+    slots: list[Any] = []
     for depth, key in enumerate(keys):
         where = ".".join(keys[:depth])
         slot: Any = _position(node, key, where) if isinstance(node, list) else key
+        slots.append(slot)
         if depth == len(keys) - 1:
             break
         child = node[slot] if isinstance(node, list) else node.get(key, {})
@@ -137,13 +212,20 @@ def _assign(table: Table, keys: tuple[str, ...], value: Any) -> None:
         if not isinstance(child, dict | list):
             raise InputError(f"Cannot set {'.'.join(keys)}: {key} is a value, not a table.")
         node = child
-    if key == "use" and node.get("use", value) != value:
+    if key == "use" and not same_component(node.get("use", value), value):
         kept = attrs.fields_dict(Capture) if where == "capture" else ()
         for stale in node.keys() - set(kept):
             del node[stale]
     node[slot] = value
     if value is None:
         del node[slot]
+    return ".".join(map(str, slots))
+
+
+def same_component(one: Any, other: Any) -> bool:
+    """Whether two values of `use` agree, as name and plugin:name do."""
+    short, long = sorted(map(str, (one, other)), key=len)
+    return short in (long, long.rpartition(":")[2])
 
 
 def _position(items: list[Any], key: str, where: str) -> int:

@@ -109,6 +109,12 @@ class Sweep:
         attrs.Factory(dict), "Overrides for the spec of a later stage: next.rank, next.replicate."
     )
 
+    def __attrs_post_init__(self) -> None:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds lists a seed twice.")
+        for stage in sorted(self.next.keys() - {"rank", "replicate"}):
+            raise ValueError(f"next.{stage} is no later stage. They are rank and replicate.")
+
 
 @attrs.frozen(kw_only=True)
 class Spec:

@@ -1,7 +1,7 @@
 """Turns nested tables into config objects, reporting every problem at once, and back again."""
 
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,10 +18,10 @@ DEFAULT_SINK = "tensorstore"
 
 
 def structure(
-    cls: type[T], table: Table, registry: Registry, source: str, overridden: Sequence[str] = ()
+    cls: type[T], table: Table, registry: Registry, source: str, layers: Mapping[str, int]
 ) -> T:
-    """`overridden` lists the keys set after the file was read, which win among alternatives."""
-    reader = _Reader(registry, overridden)
+    """`layers` has the layer of overrides that set each key. Among alternatives the last wins."""
+    reader = _Reader(registry, layers)
     result = reader.config(cls, table, "", "a spec")
     reader.finish(source)
     return typing.cast(T, result)
@@ -29,7 +29,7 @@ def structure(
 
 def choose(kind: str, value: str | Table, registry: Registry | None = None) -> Component:
     """One component from its name, or from a table with `use`."""
-    reader = _Reader(registry or Registry.discover(), ())
+    reader = _Reader(registry or Registry.discover(), {})
     result = reader.component(kind, value, kind)
     reader.finish("")
     assert result is not None
@@ -68,14 +68,19 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from walk(item, _join(path, item.label))
 
 
+def code_of(*settings: Any) -> dict[str, str]:
+    """The digest of each plugin that provides a component in these config objects."""
+    found = (value for each in settings for _, value in walk(each))
+    return {c.plugin: c.code for c in found if isinstance(c, Component) and c.code}
+
+
 def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
 class _Reader:
-    def __init__(self, registry: Registry, overridden: Sequence[str]) -> None:
-        self.registry = registry
-        self.recency = {key: order for order, key in enumerate(overridden)}
+    def __init__(self, registry: Registry, layers: Mapping[str, int]) -> None:
+        self.registry, self.layers = registry, layers
         self.problems: list[str] = []
 
     def finish(self, source: str) -> None:
@@ -119,9 +124,11 @@ class _Reader:
             if label := fields[key].metadata.get("one_of"):
                 groups.setdefault(label, []).append(key)
         for keys in groups.values():
-            *losers, winner = sorted(keys, key=lambda k: self.recency.get(_join(path, k), -1))
-            if losers and _join(path, winner) not in self.recency:
-                self.problems.append(f"{path}: give only one of {' and '.join(keys)}.")
+            layer = {key: self.layers.get(_join(path, key), 0) for key in keys}
+            *losers, winner = sorted(keys, key=layer.__getitem__)
+            if tied := [key for key in losers if layer[key] == layer[winner]]:
+                choices = " and ".join(sorted([*tied, winner]))
+                self.problems.append(f"{path}: give only one of {choices}.")
             for key in losers:
                 del given[key]
 
@@ -181,7 +188,8 @@ class _Reader:
             self.problems.append(f"{path}: {error}")
             return None
         config = self.config(cls, options, path, f'"{use}"', other_keys)
-        return Component(kind, use, plugin.name, config, label or use.rpartition(":")[2])
+        label = label or use.rpartition(":")[2]
+        return Component(kind, use, plugin.name, config, label, plugin.code)
 
     def inline(self, kind: str, table: Table, path: str, siblings: list[str]) -> Component | None:
         """A component whose keys share a table with the host's own."""

@@ -1,9 +1,10 @@
 """Expands the [sweep] table of a spec into named arms, each a checked spec."""
 
 import itertools
+import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -11,8 +12,9 @@ import attrs
 from ..console import note
 from ..errors import InputError, suggest
 from ..registry import Registry
-from ..spec.draft import Draft, leaves
+from ..spec.draft import Draft, dotted, same_component
 from ..spec.sections import Spec, Sweep
+from ..spec.structure import unstructure
 from ..spec.values import show
 
 MAX_RUNS = 10_000
@@ -21,8 +23,11 @@ Changes = dict[str, Any]
 
 @attrs.frozen
 class Arm:
+    """One recipe of a sweep."""
+
     name: str
     changes: Changes  # from the base spec
+    point: Changes  # those of them that the grid varies
     spec: Spec
 
 
@@ -54,49 +59,91 @@ def one_spec(draft: Draft, changes: Changes, arm: str | None, registry: Registry
 
 def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None = None) -> Study:
     """`changes` come from the command line, so they win over the arms' own."""
+    changes = dotted(changes)
     to_sweep = {key: value for key, value in changes.items() if key.split(".")[0] == "sweep"}
-    to_arms = {key: value for key, value in changes.items() if key not in to_sweep}
-    draft = draft.override(to_sweep)
-    table = dict(draft.table)
-    settings = (
-        Draft({"sweep": table.pop("sweep", {})}, draft.source).check(_SweepOnly, registry).sweep
-    )
-    if len(set(settings.seeds)) < len(settings.seeds):
-        raise InputError(f"{draft.source}: sweep.seeds lists a seed twice.")
-    if settings.seeds and "seed" in to_arms and only is None:
+    fixed = {key: value for key, value in changes.items() if key not in to_sweep}
+    table = dict(draft.override(to_sweep).table)
+    sweep = Draft({"sweep": table.pop("sweep", {})}, draft.source)
+    settings = sweep.check(_SweepOnly, registry).sweep
+    if settings.seeds and "seed" in fixed and only is None:
         raise InputError("This sweep has its own seeds. Use --set sweep.seeds=[...] instead.")
-    base, expanded = Draft(table, draft.source), list(_expand(settings, to_arms, draft.source))
-    names = [name for name, _ in expanded]
-    for name, count in Counter(name.casefold() for name in names).items():
-        if count > 1:
-            raise InputError(f'{draft.source}: {count} arms would be named "{name}".')
-    if only is not None and only not in names:
-        raise InputError(f'{draft.source} has no arm "{only}". {suggest(only, names)}')
+    plans = _chosen(list(_expand(settings, draft.source)), only, draft.source)
+    _check_distinct(plans, fixed)
     arms, problems = [], dict[str, list[str]]()
-    for name, layers in expanded:
-        if only in (None, name):
-            try:
-                changed = attrs.evolve(base, source="")
-                for layer in (*layers, to_arms):
-                    changed = changed.override(layer)
-                merged = {
-                    key: value for layer in (*layers, to_arms) for key, value in layer.items()
-                }
-                arms.append(Arm(name, merged, changed.check(Spec, registry)))
-            except InputError as error:
-                for line in str(error).splitlines():
-                    problems.setdefault(line, []).append(name)
+    for plan in plans:
+        try:
+            arms.append(_make_arm(Draft(table, ""), plan, fixed, registry))
+        except InputError as error:
+            for line in str(error).splitlines():
+                problems.setdefault(line, []).append(plan.name)
     if problems:
         raise InputError(
             "\n".join(
-                f"{draft.source}{'' if len(where) == len(names) else f', arm {where[0]}'}: {line}"
+                f"{draft.source}{'' if len(where) == len(plans) else f', arm {where[0]}'}: {line}"
                 for line, where in problems.items()
             )
         )
-    return Study(base, settings, arms)
+    return Study(Draft(table, draft.source), settings, arms)
 
 
-def _expand(settings: Sweep, fixed: Changes, source: str) -> Iterator[tuple[str, list[Changes]]]:
+def surviving(changes: Changes, spec: Spec) -> Changes:
+    """Without the keys that lost to another way of saying the same, as epochs can to steps."""
+    result = Draft(unstructure(spec), "")
+    return {
+        key: value
+        for key, value in changes.items()
+        if value is None or key.endswith(".label") or result.holds(key)
+    }
+
+
+@attrs.frozen
+class _Plan:
+    """An arm before it is checked."""
+
+    name: str
+    own: Changes
+    point: Changes
+
+
+def _make_arm(base: Draft, plan: _Plan, fixed: Changes, registry: Registry) -> Arm:
+    for key in sorted(fixed.keys() & plan.point.keys()):
+        raise InputError(f"The grid varies {key}, so --set would make its arms the same.")
+    for key in sorted(fixed.keys() & plan.own.keys()):
+        if key.endswith(".use") and not same_component(fixed[key], plan.own[key]):
+            raise InputError(
+                f"The arm names its own {key.removesuffix('.use')}, and --set would make it "
+                "another than its name says. Edit the arm instead."
+            )
+    spec = base.override(plan.own | plan.point, fixed).check(Spec, registry)
+    changes = surviving(plan.own | plan.point | fixed, spec)
+    for key in sorted(plan.point.keys() - changes.keys()):
+        raise InputError(f"The grid varies {key}, and --set would take its place.")
+    return Arm(plan.name, changes, plan.point, spec)
+
+
+def _chosen(plans: list[_Plan], only: str | None, source: str) -> list[_Plan]:
+    for name, count in Counter(plan.name.casefold() for plan in plans).items():
+        if count > 1:
+            raise InputError(f'{source}: {count} arms would be named "{name}".')
+    if only is None:
+        return plans
+    found = [plan for plan in plans if sorted(plan.name.split(",")) == sorted(only.split(","))]
+    if not found:
+        names = [plan.name for plan in plans]
+        raise InputError(f'{source} has no arm "{only}". {suggest(only, names)}')
+    return [plan for plan in found if plan.name == only] or found[:1]
+
+
+def _check_distinct(plans: list[_Plan], fixed: Changes) -> None:
+    first_with: dict[str, _Plan] = {}
+    for plan in plans:
+        changes = json.dumps(plan.own | plan.point | fixed, sort_keys=True, default=str)
+        twin = first_with.setdefault(changes, plan)
+        if twin.own | twin.point != plan.own | plan.point:
+            raise InputError(f"--set would make the arms {twin.name} and {plan.name} the same.")
+
+
+def _expand(settings: Sweep, source: str) -> Iterator[_Plan]:
     runs = 0
     for family, table in (settings.arms or {"": {}}).items():
         own = dotted({key: value for key, value in table.items() if key != "grid"})
@@ -104,22 +151,21 @@ def _expand(settings: Sweep, fixed: Changes, source: str) -> Iterator[tuple[str,
         if not isinstance(grid, dict):
             raise InputError(f"{source}: sweep.arms.{family}.grid must be a table of lists.")
         axes = [_axis(*item, source) for item in (dotted(settings.grid) | dotted(grid)).items()]
-        varied = {key for axis in axes for point in axis for key in point}
-        if any(key.split(".")[0] in ("seed", "sweep") for key in (*varied, *own)):
-            raise InputError(f"{source}: arms cannot set seed or sweep. Use sweep.seeds.")
-        for key in varied & dotted(fixed).keys():
-            raise InputError(f"The grid varies {key}, so --set would make its arms the same.")
+        axes.sort(key=lambda axis: min(map(_key_order, _keys(axis)), default=()))
+        varied = [key for axis in axes for key in _keys(axis)]
+        for key, count in sorted(Counter([*varied, *own]).items()):
+            if key.split(".")[0] in ("seed", "sweep"):
+                raise InputError(f"{source}: arms cannot set seed or sweep. Use sweep.seeds.")
+            if count > 1:
+                setter = f'the arm "{family}"' if key in own else "another of its lists"
+                raise InputError(f"{source}: the grid varies {key}, and {setter} sets it too.")
         runs += math.prod(map(len, axes)) * max(1, len(settings.seeds))
         if runs > MAX_RUNS:
             raise InputError(f"{source}: the sweep has over {MAX_RUNS:,} runs. Split it.")
-        for points in itertools.product(*axes):
-            labels = [_label(point, varied) for point in points]
-            name = ",".join(filter(None, [family, *labels])) or "base"
-            yield name, [own, *points]
-
-
-def dotted(table: Mapping[str, Any]) -> Changes:
-    return {".".join(keys): value for keys, value in leaves(table)}
+        labelled = [list(zip(_labels(axis, varied), axis, strict=True)) for axis in axes]
+        for choice in itertools.product(*labelled):
+            name = ",".join(filter(None, [family, *(label for label, _ in choice)])) or "base"
+            yield _Plan(name, own, {k: v for _, point in choice for k, v in point.items()})
 
 
 def _axis(key: str, values: Any, source: str) -> list[Changes]:
@@ -128,12 +174,47 @@ def _axis(key: str, values: Any, source: str) -> list[Changes]:
         raise InputError(
             f"{source}: the grid's {key} must be a list of values, not {show(values)}."
         )
+    if len(values) > MAX_RUNS:
+        raise InputError(f"{source}: the sweep has over {MAX_RUNS:,} runs. Split it.")
     return [dotted(v if isinstance(v, dict) and "use" not in v else {key: v}) for v in values]
 
 
-def _label(point: Changes, varied: set[str]) -> str:
-    """The first key of the point, as short as it can be and stay distinct."""
-    key, value = next(iter(point.items()), ("", "default"))
-    short = key.removesuffix(".use").rpartition(".")[2]
-    clashes = sum(other.removesuffix(".use").rpartition(".")[2] == short for other in varied) > 1
-    return f"{key if clashes else short}={value if isinstance(value, str) else show(value)}"
+def _keys(axis: list[Changes]) -> set[str]:
+    return {key for point in axis for key in point}
+
+
+def _key_order(key: str) -> tuple[str, ...]:
+    """Alphabetical, with a component before its options."""
+    return tuple(key.removesuffix(".use").split("."))
+
+
+def _labels(axis: list[Changes], varied: list[str]) -> list[str]:
+    """For each point, as few keys as tell it from the others, whatever their order in the spec."""
+
+    def short(key: str) -> str:
+        alike = [other for other in varied if _key_order(other)[-1] == _key_order(key)[-1]]
+        return _key_order(key)[-1] if len(alike) == 1 else key
+
+    def labels(keys: list[str]) -> list[str]:
+        names = {key: short(key) for key in keys}
+        return [
+            ",".join(f"{names[key]}={_text(point[key])}" for key in keys if key in point)
+            or "default"
+            for point in axis
+        ]
+
+    def preference(key: str) -> tuple[Any, ...]:
+        return not key.endswith(".use"), -sum(key in point for point in axis), _key_order(key)
+
+    chosen: list[str] = []
+    candidates = sorted(_keys(axis), key=preference)
+    for key in candidates:
+        if len(set(labels([*chosen, key]))) > len(set(labels(chosen))):
+            chosen.append(key)
+    return labels(chosen or candidates[:1])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)

@@ -23,6 +23,7 @@ class Task:
     seed: int
     folder: Path
     table: dict[str, Any] = attrs.field(factory=dict, eq=False)  # its whole spec
+    allow_changed_code: bool = attrs.field(default=False, eq=False)
 
     @property
     def log(self) -> Path:
@@ -47,7 +48,8 @@ class Task:
                     changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
                 registry = Registry.discover()
                 spec = Draft(self.table, "").override(changes).check(Spec, registry)
-                start(spec, self.folder, registry, resume=True, allow_large=True)
+                choices = {"allow_large": True, "allow_changed_code": self.allow_changed_code}
+                start(spec, self.folder, registry, resume=True, **choices)
             except Exception as error:
                 self.fail(str(explain(error)))
 

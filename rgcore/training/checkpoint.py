@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..errors import DamagedError, RgError
+from ..errors import DamagedError, InputError, RgError
 from ..folder.files import write_bytes
 
 
@@ -44,14 +45,11 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but never reads them
             if broken := archive.testzip():
                 raise zipfile.BadZipFile(broken)
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-        RuntimeError,
-        ValueError,
-        EOFError,
-    ) as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error) as error:
         raise DamagedError(
             f"{path} is damaged. Restore it from a backup, or delete it to train from step 0."
         ) from error
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} needs code to load, so rg did not write it.") from error

@@ -6,10 +6,19 @@ from typing import Any
 import torch
 
 from ..analysis.sampling import Cadence
+from ..errors import InputError
 from .checkpoint import weights_of
 from .contracts import Split
 from .device import autocast, move, rng_state, set_rng_state
 from .experiment import Experiment
+from .vitals import COLUMNS
+
+
+def is_host_column(name: str) -> bool:
+    """Whether metrics.csv has, or may come to have, a column of its own by that name."""
+    return name in ("step", "epoch", *COLUMNS) or name.startswith(
+        ("train_", "val_", "test_", "lr_")
+    )
 
 
 class Evaluation:
@@ -37,7 +46,10 @@ class Evaluation:
             improved = row["val_loss"] < self.best.get("val_loss", math.inf)
             if improved or self._tests_due(step):  # so the selected checkpoint always has them
                 row |= self._probe("test")
-                row |= {f"test_{k}": v for k, v in model.monitor(experiment.dataset).items()}
+                for key, value in model.monitor(experiment.dataset).items():
+                    if f"test_{key}" in row:
+                        raise InputError(f'{experiment.spec.model} gives "{key}" twice.')
+                    row[f"test_{key}"] = float(value)
         model.module.train()
         set_rng_state(random_state, experiment.device)  # how often we look must not change the run
         row |= extra

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -13,19 +13,27 @@ from ..analysis.capture_plan import check_storage
 from ..analysis.observer import Observer
 from ..console import note, progress
 from ..errors import InputError, describe
-from ..folder.files import remove
 from ..folder.log import Log
-from ..folder.provenance import digest, new_manifest
+from ..folder.provenance import new_manifest
 from ..folder.publish import publish, write_log_tables
 from ..folder.run_folder import Manifest, RunFolder
 from ..registry import Registry
 from ..spec.sections import Spec
+from ..spec.structure import code_of, unstructure
 from ..stopwatch import Stopwatch
 from .checkpoint import load_checkpoint, save_checkpoint, save_weights, weights_of
 from .device import choose_device, configured
 from .experiment import Experiment
-from .loop import Trainer
-from .resume import check_identity, check_recipe
+from .loop import Trainer, restore
+from .resume import (
+    analysis_behind,
+    check_identity,
+    continuation,
+    data_record,
+    feedback,
+    training_code,
+    wanted_analysis,
+)
 from .stopping import stop_on_signals
 
 SECONDS_BETWEEN_TABLES = 30
@@ -35,24 +43,46 @@ def launch(
     spec: Spec,
     run: RunFolder,
     registry: Registry,
-    *,
     refusal: str | None,
+    changed_code: bool,
+    *,
     resume: bool,
     allow_large: bool,
 ) -> list[dict[str, Any]]:
     """Train. Nothing on disk changes until the spec has proved sound. Returns the summary."""
     stopwatch, device = Stopwatch(), choose_device(spec.train.device)
+    asked = unstructure(spec.analysis)
+    if resume and run.exists():
+        spec = _with_added_fits(spec, run.manifest())
     with configured(spec.train, device):
         experiment = Experiment(spec, device)
         held = sum(file.stat().st_size for file in run.captures.rglob("*") if file.is_file())
         allowed = allow_large or (resume and held > 0 and _same_length(run, experiment))
-        check_storage(experiment.capture_bytes(), run.path, allow_large=allowed, reclaimed=held)
-        details = experiment.dataset.load()
-        data = {"use": spec.data.use, "identity": digest(details), "details": details}
+        check_storage(experiment.capture_bytes(), run.captures, allow_large=allowed, reclaimed=held)
+        data = data_record(spec, dataset := experiment.dataset)
+
+        def manifest() -> Manifest:
+            return _manifest(experiment, registry, data) | {"launch_analysis": asked}
+
         with run.claimed(refusal):
-            this = _Launch(experiment, run, _manifest(experiment, registry, data), stopwatch)
-            state = this.reopen() if resume and run.exists() else None
-            return this.train(state)
+            if resume and run.exists():
+                continuation(run, run.manifest(), spec, changed_code)  # now that we hold it
+                this = _Launch(experiment, run, manifest(), stopwatch)
+                if state := this.reopen():
+                    return this.train(state)
+            if run.exists():
+                with run.rehearsal() as scratch:
+                    _Launch(experiment, scratch, manifest(), Stopwatch()).rehearse()
+                experiment = Experiment(spec, device)
+                experiment.dataset = dataset
+            return _Launch(experiment, run, manifest(), stopwatch).train(None)
+
+
+def _with_added_fits(spec: Spec, manifest: Manifest) -> Spec:
+    """A bootstrap or a trimmed fit that `rg analyze` has added stays."""
+    wanted = wanted_analysis(manifest, spec)
+    added = {key: wanted[key] for key in ("bootstrap", "drop_largest")}
+    return attrs.evolve(spec, analysis=attrs.evolve(spec.analysis, **added))
 
 
 def _same_length(run: RunFolder, experiment: Experiment) -> bool:
@@ -68,6 +98,9 @@ def _manifest(experiment: Experiment, registry: Registry, data: dict[str, Any]) 
         "data": data,
         "model": experiment.model_identity(),
         "precision": spec.train.precision,
+        "code": training_code(spec, []),
+        "spectra_read": [],
+        "feedback": {},
         "earlier_launches": [],
         "charts": [attrs.asdict(c) for each in experiment.interventions for c in each.charts],
     }
@@ -89,10 +122,9 @@ class _Launch:
         """Check the stored run against this one, and wind it back to its checkpoint."""
         experiment, run, new = self.experiment, self.run, self.manifest
         old, spec = run.manifest(), experiment.spec
-        check_recipe(run, old, spec)
         for part in ("data", "model"):
             check_identity(run, old, part, new[part])
-        if not run.checkpoint.exists():
+        if not run.checkpoint.exists() or run.ledger.foreign([run.checkpoint.name]):
             if old["status"] == "complete":
                 raise InputError(f"{run.checkpoint} is gone, so the run cannot be extended.")
             note("There is no checkpoint yet, so the run starts afresh.")
@@ -101,22 +133,27 @@ class _Launch:
         step = state["step"]
         if experiment.steps <= step and experiment.steps != old["steps"]:
             raise InputError(f"{run.path} has reached step {step}; train.max_steps must be later.")
+        restore(experiment, state)  # before anything is removed, since it may fail
         keys = ("started", "device", "device_name", "threads", "versions", "plugins")
         if changed := [key for key in keys[1:] if old[key] != new[key]]:
             note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")
-        new["earlier_launches"] = [*old["earlier_launches"], {key: old[key] for key in keys}]
+        earlier = {key: old[key] for key in (*keys, "code") if key in old}
+        new["earlier_launches"] = [*old["earlier_launches"], earlier]
+        unknown = [each.label for each in spec.analysis.spectra] if feedback(old) else []
+        self._note_feedback(old.get("spectra_read", unknown))
         new["analysis"], new["step"], self.earlier_seconds = old["analysis"], step, old["seconds"]
         new["spec"]["analysis"], wanted = old["spec"]["analysis"], new["spec"]["analysis"]
         run.write_manifest(new)  # "running" from here on, since what follows removes things
 
-        remove(run.path / "final.safetensors")
+        run.ledger.remove("final.safetensors")
         run.remove_leftovers()
         self.log.rewind(state["log"])
         if self.sink:
             self.sink.forget_after(step)
-        for stored in run.analyses(new["analysis"]):
+        for stored in run.analyses(new["analysis"]).values():
             stored.forget_after(step)
-        if wanted != new["spec"]["analysis"]:
+        made_by, code = run.analysis(new["analysis"]).code, code_of(spec.analysis)
+        if wanted != new["spec"]["analysis"] or made_by | code != code | made_by:
             replace_analysis(
                 Replay(run, new, spec.for_analysis(), experiment.method, allow_gaps=True)
             )
@@ -125,10 +162,15 @@ class _Launch:
         note(f"Resuming from step {step}.")
         return state
 
+    def rehearse(self) -> None:
+        """One step, with its evaluation, capture and checkpoint."""
+        self.run.begin(self.manifest, {}, self.sink)
+        self._run_trainer(None, stop=lambda: True)
+
     def train(self, state: dict[str, Any] | None) -> list[dict[str, Any]]:
         run, manifest = self.run, self.manifest
         if state is None:
-            run.begin(manifest)
+            run.begin(manifest, code_of(self.experiment.spec.analysis), self.sink)
         else:
             run.write_spec(manifest["spec"])
         try:
@@ -165,17 +207,21 @@ class _Launch:
             self.sink.close()
         self.log.commit()
         self._save_best(trainer)
+        self._note_feedback(trainer.spectra_read)
         self.manifest |= {"step": trainer.step, "final": trainer.latest}
         if status == "interrupted":
             write_log_tables(run)
         else:
             weights = weights_of(experiment.model.module)
-            save_weights(run.path / "final.safetensors", weights, trainer.step)
+            save_weights(run.claim_file("final.safetensors"), weights, trainer.step)
         return status
 
     def _save(self, trainer: Trainer) -> None:
         with self.stopwatch.phase("checkpoint"):
-            save_checkpoint(self.run.checkpoint, trainer.state_dict())
+            if trainer.spectra_read - set(self.manifest["spectra_read"]):
+                self._note_feedback(trainer.spectra_read)
+                self._record()  # first, so that no checkpoint has read more than the manifest says
+            save_checkpoint(self.run.claim_file("checkpoint.pt"), trainer.state_dict())
             self._save_best(trainer)
             self._record(step=trainer.step)
             if time.monotonic() - self.tables_written > SECONDS_BETWEEN_TABLES:
@@ -186,8 +232,13 @@ class _Launch:
         best = self.manifest["best"] = trainer.evaluation.best
         if best and best["step"] != self.best_written:
             weights = trainer.evaluation.best_weights
-            save_weights(self.run.path / "best.safetensors", weights, best["step"])
+            save_weights(self.run.claim_file("best.safetensors"), weights, best["step"])
             self.best_written = best["step"]
+
+    def _note_feedback(self, spectra: Iterable[str]) -> None:
+        spec, read = self.experiment.spec, sorted({*self.manifest["spectra_read"], *spectra})
+        self.manifest |= {"spectra_read": read, "code": training_code(spec, read)}
+        self.manifest["feedback"] = analysis_behind(unstructure(spec), read) if read else {}
 
     def _record(self, **changes: Any) -> None:
         self.manifest |= changes | {"seconds": self.stopwatch.totals(self.earlier_seconds)}

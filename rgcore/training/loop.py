@@ -10,12 +10,13 @@ from ..analysis.measure import blame
 from ..analysis.observer import Observer
 from ..analysis.sampling import Cadence
 from ..cores import sparing
+from ..errors import InputError
 from ..folder.log import Log
 from ..optim import gradients
 from ..stopwatch import Stopwatch
 from .contracts import Batch
 from .device import autocast, move, rng_state, set_rng_state
-from .evaluation import Evaluation
+from .evaluation import Evaluation, is_host_column
 from .experiment import Experiment
 from .step import Step
 from .vitals import Vitals
@@ -32,6 +33,14 @@ def _passes(batches: list[Batch], size: int) -> Iterator[tuple[Batch, float]]:
         yield (inputs, targets), len(targets) / examples
 
 
+def restore(experiment: Experiment, state: dict[str, Any]) -> None:
+    """The components' part of a checkpoint."""
+    experiment.model.module.load_state_dict(state["model"])
+    experiment.optimizer.load_state_dict(state["optimizer"])
+    for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
+        each.load_state_dict(saved)
+
+
 class Trainer:
     def __init__(
         self, experiment: Experiment, observer: Observer, log: Log, stopwatch: Stopwatch
@@ -43,6 +52,7 @@ class Trainer:
         self.vitals = Vitals(experiment.model.module, 0)
         self.step = 0
         self.latest: dict[str, Any] = {}  # the last row of metrics
+        self.spectra_read: set[str] = set()  # by interventions
 
     def run(
         self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
@@ -129,8 +139,15 @@ class Trainer:
             names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
             rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
             columns = rates | self.vitals.take_row()
-            for each in self.experiment.interventions:
-                columns |= {key: float(value) for key, value in each.metrics().items()}
+            experiment = self.experiment
+            for chosen, each in zip(
+                experiment.spec.interventions, experiment.interventions, strict=True
+            ):
+                own = {key: float(value) for key, value in each.metrics().items()}
+                for key in own:
+                    if key in columns or is_host_column(key):
+                        raise InputError(f'{chosen} gives the column "{key}", which is taken.')
+                columns |= own
             self.latest = self.evaluation.row(self.step, columns)
             self.log.add("metrics", self.latest)
         return math.isfinite(self.latest["val_loss"])
@@ -152,12 +169,9 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call `restore` first."""
         experiment = self.experiment
         self.step = state["step"]
-        experiment.model.module.load_state_dict(state["model"])
-        experiment.optimizer.load_state_dict(state["optimizer"])
-        for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
-            each.load_state_dict(saved)
         set_rng_state(state["rng"], experiment.device)
         self.vitals = Vitals(experiment.model.module, self.step)
         self.vitals.load_state_dict(state["vitals"])

@@ -58,11 +58,14 @@ class Step:
         plan = self._trainer.experiment.plan
         if spectrum not in plan.sampling.lags or all(m.name != matrix for m in plan.analysed):
             raise InputError(f"An intervention reads {spectrum} of {matrix}; add it to [analysis].")
+        self._trainer.spectra_read.add(spectrum)
         row = self._trainer.observer.latest_row(matrix, spectrum)
         return Fit(**{key: row[key] for key in attrs.fields_dict(Fit)}) if row else None
 
     def log(self, table: str, **columns: Any) -> None:
         """Add a row to TABLE.csv in the run folder. A resume neither loses nor repeats rows."""
+        if columns.get("step", self.number) != self.number:
+            raise InputError(f'The column "step" of {table}.csv is taken.')
         self._trainer.log.add_for_plugin(table, {"step": self.number, **columns})
 
     def announce(self, event: str, message: str) -> None:
