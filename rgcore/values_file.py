@@ -34,8 +34,8 @@ _COMMENT = "# "
 _PADDING = ' \t\xa0"'
 _POINT, _COMMA = (
     re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)"
-        r"(?:[eE][-+]?\d+)?",
+        rf"[-+]?(?:\d+(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+        rf"|[-+]?[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+(?:{mark}\d*)?",
         re.ASCII,
     )
     for mark, thousands in ((r"\.", ","), (",", r"\."))

@@ -77,6 +77,11 @@ def test_thousands_separators_that_a_cell_proves():
     assert read(text) == read(european(text)) == COUNTS.tolist()
 
 
+@pytest.mark.parametrize("form", ["{x:.3e}", "{x:.3E}", "{x:.4g}", "{x:+.3f}", "{x:9.3f}"])
+def test_three_decimals_are_not_thousands(form):
+    assert read(rows("", form)) == [float(form.format(x=x)) for x in VALUES]
+
+
 def test_blank_cells_are_left_out():
     assert read("name,value\na,n/a\nb,1.5\nc,\nd,NULL\ne,-2\nf,2.5") == [1.5, -2, 2.5]
 
