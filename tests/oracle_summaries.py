@@ -1,0 +1,209 @@
+"""What summary.csv, verdicts.csv and a comparison's tables should hold, from the plain rows."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+
+import numpy as np
+from scipy import stats
+
+DIFFERS, SAME, INCONCLUSIVE = "differs-from-null", "same-as-null", "inconclusive"
+JUDGED = (
+    *("null", "null_alpha_median", "null_alpha_low", "null_alpha_high"),
+    *("spectrum_effect", "null_effect", "scale_ratio"),
+)
+
+
+def grouped(rows, *keys):
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def present(rows, key):
+    return [row[key] for row in rows if row.get(key) is not None]
+
+
+def summaries(fits, window):
+    """Windows are counted back from the last sampled step."""
+    steps, verdicts, summary = sorted({row["step"] for row in fits}), [], []
+    for end in reversed(range(len(steps), 0, -window)):
+        inside, summary = steps[max(0, end - window) : end], []
+        for rows in grouped(
+            [r for r in fits if r["step"] in inside], "matrix", "spectrum"
+        ).values():
+            row = _describe(rows) | dict.fromkeys(JUDGED)
+            row |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
+            judged = [
+                row | {"null": null} | _exponent(rows, null) | _shape(rows, null)
+                for null in rows[0]["nulls"]
+            ]
+            verdicts += judged or [row]
+            summary.append(judged[0] if judged else row)
+    return {"summary": summary, "verdicts": verdicts}
+
+
+def _describe(rows):
+    statuses, alphas = [row["status"] for row in rows], present(rows, "alpha")
+    mostly_ok = statuses.count("ok") >= len(rows) / 2
+    status = "ok" if mostly_ok else max(statuses, key=statuses.count)
+    described = {key: rows[0][key] for key in ("matrix", "spectrum", "type", "block")} | {
+        "status": status,
+        "reason": [row["reason"] for row in rows if row["status"] == status][-1],
+        "first_step": rows[0]["step"],
+        "last_step": rows[-1]["step"],
+        "n_steps": len(rows),
+        "n_ok": statuses.count("ok"),
+        "bound_hits": statuses.count("at-bound"),
+        "alpha_mean": np.mean(alphas) if alphas else None,
+        "alpha_std": np.std(alphas, ddof=1) if len(alphas) > 1 else None,
+    }
+    for key in ("alpha", "ks", "n_tail", "n_values", "erg_gap", "num_traps"):
+        described[f"{key}_median"] = np.median(found) if (found := present(rows, key)) else None
+    return described | {f"{k}_last": rows[-1].get(k) for k in ("alpha", "erg_gap", "num_traps")}
+
+
+def _limit(groups):
+    """Half of a 99% prediction interval, from the scatter within each step."""
+    residuals = np.concatenate([group - group.mean() for group in groups])
+    freedom = len(residuals) - len(groups)
+    if freedom < 2:
+        return None
+    deviation = math.sqrt(residuals @ residuals / freedom)
+    return stats.t.ppf(0.995, freedom) * deviation * math.sqrt(1 + 1 / len(residuals))
+
+
+def _verdict(outside, limit):
+    return DIFFERS if outside else SAME if math.exp(limit) <= 4 else INCONCLUSIVE
+
+
+def _exponent(rows, null):
+    drawn = [row for row in rows if len(row["nulls"][null]["alphas"])]
+    paired = [row for row in drawn if row["alpha"]]
+    enough = len(paired) >= len(rows) / 2
+    groups = [np.log(row["nulls"][null]["alphas"] - 1) for row in (paired if enough else drawn)]
+    if not groups:
+        return {}
+    centre, limit = np.median(np.concatenate(groups)), _limit(groups)
+    columns = {"null_alpha_median": 1 + math.exp(centre)}
+    if limit is not None:
+        low, high = 1 + np.exp([centre - limit, centre + limit])
+        columns |= {"null_alpha_low": low, "null_alpha_high": high}
+        if enough:
+            outside = not low <= np.median(present(paired, "alpha")) <= high
+            columns["verdict"] = _verdict(outside, limit)
+    return columns
+
+
+def _shape(rows, null):
+    ratios, chance = [], []
+    for test in (row["nulls"][null] for row in rows):
+        size, count = min(map(len, [test["real"], *test["draws"]])), len(test["draws"])
+        logs = np.log([draw[-size:] for draw in test["draws"]])
+        ratios.append(np.log(test["real"][-size:]) - logs.mean(0))
+        chance.append(np.abs(logs - logs.mean(0)).mean(1) * math.sqrt((count + 1) / (count - 1)))
+    effects = np.array([np.abs(ratio).mean() for ratio in ratios])
+    typical, limit = stats.gmean(chance, axis=1), _limit(np.log(chance))
+    return {
+        "spectrum_effect": np.median(effects),
+        "null_effect": np.median(typical),
+        "scale_ratio": math.exp(np.median([np.median(ratio) for ratio in ratios])),
+        "spectrum_verdict": _verdict(np.median(effects / typical) > math.exp(limit), limit),
+    }
+
+
+def outcomes(tables):
+    """One run's figures, by (checkpoint, metric)."""
+    final, best = tables["metrics"][-1], min(tables["metrics"], key=lambda row: row["val_loss"])
+    scores = [key for key in final if key.endswith(("_loss", "_accuracy", "_bleu"))]
+    scores.remove("batch_loss")
+    return (
+        {("best", key): best[key] for key in scores}
+        | {("final", key): final[key] for key in scores}
+        | {("run", key): final[key] for key in final if key.startswith(("clip_", "max_"))}
+        | {("run", f"{row['event']}_step"): row["step"] for row in tables.get("events", [])}
+        | {("run", "best_step"): best["step"]}
+        | {("run", "drift"): final["val_loss"] - best["val_loss"]}
+    )
+
+
+def interval(values):
+    mean, count = np.mean(values), len(values)
+    if count == 1:
+        return {"mean": mean, "low": None, "high": None, "n": 1}
+    half = stats.t.ppf(0.975, count - 1) * np.std(values, ddof=1) / math.sqrt(count)
+    return {"mean": mean, "low": mean - half, "high": mean + half, "n": count}
+
+
+def _intervals(runs, perplexities, suffix=""):
+    """A row for each figure of these runs. A language model's loss has a second."""
+    for checkpoint, metric in runs[0]:
+        row = {"checkpoint": checkpoint} | interval([run[checkpoint, metric] for run in runs])
+        if suffix and row["n"] == 1:
+            row["reading"] = "one seed: no interval"
+        elif suffix:
+            unsure = "no detectable difference"
+            row["reading"] = "lower" if row["high"] < 0 else "higher" if row["low"] > 0 else unsure
+        yield row | {"metric": metric}
+        if perplexities and metric.endswith("_loss"):
+            ends = {k: math.exp(row[k]) for k in ("mean", "low", "high") if row[k] is not None}
+            yield row | ends | {"metric": metric.replace("loss", "perplexity") + suffix}
+
+
+def comparison(arms, perplexities):
+    """From {arm: {seed: a complete run's tables}}."""
+    figures = {arm: {s: outcomes(run) for s, run in runs.items()} for arm, runs in arms.items()}
+    tables = {
+        name: [] for name in ("runs", "differences", "arms", "contrasts", "spectra", "blocks")
+    }
+    for arm, runs in arms.items():
+        own = _intervals([*figures[arm].values()], perplexities)
+        tables["arms"] += [{"arm": arm} | row for row in own]
+        for seed, found in figures[arm].items():
+            row = {"arm": arm, "seed": seed, "status": "complete", "used": True, "note": None}
+            row["folder"] = runs[seed]["folder"]
+            tables["runs"].append(row | {"_".join(key): value for key, value in found.items()})
+        rows = [{"arm": arm, "seed": s} | row for s, run in runs.items() for row in run["summary"]]
+        for table, keys in {"spectra": ("matrix", "type", "block"), "blocks": ("block",)}.items():
+            keys = ("arm", "spectrum", *keys)
+            for label, members in grouped(rows, *keys).items():
+                if table == "spectra" or members[0]["block"] is not None:
+                    tables[table].append(dict(zip(keys, label, strict=True)) | _pooled(members))
+    losses = {
+        arm: np.mean(present(runs.values(), ("best", "val_loss"))) for arm, runs in figures.items()
+    }
+    for arm, other in itertools.combinations(sorted(arms, key=losses.get), 2):
+        differences = [
+            {key: value - figures[other][seed][key] for key, value in run.items()}
+            for seed, run in figures[arm].items()
+            if seed in figures[other]
+        ]
+        pair = {"arm": arm, "versus": other}
+        tables["contrasts"] += [
+            pair | row for row in _intervals(differences, perplexities, "_ratio")
+        ]
+    return tables
+
+
+def _pooled(rows):
+    """Rows of summary.csv, averaged within each run and then over the runs."""
+    fitted = [row for row in rows if row["status"] == "ok"]
+    sources = {key: (rows, f"{key}_last") for key in ("alpha", "erg_gap", "num_traps")}
+    sources["window_alpha"] = fitted, "alpha_median"
+    sources["null_alpha"] = fitted, "null_alpha_median"
+    columns = {}
+    for name, (members, key) in sources.items():
+        by_run = [present(run, key) for run in grouped(members, "seed").values()]
+        if means := [np.mean(values) for values in by_run if values]:
+            found = interval(means)
+            columns[name] = found.pop("mean")
+            columns |= {f"{name}_{end}": value for end, value in found.items()}
+    counts = {f"{n} {status}" for status, n in Counter(row["status"] for row in rows).items()}
+    columns["status"] = lambda cell: set(cell.split(", ")) == counts
+    for key in ("verdict", "spectrum_verdict"):
+        tested = [row[key] for row in rows if row[key] != INCONCLUSIVE]
+        columns[key] = (
+            f"{tested.count(DIFFERS)} of {len(tested)} differ" if tested else INCONCLUSIVE
+        )
+    return columns

@@ -1,0 +1,230 @@
+"""Every cell of every CSV that rg writes, against the plain formulas in oracle_*.py.
+
+A table, column or row that has no oracle fails, so a new one needs its formula here.
+"""
+
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from oracle_spectra import FLOWS, TESTS, fit_row, stored_spectra
+from oracle_summaries import DIFFERS, SAME, comparison, present, summaries
+from oracle_training import Replay, dense
+from safetensors.torch import save_file
+from support import gaussian, rg
+
+import rgcore
+
+WINDOW = 10
+# The columns that tell a table's rows apart.
+KEYS = {
+    "metrics": ("step",),
+    "fits": ("step", "matrix", "spectrum"),
+    "summary": ("matrix", "spectrum"),
+    "verdicts": ("last_step", "matrix", "spectrum", "null"),
+    "events": ("step", "event"),
+    "skipped": ("tensor",),
+    "retraction": ("step", "factor"),
+    "runs": ("arm", "seed"),
+    "differences": ("key", "arm"),
+    "arms": ("arm", "checkpoint", "metric"),
+    "contrasts": ("arm", "versus", "checkpoint", "metric"),
+    "spectra": ("arm", "spectrum", "matrix"),
+    "blocks": ("arm", "spectrum", "block"),
+}
+# Relative and absolute. Training is in float32, and the analysis in float64.
+TRAINED = ("metrics", "retraction")
+FLOAT32, FLOAT64 = (1e-4, 5e-7), (1e-5, 1e-12)
+
+
+def text(value):
+    return "" if value is None else str(value)
+
+
+def agrees(cell, expected, tolerance):
+    """`expected` is a number, text, None for a blank, or a test of the cell."""
+    if callable(expected):
+        return expected(cell)
+    if expected is None or isinstance(expected, str | bool):
+        return cell == text(expected)
+    relative, absolute = tolerance
+    return cell != "" and math.isclose(float(cell), expected, rel_tol=relative, abs_tol=absolute)
+
+
+def check(folder, tables):
+    """The folder has these CSV files and no others, with these cells and no others."""
+    files = [file for file in folder.rglob("*.csv") if not file.parent.name.startswith(".")]
+    assert sorted(file.stem for file in files) == sorted(tables)
+    wrong = {}
+    for name, rows in tables.items():
+        with (folder / f"{name}.csv").open(newline="") as file:
+            written = list(reader := csv.DictReader(file))
+        columns = {column for row in rows for column in row} - {"nulls"} | {*KEYS[name]}
+        assert set(reader.fieldnames) <= columns, f"{name}.csv has a column with no oracle"
+        expected = {tuple(text(row[key]) for key in KEYS[name]): row for row in rows}
+        labels = [tuple(row[key] for key in KEYS[name]) for row in written]
+        assert sorted(labels) == sorted(expected), f"{name}.csv has other rows"
+        for label, row in zip(labels, written, strict=True):
+            for column in columns:
+                cell, value = row.get(column, ""), expected[label].get(column)
+                if not agrees(cell, value, FLOAT32 if name in TRAINED else FLOAT64):
+                    wrong.setdefault(f"{name}.{column}", f"{label}: {cell!r}, not {value!r}")
+    assert not wrong, "\n".join(f"{column} at {where}" for column, where in sorted(wrong.items()))
+
+
+def label(step, earlier, matrix, spectrum, weight):
+    parts = matrix.removesuffix(".weight").split(".", 2)
+    in_block, lagged = len(parts) == 3, spectrum in ("update-esd", *FLOWS)
+    return {"step": step, "matrix": matrix, "spectrum": spectrum} | {
+        "step_before": earlier if lagged else None,
+        "type": parts[-1],
+        "block": int(parts[1]) if in_block else None,
+        "shape": "x".join(map(str, weight.shape)),
+        "dtype": "float32",
+    }
+
+
+def train_and_check(spec, folder):
+    run = rgcore.run(spec, folder)
+    replay, settings, fits = Replay(run, spec), spec["analysis"], []
+    for step in range(settings["every"], spec["train"]["steps"] + 1, settings["every"]):
+        stored = stored_spectra(run.path, step)
+        for matrix in settings["matrices"]:
+            before, after = (dense(replay.stored[at], matrix) for at in (step - 1, step))
+            gradient, analysed = replay.gradients[step].get(matrix), after
+            if gradient is None:  # factors are analysed in a basis of their own column space
+                analysed = torch.linalg.svd(after).U[:, : replay.sct["rank"]].T @ after
+            for spectrum in settings["spectra"]:
+                row = label(step, step - 1, matrix, spectrum, after)
+                fits.append(
+                    fit_row(row, settings, spec["seed"], stored, before, analysed, gradient)
+                )
+    tables = replay.tables | {"fits": fits} | summaries(fits, WINDOW)
+    check(run.path, tables)
+    # Once checked, the run's own digits go on to a comparison, whose intervals magnify rounding.
+    metrics = pd.read_csv(run.path / "metrics.csv").to_dict("records")
+    return tables | {"metrics": metrics, "folder": str(run.path.resolve())}
+
+
+def base_spec(steps, seed=7, **analysis):
+    return {
+        "seed": seed,
+        "optimizer": {"use": "sgd", "lr": 0.1, "min_lr": 0.04, "weight_decay": 0.01},
+        "schedule": {"use": "warmup-cosine", "warmup_steps": 3},
+        "train": {"steps": steps, "batch_size": 64, "eval_every": 4, "clip_norm": 1.5},
+        "capture": {"every": 1},
+        "analysis": {"spectra": ["weight-esd"], "nulls": [*TESTS], "null_draws": 3} | analysis,
+    }
+
+
+def perceptron(digits):
+    return {
+        "data": {"use": "mnist", "path": str(digits)},
+        "model": {"use": "mlp3", "hidden": [20, 20]},
+    }
+
+
+def test_a_run_with_every_spectrum_and_null(digits):
+    spectra = ["weight-esd", "update-esd", "gradient-esd", *FLOWS]
+    spec = base_spec(23, every=1, matrices=["fc1.weight", "fc2.weight"], spectra=spectra)
+    spec["analysis"]["drop_largest"] = 2
+    tables = train_and_check(spec | perceptron(digits), "run")
+    assert {row["n_steps"] for row in tables["verdicts"]} == {3, 10}
+    assert 0 < tables["metrics"][-1]["clip_fraction"] < 1
+    assert max(present(tables["fits"], "alpha")) > 10
+    for column in ("verdict", "spectrum_verdict"):
+        assert {DIFFERS, SAME} <= set(present(tables["verdicts"], column))
+
+
+def test_a_run_with_factors_and_a_range_on_alpha(digits):
+    spec = base_spec(12, every=1, matrices=["fc1.weight", "fc2.weight"]) | perceptron(digits)
+    spec["analysis"]["fitter"] = {"use": "clauset", "alpha_max": 3.0}
+    sct = {"use": "sct", "layers": ["fc2"], "rank": 10, "init": "dense"}
+    spec["interventions"] = [sct | {"every": 3, "check_every": 2, "latch": 0.01}]
+    tables = train_and_check(spec, "run")
+    rg("compare", "run", "--out", "comparison")
+    check(Path("comparison"), comparison({"run": {spec["seed"]: tables}}, perplexities=False))
+    assert tables["events"][0]["step"] > 1
+    kinds = {(row["status"], row["alpha"] is not None) for row in tables["fits"]}
+    assert {("ok", True), ("at-bound", True)} <= kinds
+
+
+def test_an_inspection_with_a_bootstrap():
+    matrix, files, weights = "blocks.3.mlp.up.weight", {}, {}
+    for step in (100, 250):
+        # Heavy tails, and one entry large enough to be a trap.
+        weight = gaussian(60, 40, seed=step) * gaussian(40, seed=1).mul(0.5).exp()
+        weight[0, 0] = 25
+        tensors = {matrix: weight, "norm.bias": torch.ones(9), "ids": torch.eye(9).long()}
+        files[step], weights[step] = f"step-{step}.safetensors", weight.double()
+        save_file(tensors, files[step])
+    settings = {"spectra": ["weight-esd", "update-esd"], "nulls": [*TESTS], "null_draws": 4}
+    settings |= {"bootstrap": 20, "drop_largest": 1}
+    rgcore.inspect(*files.values(), out="run", seed=5, **settings)
+    fits = []
+    for step, spectrum in ((100, "weight-esd"), (250, "weight-esd"), (250, "update-esd")):
+        row = label(step, 100, matrix, spectrum, weights[step]) | {"checkpoint": files[step]}
+        stored = stored_spectra(Path("run"), step)
+        fits.append(fit_row(row, settings, 5, stored, weights[100], weights[step]))
+    skipped = [
+        {"step": 100, "tensor": "norm.bias", "reason": lambda cell: "vector" in cell},
+        {"step": 100, "tensor": "ids", "reason": lambda cell: "not floating-point" in cell},
+    ]
+    check(Path("run"), {"fits": fits, "skipped": skipped} | summaries(fits, 1))
+    for column in ("num_traps", "gof_p", "lr_lognormal", "lr_truncated_power_law"):
+        assert any(present(fits, column)), column
+
+
+def gpt_spec(seed, lr):
+    matrices = [f"blocks.{b}.{kind}.weight" for b in (0, 1) for kind in ("attn.v", "mlp.up")]
+    spec = base_spec(6, seed, every=3, matrices=matrices)
+    spec["optimizer"]["lr"] = lr
+    spec["train"]["batch_size"] = 4
+    spec["model"] = {"use": "gpt", "blocks": 2, "heads": 2, "width": 16}
+    spec["data"] = {"use": "text", "path": "corpus", "tokenizer": "bytes", "context": 24}
+    spec["data"] |= {"train_tokens": 500, "val_tokens": 200, "test_tokens": 300}
+    spec["data"] |= {"probe_batches": 2, "bleu_prompts": 3}
+    return spec
+
+
+def test_gpt_runs_and_their_comparison():
+    Path("corpus").mkdir()
+    for index in range(3):
+        phrases = np.random.default_rng(index).choice(["a+b=", "a+b+c=", "a-c="], 200)
+        Path(f"corpus/{index}.txt").write_text("".join(phrases))
+    rates = {"slow": 0.1, "fast": 2.5, "middle": 0.4, "wild": 1e30}
+    seeds = {"slow": (1, 2, 3), "fast": (1, 2), "middle": (2, 3)}
+    arms = {
+        arm: {s: train_and_check(gpt_spec(s, rates[arm]), f"runs/{arm}/seed-{s}") for s in own}
+        for arm, own in seeds.items()
+    }
+    wild = rgcore.run(gpt_spec(1, rates["wild"]), "runs/wild")
+    rg("compare", "runs", "--out", "comparison")
+    tables = comparison(arms, perplexities=True)
+    left_out = {"arm": "wild", "seed": 1, "status": "diverged", "used": False}
+    left_out |= {"folder": str(wild.path.resolve()), "note": f"at step {wild.manifest['step']}"}
+    tables["runs"].append(left_out)
+    tables["differences"] = [{"key": "optimizer.lr", "arm": a, "value": rates[a]} for a in rates]
+    check(Path("comparison"), tables)
+    assert any(0 < bleu < 100 for bleu in present(tables["runs"], "final_test_bleu"))
+    assert any(present(tables["runs"], "run_drift"))
+    assert set(present(tables["contrasts"], "n")) == {1, 2}
+    assert len(set(present(tables["contrasts"], "reading"))) == 4
+
+
+@pytest.mark.parametrize(
+    "written", ["step,loss\n1,2.01\n", "step,loss\n1,\n", "step,loss,new\n1,2,\n", "step,loss\n"]
+)
+def test_the_check_misses_no_cell_column_row_or_file(written):
+    tables = {"metrics": [{"step": 1, "loss": 2.0}]}
+    Path("metrics.csv").write_text("step,loss\n1,2\n")
+    check(Path(), tables)
+    with pytest.raises(AssertionError):
+        check(Path(), {})
+    Path("metrics.csv").write_text(written)
+    with pytest.raises(AssertionError):
+        check(Path(), tables)
