@@ -4,14 +4,22 @@ Progress is read from the run folders and from squeue, never from results or fro
 without accounting could not say that a job was killed.
 """
 
+import contextlib
 import getpass
+import hashlib
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+import attrs
 
 from ..console import note
 from ..errors import InputError, RgError
@@ -19,17 +27,20 @@ from ..extras import require
 from ..process import tune_process
 from ..training import stopping
 from .folder import SweepFolder
+from .resources import given_options, submitit_parameters
 from .task import Task
 
-DEFAULTS = {"timeout_min": 240, "name": "rg"}  # at the time limit, a job requeues itself
 MAX_REQUEUES = 1000
 MAX_ARRAY = 1000
 MAX_SECONDS_BETWEEN_POLLS = 15
 MAX_SILENT_SECONDS = 300
-_UNPREFIXED = (*DEFAULTS, "mem_gb", "nodes", "cpus_per_task", "gpus_per_node", "tasks_per_node")
+_NOT_PLAIN = re.compile(r"[%\\\x00-\x1f]")  # in a path, a pattern or an escape to Slurm or submitit
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 
 
 class _Job:
+    """What a node runs."""
+
     def __call__(self, task: Task) -> None:
         tune_process()
         warned = []
@@ -48,27 +59,77 @@ class _Job:
         return require("submitit", "slurm").helpers.DelayedSubmission(self, task)
 
 
-def make_executor(folder: SweepFolder, resources: dict[str, Any], jobs: int | None) -> Any:
-    submitit = require("submitit", "slurm")
-    if not (shutil.which("sbatch") and shutil.which("squeue")):
-        raise InputError("Slurm's sbatch and squeue are not on PATH. Run this on a login node.")
-    executor = submitit.AutoExecutor(
-        folder.path.absolute() / "slurm", cluster="slurm", slurm_max_num_timeout=MAX_REQUEUES
-    )
-    parameters = {
-        key if key in _UNPREFIXED else f"slurm_{key.removeprefix('slurm_')}": value
-        for key, value in (resources | ({"array_parallelism": jobs} if jobs else {})).items()
-    }
-    defaults = {"name": DEFAULTS["name"]} if "slurm_time" in parameters else DEFAULTS
+@attrs.frozen
+class Executor:
+    """Hands tasks to sbatch. Making one writes nothing."""
+
+    logs: Path
+    parameters: dict[str, Any]
+    given: frozenset[str]  # the options that the user chose
+
+    @property
+    def plain_logs(self) -> Path:
+        """`logs`, or the place for a link to it: submitit has no way to escape a path."""
+        if not _NOT_PLAIN.search(str(self.logs)):
+            return self.logs
+        # The nearest folder is the likeliest to be shared with the nodes too.
+        nearest = next(path for path in self.logs.parents if not _NOT_PLAIN.search(str(path)))
+        name = f".rg-slurm-{hashlib.sha256(bytes(self.logs)).hexdigest()[:12]}"
+        return (nearest if os.access(nearest, os.W_OK) else Path.home()) / name
+
+    def submit(self, tasks: Sequence[Task], others: Iterable[str]) -> list[str]:
+        """One array; returns its jobs. `others` are the jobs that the sweep has in the queue."""
+        self.logs.mkdir(parents=True, exist_ok=True)
+        if not self.plain_logs.exists():
+            self.plain_logs.symlink_to(self.logs)
+        parameters = self.parameters.copy()
+        arrays = sorted({job.partition("_")[0] for job in others})
+        if arrays and "array_parallelism" in self.given:  # Slurm limits each array on its own
+            conditions = [parameters.get("dependency"), "afterany:" + ":".join(arrays)]
+            parameters["dependency"] = ",".join(filter(None, conditions))
+        # Without srun, the job must take the shell's place to hear the warning.
+        python = ("" if parameters.get("use_srun", True) else "exec ") + shlex.quote(sys.executable)
+        submitit = require("submitit", "slurm")
+        executor = submitit.SlurmExecutor(self.plain_logs, MAX_REQUEUES, python=python)
+        executor.update_parameters(**parameters)
+        try:
+            with _without_variables_for(self.given | {"array", "signal"}):
+                return [job.job_id for job in executor.map_array(_Job(), tasks)]
+        except submitit.core.utils.FailedJobError as error:
+            raise RgError(f"Slurm refused the jobs: {str(error).strip()}") from error
+
+    def remove_link(self) -> None:
+        if self.plain_logs != self.logs and self.plain_logs.is_symlink():
+            self.plain_logs.unlink()
+
+
+@contextlib.contextmanager
+def _without_variables_for(options: Iterable[str]) -> Iterator[None]:
+    """sbatch lets a variable such as SBATCH_PARTITION overrule the script."""
+    names = ["SBATCH_" + _VARIABLES.get(option, option.upper()) for option in options]
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
-        executor.update_parameters(**(defaults | parameters))
-    except (ValueError, NameError, TypeError, AssertionError) as error:
-        raise InputError(f"sweep.slurm: {error}") from error
-    return executor
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def make_executor(
+    folder: SweepFolder, resources: dict[str, Any], jobs: int | None, threads: int = 1
+) -> Executor:
+    """A job gets `threads` CPUs, unless `resources` says otherwise."""
+    known = require("submitit", "slurm").SlurmExecutor._valid_parameters()
+    options = given_options(resources, jobs, known)
+    parameters = submitit_parameters(options, threads, known)
+    if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+        raise InputError(
+            "Slurm's sbatch, squeue and srun are not on PATH. Run this on a login node."
+        )
+    return Executor(folder.path.absolute() / "slurm", parameters, frozenset(options))
 
 
 def run_on_slurm(
-    tasks: Sequence[Task], folder: SweepFolder, executor: Any
+    tasks: Sequence[Task], folder: SweepFolder, executor: Executor
 ) -> Iterator[tuple[set[Task], set[Task]]]:
     """Yields (active, waiting) until none of the tasks' jobs is in the queue."""
     queue = _queue()
@@ -76,11 +137,7 @@ def run_on_slurm(
     new = [task for task in tasks if task not in jobs]
     for start in range(0, len(new), MAX_ARRAY):
         batch = new[start : start + MAX_ARRAY]
-        try:
-            submitted = executor.map_array(_Job(), batch)
-        except require("submitit.core.utils", "slurm").FailedJobError as error:
-            raise RgError(f"Slurm refused the jobs: {str(error).strip()}") from error
-        jobs |= {task: job.job_id for task, job in zip(batch, submitted, strict=True)}
+        jobs |= dict(zip(batch, executor.submit(batch, _queued_jobs(folder)), strict=True))
         folder.note_jobs(jobs)
     note("The jobs go on if you press Ctrl-C. The same command watches them again.")
     started = time.monotonic()
@@ -90,12 +147,19 @@ def run_on_slurm(
         waiting = {task for task in queued if queue[jobs[task]] == "PENDING"}
         for task in jobs.keys() - queued:
             if task.state()["status"] == "missing":
-                task.fail(f"Job {jobs[task]} ended before its run began; see {executor.folder}.")
+                task.fail(f"Job {jobs[task]} ended before its run began; see {executor.logs}.")
         jobs = {task: jobs[task] for task in queued}
+        if not jobs and not _queued_jobs(folder):
+            executor.remove_link()
         yield queued - waiting, waiting
         if not jobs:
             return
         time.sleep(min(MAX_SECONDS_BETWEEN_POLLS, 1 + (time.monotonic() - started) / 60))
+
+
+def _queued_jobs(folder: SweepFolder) -> set[str]:
+    """Of the whole sweep, whichever command submitted them."""
+    return set(folder.record()["jobs"].values()) & _queue().keys()
 
 
 def _queue() -> dict[str, str]:
