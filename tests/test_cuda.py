@@ -1,6 +1,5 @@
 """With a GPU, every other test trains on it too. These check what only a GPU can show."""
 
-
 import pytest
 import torch
 from kills import fingerprint

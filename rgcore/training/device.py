@@ -88,7 +88,8 @@ def _deterministic(on: bool) -> Iterator[None]:
         os.environ.pop(COMPILER_VARIABLE, None)
         if variable is not None:
             os.environ[COMPILER_VARIABLE] = variable
-        if compiler := sys.modules.get(COMPILER_CONFIG):
+        if COMPILER_CONFIG in sys.modules:
+            compiler = sys.modules[COMPILER_CONFIG]
             compiler.deterministic = compiler_was_on
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import InputError
+from ..errors import InputError, is_out_of_memory
 from ..memory import in_binary_units, memory_limit
 
 T = TypeVar("T")
@@ -23,9 +23,13 @@ class _OverBudget(BaseException):
 
 def build_within_memory(name: str, build: Callable[[], T], check: Callable[[T], None]) -> T:
     """`build()`, once it has passed `check`. It may be called again, so it must seed itself."""
-    with contextlib.suppress(_OverBudget):
+    try:
         with _budget(SMALL_MODEL):
             built = build()
+    except (_OverBudget, MemoryError, RuntimeError) as error:
+        if not (isinstance(error, _OverBudget) or is_out_of_memory(error)):
+            raise
+    else:
         check(built)
         return built
     limit, cause = memory_limit()
