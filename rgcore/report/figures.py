@@ -121,7 +121,7 @@ def _decorate(axes: "Axes", panel: Panel) -> None:
         if log and span[1] > 0:
             scale("log", nonpositive="mask")
             axis.set_minor_locator(ticker.NullLocator())
-        if log and span[1] > 0 and span[1] > 30 * span[0]:
+        if log and span[1] > 0 and span[1] > 120 * span[0]:
             axis.set_major_locator(ticker.LogLocator(numticks=6))
         elif log and span[1] > 4 * span[0] > 0:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
