@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, RgError, describe
+from ..errors import InputError, RgError, describe, is_out_of_memory
 from ..options import Component
 from ..spec.sections import Analysis
 from . import factored, verdicts
@@ -46,9 +46,9 @@ class ColumnTakenError(PluginError):
 def blame(component: Component, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except (MemoryError, PluginError):
-        raise
     except Exception as error:
+        if isinstance(error, PluginError) or is_out_of_memory(error):
+            raise
         raise PluginError(f"{component} failed: {describe(error)}") from error
 
 

@@ -75,11 +75,12 @@ def run(
 @json_option
 def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bool) -> None:
     """Validate a spec; show its steps, parameter routing and storage."""
-    arms = arms_of(Draft.read(spec_file), changes, registry(), only=arm).arms
+    study = arms_of(Draft.read(spec_file), changes, registry(), only=arm)
+    arms, on_cluster = study.arms, bool(study.settings.slurm)
 
     from ..training.preview import preview
 
-    previews = [preview(each.spec) for each in arms]
+    previews = [preview(each.spec, on_cluster=on_cluster) for each in arms]
     if as_json:
         listed = [{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)]
         print_json(previews[0] | {"arms": listed} if len(arms) > 1 else previews[0])

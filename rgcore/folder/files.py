@@ -69,7 +69,7 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, json.dumps(finite_json(value), indent=2).encode() + b"\n")
+    write_bytes(path, json.dumps(finite_json(value), indent=2, default=str).encode() + b"\n")
 
 
 def write_csv(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..analysis.analyzer import Analyzer, Described, Job, measure_stored
+from ..analysis.analyzer import Analyzer, Described, Job, check_analysis_memory, measure_stored
 from ..analysis.measure import Method, Sample
 from ..console import progress
 from ..errors import InputError
@@ -53,6 +53,7 @@ class Inspection:
         selected = select(names, spec.analysis.matrices, "matrices")
         for checkpoint in checkpoints:
             checkpoint.keep(selected)
+            check_analysis_memory(self.method, checkpoint.matrices.values())
 
     def rehearse(self) -> None:
         """Show that the work can start: measure and fit the smallest matrix of each checkpoint."""

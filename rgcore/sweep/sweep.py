@@ -54,9 +54,9 @@ def run_sweep(
     slurm = None
     if todo and executor == "slurm":
         threads = max(arm.spec.train.threads or 1 for arm in study.arms)
-        slurm = make_executor(folder, {"cpus_per_task": threads} | study.settings.slurm, jobs)
+        slurm = make_executor(folder, study.settings.slurm, jobs, threads)
     if todo:
-        _check_plan(study, todo, out, allow_large)
+        _check_plan(study, todo, out, allow_large, on_cluster=slurm is not None)
     _prepare_data(specs)
     with folder.claimed(study, seeds):
         for task in tasks:
@@ -99,12 +99,18 @@ def _prepare_data(specs: dict[Task, Spec]) -> None:
             check_identity(run, run.manifest(), "data", records[key])
 
 
-def _check_plan(study: Study, todo: list[Task], out: Path, allow_large: bool) -> None:
+def _check_plan(
+    study: Study, todo: list[Task], out: Path, allow_large: bool, on_cluster: bool
+) -> None:
     """Builds each arm once, which also finds the mistakes that only a built model shows."""
     from ..analysis.capture_plan import check_storage
     from ..training.preview import preview
 
     new = Counter(task.arm for task in todo if not RunFolder(task.folder).exists())
     arms = {task.arm for task in todo}
-    size = sum(preview(a.spec)["capture_bytes"] * new[a.name] for a in study.arms if a.name in arms)
+    size = sum(
+        preview(a.spec, on_cluster=on_cluster)["capture_bytes"] * new[a.name]
+        for a in study.arms
+        if a.name in arms
+    )
     check_storage(size, out, allow_large=allow_large)
