@@ -93,7 +93,9 @@ def _taking_turns(repeat, device):
 def _operator_calls():
     def count(call):
         # The counter sees one thread, so the workers' shares run here.
-        here = mock.patch("rgcore.retracting.map_over_cores", lambda *both: list(map(*both)))
+        here = mock.patch(
+            "rgcore.kernels.retracting.map_over_cores", lambda *both: list(map(*both))
+        )
         with here, OperatorCount() as counter:
             call()
         return counter.calls

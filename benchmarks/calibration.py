@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from measuring import alone
 
-from rgcore.analysis.measure import Method
+from rgcore.analysis.method import Method
 from rgcore.analysis.summary import summarise
-from rgcore.api.settings import analysis_spec
-from rgcore.cores import map_over_cores, numpy_threads
-from rgcore.registry import Registry
+from rgcore.kernels.threads import map_over_cores, numpy_threads
+from rgcore.plugin.registry import Registry
+from rgcore.spec.keywords import analysis_spec
 
 DIFFERS = "differs-from-null"
 SHAPES = ((64, 64), (48, 96), (128, 64), (96, 96))

@@ -9,7 +9,7 @@ import importlib
 import measuring  # noqa: F401  (it notes the environment as it is now)
 
 from rgcore import print_table
-from rgcore.process import tune_process
+from rgcore.base.process import tune_process
 
 MODULES = {
     "pilot": "bench_pilot",

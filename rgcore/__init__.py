@@ -7,16 +7,15 @@ The public API is what this module exports, and the modules `kernels`, `optim`, 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .analysis.contracts import Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
-from .configs import Lagged, check_floor
-from .console import note, print_json, print_table, progress
-from .errors import DamagedError, InputError, RgError, first_line, suggest
-from .extras import require
-from .hooks import API_VERSION, hookimpl
-from .options import REQUIRED, Component, component, option
-from .registry import installed
-from .spec.structure import choose
-from .training.contracts import (
+from .base.console import note, print_json, print_table, progress
+from .base.errors import DamagedError, InputError, RgError, first_line, suggest
+from .base.extras import require
+from .plugin.analysis import Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
+from .plugin.configs import Lagged, check_floor
+from .plugin.hooks import API_VERSION, hookimpl
+from .plugin.options import REQUIRED, Component, component, option
+from .plugin.registry import installed
+from .plugin.training import (
     Batch,
     Chart,
     DataInfo,
@@ -31,25 +30,26 @@ from .training.contracts import (
     Split,
     select,
 )
+from .spec.structure import choose
 from .training.step import Step
 
 if TYPE_CHECKING:
-    from .analysis.matrices import Matrix, Pair
-    from .api.fit import fit
-    from .api.inspect import inspect
-    from .api.recorder import Recorder
-    from .api.results import Run, open_run
-    from .api.run import run
+    from .analysis.fit_array import fit
+    from .kernels.matrices import Matrix, Pair
+    from .store.run import Run, open_run
+    from .training.run import run
+    from .writing.inspect import inspect
+    from .writing.recorder import Recorder
 
 _HEAVY = {
-    "Matrix": "analysis.matrices",
-    "Pair": "analysis.matrices",
-    "Recorder": "api.recorder",
-    "Run": "api.results",
-    "fit": "api.fit",
-    "inspect": "api.inspect",
-    "open_run": "api.results",
-    "run": "api.run",
+    "Matrix": "kernels.matrices",
+    "Pair": "kernels.matrices",
+    "Recorder": "writing.recorder",
+    "Run": "store.run",
+    "fit": "analysis.fit_array",
+    "inspect": "writing.inspect",
+    "open_run": "store.run",
+    "run": "training.run",
 }
 
 __all__ = [

@@ -6,8 +6,8 @@ Each takes a stack [count, rows, rank]. Results are float64, on the CPU.
 import torch
 from torch import Tensor
 
-from .retracting import Retractor, retract_in_place, stacks
-from .training.contracts import RetractionError
+from .kernels.retracting import Retractor, retract_in_place, stacks
+from .plugin.training import RetractionError
 
 __all__ = [
     "MAX_SPREAD",

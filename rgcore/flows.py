@@ -6,9 +6,9 @@ A flow is I + E with a tiny E. Everything here works on E itself, so no digits a
 import torch
 from torch import Tensor
 
-from .analysis.contracts import Spectrum, Unavailable
-from .analysis.matrices import GRAM_FLOOR, Matrix, Pair
-from .lapack import Lq, Lu, Tridiagonal, divide, lower_gram
+from .kernels.lapack import Lq, Lu, Tridiagonal, divide, lower_gram
+from .kernels.matrices import GRAM_FLOOR, Matrix, Pair
+from .plugin.analysis import Spectrum, Unavailable
 
 __all__ = [
     "GRAM_FLOOR",

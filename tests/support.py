@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import rgcore
 from rgcore.cli import rg as command
-from rgcore.hooks import HOOK_OF_KIND
+from rgcore.plugin.hooks import HOOK_OF_KIND
 from rgcore.testing import toy
 
 ROOT = Path(__file__).resolve().parent.parent

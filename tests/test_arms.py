@@ -5,10 +5,10 @@ import random
 import pytest
 
 from rgcore import InputError
-from rgcore.registry import Registry
+from rgcore.plugin.registry import Registry
+from rgcore.spec.arms import arms_of
 from rgcore.spec.draft import Draft, parse_assignments
 from rgcore.spec.structure import unstructure
-from rgcore.sweep.arms import arms_of
 
 BASE = {"data": "mnist", "model": "mlp3", "optimizer": {"use": "sgd", "momentum": 0.5}}
 REGISTRY = Registry.discover()

@@ -13,8 +13,8 @@ import tomli_w
 from scipy import stats
 from support import refusal, rg, rg_json, sets, write_digits, write_spec
 
-from rgcore.compare.qualify import Trace, judge
-from rgcore.folder.journal import Journal
+from rgcore.base.journal import Journal
+from rgcore.studies.compare.qualify import Trace, judge
 
 SEEDS = (1, 2, 3)
 SWEEP = """

@@ -12,8 +12,8 @@ from support import plugin
 import rgcore
 from rgcore.builtin import clauset
 from rgcore.builtin.zarr_sink import ZarrSink
-from rgcore.hooks import COMPONENT_KINDS
-from rgcore.registry import Registry
+from rgcore.plugin.hooks import COMPONENT_KINDS
+from rgcore.plugin.registry import Registry
 from rgcore.testing import ContractError, check, toy
 
 FIRST_PARTY = [

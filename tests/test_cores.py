@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import gaussian
 
-from rgcore import cores, kernels
+from rgcore import kernels
+from rgcore.kernels import threads as cores
 
 
 @pytest.mark.parametrize(("threads", "rows"), [(1, 300), (1, 1100), (2, 300), (2, 1100)])

@@ -5,7 +5,8 @@ import pytest
 import torch
 from support import gaussian, with_singular_values
 
-from rgcore import Matrix, lapack
+from rgcore import Matrix
+from rgcore.kernels import lapack
 
 LAYOUTS = {
     "rows": lambda x: x,

@@ -14,7 +14,7 @@ from kills import fingerprint
 from support import refusal, rg, sets, spawn, wait_until
 
 import rgcore
-from rgcore.folder import lease
+from rgcore.base import lease
 
 NO_LOCKS_OR_FOLDER_SYNC = """
 #define _GNU_SOURCE

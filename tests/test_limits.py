@@ -16,10 +16,10 @@ from support import RG, gaussian, refusal, rg, sets
 from torch import nn
 
 import rgcore
-from rgcore import memory
-from rgcore.errors import explain
-from rgcore.inspection import formats
-from rgcore.inspection.checkpoint import Checkpoint
+from rgcore.base import memory
+from rgcore.base.errors import explain
+from rgcore.sources import formats
+from rgcore.sources.layouts import Checkpoint
 from rgcore.training import sizing
 
 GIB = 2**30

@@ -7,7 +7,7 @@ from support import gaussian, train_toy
 import rgcore
 from rgcore import Pair
 from rgcore.analysis.verdicts import judge
-from rgcore.registry import Registry
+from rgcore.plugin.registry import Registry
 
 
 def draw(name, pair, index=0):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, refusal, rg
 
-from rgcore.hooks import HOOK_OF_KIND
+from rgcore.plugin.hooks import HOOK_OF_KIND
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
 PUBLIC = {"rgcore", *(f"rgcore.{x}" for x in ("factors", "flows", "kernels", "optim", "testing"))}

@@ -11,7 +11,7 @@ from kills import fingerprint
 from support import plugin, refusal, rg, rg_json, sets, train_toy, write_digits
 
 import rgcore
-from rgcore.registry import Registry
+from rgcore.plugin.registry import Registry
 
 EDITABLE = """
 import attrs, rgcore

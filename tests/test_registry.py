@@ -5,7 +5,7 @@ from support import plugin, refusal, rg, rg_json, train_toy
 
 import rgcore
 from rgcore.builtin.spectra import UpdateEsd
-from rgcore.registry import Registry
+from rgcore.plugin.registry import Registry
 
 
 def fails_to_import():

@@ -15,8 +15,8 @@ from kills import fingerprint
 from support import refusal, rg, rg_json, sets, spawn, wait_until
 
 import rgcore
-from rgcore.sweep import slurm
-from rgcore.sweep.folder import SweepFolder
+from rgcore.studies.sweep import slurm
+from rgcore.studies.sweep.folder import SweepFolder
 
 ARMS = """
 [sweep]

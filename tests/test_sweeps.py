@@ -39,7 +39,7 @@ def test_the_data_is_ready_before_any_job_starts(study, monkeypatch):
         assert list(Path("cache/corpora").glob("*/train.bin"))
         return iter(())
 
-    monkeypatch.setattr("rgcore.sweep.sweep.run_locally", no_jobs)
+    monkeypatch.setattr("rgcore.studies.sweep.sweep.run_locally", no_jobs)
     corpus = "data={use='python-stdlib', tokenizer='bytes', train_tokens=5000, cache='cache'}"
     changes = sets(corpus, "model={use='gpt', blocks=1, width=8}", "analysis.matrices=[*]")
     assert statuses(study, *changes, status=1) == ["missing"] * 4

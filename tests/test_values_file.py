@@ -11,7 +11,7 @@ import pytest
 from support import refusal, rg_json
 
 import rgcore
-from rgcore.values_file import read_values
+from rgcore.cli.values_file import read_values
 
 VALUES = np.round(10 * (1 + np.random.default_rng(0).pareto(1.5, 300)), 3)
 COUNTS = np.round(40 * VALUES)
@@ -155,7 +155,7 @@ def test_a_random_table_is_read_exactly_and_a_spoilt_cell_is_named(seed):
 
 
 def test_lines_are_counted_across_blocks(monkeypatch):
-    monkeypatch.setattr("rgcore.values_file.BLOCK_CELLS", 100)
+    monkeypatch.setattr("rgcore.cli.values_file.BLOCK_CELLS", 100)
     assert read(rows("step,value", "{i},{x}"), "value") == VALUES.tolist()
     with pytest.raises(rgcore.InputError, match="line 252"):
         read(rows("step,value", "{i},{x}", line_252="1,2,3"), "value")

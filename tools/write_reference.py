@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from rgcore.cli import rg
-from rgcore.hooks import COMPONENT_KINDS
-from rgcore.reference import describe_options, describe_plugin
-from rgcore.registry import Registry
+from rgcore.cli.reference import describe_options, describe_plugin
+from rgcore.plugin.hooks import COMPONENT_KINDS
+from rgcore.plugin.registry import Registry
 from rgcore.spec import sections
 
 TABLES = {

@@ -10,9 +10,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from ..cores import core_count, numpy_threads, worker_pool
-from ..memory import check_memory
-from .measure import Method, Sample, Stored
+from ..base.memory import check_memory
+from ..kernels.threads import core_count, numpy_threads, worker_pool
+from .method import Method, Sample, Stored
 from .sampling import GRADIENT
 
 MAX_WORKERS = 16

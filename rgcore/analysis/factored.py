@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .matrices import Matrix
+from ..kernels.matrices import Matrix
 
 
 def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

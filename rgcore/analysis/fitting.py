@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ..errors import InputError
+from ..base.errors import InputError
+from ..plugin.analysis import Fit, Fitter
 from .columns import TRIMMED
-from .contracts import Fit, Fitter
 from .laws import Law
 
 MIN_VALUES = 5

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..errors import InputError
-from .contracts import Lag
-from .measure import Method
+from ..base.errors import InputError
+from ..plugin.analysis import Lag
+from .method import Method
 
 DEFAULT_EVERY = 10
 MAX_SAMPLES = 10**6

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
+from ..plugin.analysis import INCONCLUSIVE
 from .columns import FIT_COLUMNS as FIT_COLUMNS
-from .contracts import INCONCLUSIVE
 from .verdicts import judge
 
 WINDOW = 10

@@ -6,7 +6,7 @@ intervals are too wide and the goodness-of-fit p too kind; the nulls make no suc
 
 import numpy as np
 
-from .contracts import Fit, Fitter
+from ..plugin.analysis import Fit, Fitter
 from .laws import Law
 
 

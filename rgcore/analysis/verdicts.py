@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .contracts import DIFFERS, INCONCLUSIVE, SAME
+from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
 
 QUANTILE = 0.995  # of Student's t, for each limit
 MIN_FREEDOM = 2

@@ -1,6 +1,6 @@
 """The default components, registered through the same hooks as anyone else's."""
 
-from ..hooks import hookimpl
+from ..plugin.hooks import hookimpl
 from . import analysis_configs as analysis
 from . import training_configs as training
 

@@ -4,9 +4,9 @@ import functools
 
 import attrs
 
-from ..analysis.contracts import Fitter, Metric, Null, Spectrum
-from ..configs import Lagged
-from ..options import option
+from ..plugin.analysis import Fitter, Metric, Null, Spectrum
+from ..plugin.configs import Lagged
+from ..plugin.options import option
 
 
 @attrs.frozen(kw_only=True)

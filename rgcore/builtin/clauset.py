@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..analysis.contracts import Fit
+from ..plugin.analysis import Fit
 
 FIRST_PROBES = 8
 BLOCK = 2**16  # array elements at a time: stays in cache

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..analysis.contracts import Fit
 from ..analysis.laws import Law
+from ..plugin.analysis import Fit
 from .clauset import BLOCK, best_fit, candidates
 
 

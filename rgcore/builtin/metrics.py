@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..analysis.contracts import Fit, Metric
-from ..analysis.matrices import Matrix, Pair
+from ..kernels.matrices import Matrix, Pair
+from ..plugin.analysis import Fit, Metric
 from .nulls import shuffled_weights
 
 TRACY_WIDOM_99 = 2.02

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..analysis.contracts import Null
-from ..analysis.matrices import Pair, seeded_rng
-from ..kernels import times_transpose
+from ..kernels.matrices import Pair, seeded_rng
+from ..kernels.products import times_transpose
+from ..plugin.analysis import Null
 from .shuffling import shuffle
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..analysis.matrices import Matrix, seeded_rng
+from ..kernels.matrices import Matrix, seeded_rng
 
 BLOCK, RUN = 2**16, 16
 

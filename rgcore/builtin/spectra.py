@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..analysis.contracts import Lag, Spectrum, Unavailable
-from ..analysis.matrices import Matrix, Pair
 from ..flows import Flow, log_deviation, rank_problem, rank_problem_after, relative_log_squares
+from ..kernels.matrices import Matrix, Pair
+from ..plugin.analysis import Lag, Spectrum, Unavailable
 
 PINV_RTOL = 1e-6
 FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this

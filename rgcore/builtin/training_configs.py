@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..analysis.contracts import Sink
-from ..configs import check_floor
-from ..errors import InputError
-from ..options import option
-from ..training.contracts import Model, Optimizer, Schedule
+from ..base.errors import InputError
+from ..plugin.analysis import Sink
+from ..plugin.configs import check_floor
+from ..plugin.options import option
+from ..plugin.training import Model, Optimizer, Schedule
 
 if TYPE_CHECKING:
     from ..optim import Rule

@@ -20,10 +20,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..analysis.contracts import Sink
-from ..errors import DamagedError, InputError, RgError
-from ..folder.files import remove_if_empty, safe_name, sync_folder, uncache, write_json
-from ..folder.journal import Journal
+from ..base.errors import DamagedError, InputError, RgError
+from ..base.files import remove_if_empty, safe_name, sync_folder, uncache, write_json
+from ..base.journal import Journal
+from ..plugin.analysis import Sink
 
 MAX_PENDING_BYTES = 2**26
 MAX_PENDING_STEPS = 64

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..console import note
-from ..errors import explain
-from ..process import tune_process
+from ..base.console import note
+from ..base.errors import explain
+from ..base.process import tune_process
 from . import fitting, plugins, runs, studies
 from .shared import registry
 

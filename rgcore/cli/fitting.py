@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ..console import note, print_json, print_table
-from ..errors import InputError
+from ..base.console import note, print_json, print_table
+from ..base.errors import InputError
 from ..spec.draft import Draft
 from .shared import PATH, json_option, print_summary, set_option
 
@@ -47,8 +47,8 @@ def inspect(
     One gives the spectra of its weights. Several give the flows between neighbours too.
     """
     from ..analysis.summary import flat
-    from ..api.inspect import inspect as inspect_weights
-    from ..folder.publish import final_summary
+    from ..writing.inspect import inspect as inspect_weights
+    from ..writing.publish import final_summary
 
     analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
     if "none" in analysis.get("nulls", ()):
@@ -101,8 +101,8 @@ def inspect(
 @json_option
 def fit(file: Path, column: str | None, fitter: str, as_json: bool, **options: Any) -> None:
     """Fit a power law to the numbers in a text, CSV or .npy file."""
-    from ..api.fit import fit as fit_array
-    from ..values_file import read_values
+    from ..analysis.fit_array import fit as fit_array
+    from .values_file import read_values
 
     bounds = {key: options.pop(key) for key in ("alpha_min", "alpha_max")}
     chosen = {"use": fitter} | {key: value for key, value in bounds.items() if value is not None}

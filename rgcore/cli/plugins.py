@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from ..console import note, print_json, print_table, printable
-from ..errors import InputError, suggest
-from ..hooks import HOOK_OF_KIND
-from ..reference import describe_plugin
+from ..base.console import note, print_json, print_table, printable
+from ..base.errors import InputError, suggest
+from ..plugin.hooks import HOOK_OF_KIND
+from .reference import describe_plugin
 from .shared import json_option, registry
 
 

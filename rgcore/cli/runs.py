@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from ..console import note, print_json, print_table
-from ..errors import InputError
+from ..base.console import note, print_json, print_table
+from ..base.errors import InputError
+from ..spec.arms import arms_of, one_spec
 from ..spec.draft import Draft
-from ..sweep.arms import arms_of, one_spec
 from .shared import (
     PATH,
     changed_code_option,
@@ -47,8 +47,8 @@ def run(
     **choices: bool,
 ) -> None:
     """Train, capture, analyse and report."""
-    from ..folder.files import safe_name
-    from ..folder.run_folder import RunFolder
+    from ..base.files import safe_name
+    from ..store.folder import RunFolder
     from ..training.start import start
 
     spec = one_spec(Draft.read(spec_file), changes, arm, registry())
@@ -98,8 +98,8 @@ def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bo
 @json_option
 def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: bool) -> None:
     """Build other spectra or fits, without training again."""
-    from ..folder.run_folder import RunFolder
     from ..spec.sections import AnalysisSpec
+    from ..store.folder import RunFolder
 
     run = RunFolder.open(folder)
     for key in changes:
@@ -109,8 +109,8 @@ def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: 
     table = {key: run.manifest()["spec"][key] for key in ("seed", "capture", "analysis")}
     spec = Draft(table, str(folder)).override(changes).check(AnalysisSpec, registry())
 
-    from ..analysis.again import analyze_run
-    from ..inspection.inspection import check_no_cadence
+    from ..writing.inspection import check_no_cadence
+    from ..writing.replay import analyze_run
 
     if run.manifest()["kind"] == "inspection" and {"analysis.every", "analysis.every_epochs"} & {
         *changes
@@ -124,8 +124,8 @@ def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: 
 @json_option
 def report(folder: Path, as_json: bool) -> None:
     """Write a run's tables and report from what it has committed."""
-    from ..folder.publish import publish
-    from ..folder.run_folder import RunFolder
+    from ..store.folder import RunFolder
+    from ..writing.publish import publish
 
     _conclude(folder, publish(RunFolder.open(folder)), as_json)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from ..console import Row, print_table
-from ..registry import Registry
+from ..base.console import Row, print_table
+from ..plugin.registry import Registry
 from ..report.wording import SUMMARY_HEADINGS, findings, scope
 from ..spec.draft import parse_assignments
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..console import note, print_json, print_table, printable
+from ..base.console import note, print_json, print_table, printable
+from ..spec.arms import arms_of
 from ..spec.draft import Draft
-from ..sweep.arms import arms_of
 from .shared import PATH, changed_code_option, json_option, large_option, registry, set_option
 
 MAX_SPECTRUM_ROWS = 60
@@ -32,9 +32,9 @@ def sweep(
     spec_file: Path, out: Path | None, changes: dict[str, Any], as_json: bool, **choices: Any
 ) -> None:
     """Run every arm on every seed. Run it again to finish or extend it."""
-    from ..folder.files import safe_name
-    from ..sweep.board import by_arm
-    from ..sweep.sweep import run_sweep
+    from ..base.files import safe_name
+    from ..studies.sweep.board import by_arm
+    from ..studies.sweep.sweep import run_sweep
 
     study = arms_of(Draft.read(spec_file), changes, registry())
     out = out or Path("runs", safe_name(spec_file.stem))
@@ -65,11 +65,11 @@ def compare(
     folders: tuple[Path, ...], out: Path | None, allow_changed_code: bool, as_json: bool
 ) -> None:
     """Compare the arms of sweeps, or any runs, seed by seed."""
-    from ..compare import wording
-    from ..compare.comparison import Comparison
-    from ..compare.gather import gather
-    from ..compare.report import check_out, write_comparison
-    from ..sweep.folder import SweepFolder
+    from ..studies.compare import wording
+    from ..studies.compare.comparison import Comparison
+    from ..studies.compare.gather import gather
+    from ..studies.compare.report import check_out, write_comparison
+    from ..studies.sweep.folder import SweepFolder
 
     one_sweep = len(folders) == 1 and SweepFolder(folders[0]).exists()
     out = out or (folders[0] if one_sweep else Path("runs")) / "comparison"
@@ -118,7 +118,7 @@ def compare(
 @json_option
 def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
     """Judge a sweep by validation loss alone, and write the next stage's spec."""
-    from ..compare.qualify import qualify as judge_sweep
+    from ..studies.compare.qualify import qualify as judge_sweep
 
     result = judge_sweep(folder, out, registry(), **choices)
     rows = result["candidates"]

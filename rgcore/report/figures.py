@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import attrs
 import numpy as np
 
-from ..console import printable
+from ..base.console import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

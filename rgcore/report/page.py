@@ -7,9 +7,9 @@ from importlib import resources
 import attrs
 import jinja2
 
-from ..console import Row, cell, used_columns
-from ..folder.files import safe_name, write_bytes
-from ..folder.ledger import Ledger
+from ..base.console import Row, cell, used_columns
+from ..base.files import safe_name, write_bytes
+from ..base.ledger import Ledger
 from .figures import Panel, draw
 
 

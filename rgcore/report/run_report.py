@@ -6,10 +6,10 @@ from typing import Any
 
 import tomli_w
 
-from ..console import Row
-from ..folder.results import StoredAnalysis
-from ..folder.run_folder import Manifest, RunFolder
-from ..training.contracts import Chart
+from ..base.console import Row
+from ..plugin.training import Chart
+from ..store.analyses import StoredAnalysis
+from ..store.folder import Manifest, RunFolder
 from .figures import Panel, Series
 from .page import Page, Section, render
 from .spectrum_panels import spectrum_sections

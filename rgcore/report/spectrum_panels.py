@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..analysis.contracts import DIFFERS
 from ..analysis.summary import flat
-from ..console import Row
-from ..folder.results import StoredAnalysis, StoredSpectra
+from ..base.console import Row
+from ..plugin.analysis import DIFFERS
+from ..store.analyses import StoredAnalysis, StoredSpectra
 from .figures import GREY, RED, Numbers, Panel, Series, colour
 from .page import Section
 

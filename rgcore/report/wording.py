@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..analysis.contracts import DIFFERS, SAME
-from ..console import Row
+from ..base.console import Row
+from ..plugin.analysis import DIFFERS, SAME
 
 MAX_SENTENCES = 15
 SUMMARY_HEADINGS = {

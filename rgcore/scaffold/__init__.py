@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from ..errors import InputError
-from ..hooks import API_VERSION, HOOK_OF_KIND
-from ..registry import Registry
+from ..base.errors import InputError
+from ..plugin.hooks import API_VERSION, HOOK_OF_KIND
+from ..plugin.registry import Registry
 
 _RESERVED = ("none", "builtin")
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from ..console import note
-from ..errors import InputError, suggest
-from ..registry import Registry
+from ..base.console import note
+from ..base.errors import InputError, suggest
+from ..plugin.registry import Registry
 from .sections import Capture
 from .structure import Table, structure
 from .values import show

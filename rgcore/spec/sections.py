@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ..options import REQUIRED, Component, component, option
+from ..plugin.options import REQUIRED, Component, component, option
 
 MAX_STEPS = 10**9
 MAX_SEED = 2**32 - 1

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from ..errors import InputError, suggest
-from ..options import Component
-from ..registry import Registry
+from ..base.errors import InputError, suggest
+from ..plugin.options import Component
+from ..plugin.registry import Registry
 from .values import convert, members, show
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ def test_contract():
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import InputError, suggest
-from ..options import Component
+from ..base.errors import InputError, suggest
+from ..plugin.options import Component
 from ..spec.structure import choose
 from . import analysis, storage, training
 from .expect import ContractError

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ..analysis.columns import collision
-from ..analysis.contracts import Fit, Unavailable
 from ..analysis.fitting import usable
-from ..analysis.matrices import Matrix, Pair
+from ..base.errors import describe
 from ..builtin import clauset
-from ..errors import describe
-from ..options import Component
+from ..kernels.matrices import Matrix, Pair
+from ..plugin.analysis import Fit, Unavailable
+from ..plugin.options import Component
 from ..training.device import rng_state
 from .expect import ContractError, expect, gaussian, same_bits
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..analysis.contracts import Sink
-from ..errors import DamagedError
-from ..options import Component
+from ..base.errors import DamagedError
+from ..plugin.analysis import Sink
+from ..plugin.options import Component
 from .expect import ContractError, expect, gaussian, same_bits
 
 NAMES = ("fc1.weight", "blocks/0:grad", "../s")

@@ -12,15 +12,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from ..api.results import open_run
-from ..errors import RgError
+from ..base.errors import RgError
 from ..factors import orthogonality_error
-from ..options import Component
-from ..registry import Registry
+from ..plugin.options import Component
+from ..plugin.registry import Registry
+from ..plugin.training import Batch, DataInfo, Model, Optimizer, RetractionError
 from ..spec.draft import Draft
 from ..spec.sections import Spec
-from ..training.checkpoint import load_checkpoint, save_checkpoint
-from ..training.contracts import Batch, DataInfo, Model, Optimizer, RetractionError
+from ..store.run import open_run
+from ..store.weights import load_checkpoint, save_checkpoint
 from ..training.start import start
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..base.errors import InputError
+from ..plugin.training import Batch
 from ..spec.sections import Train
-from .contracts import Batch
 
 # Earlier ones give wrong products (pytorch/pytorch#193487), and some of them let half-precision
 # causal attention see the future (pytorch/pytorch#195910).

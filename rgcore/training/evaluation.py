@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..analysis.sampling import Cadence
-from ..errors import InputError
-from .checkpoint import weights_of
-from .contracts import Split
+from ..base.errors import InputError
+from ..plugin.training import Split
+from ..store.weights import weights_of
 from .device import autocast, move, rng_state, set_rng_state
 from .experiment import Experiment
 from .vitals import COLUMNS

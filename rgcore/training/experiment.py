@@ -7,16 +7,16 @@ import attrs
 import torch
 
 from ..analysis.analyzer import Described, dtype_name
-from ..analysis.capture_plan import CapturePlan, analysed_matrices
-from ..analysis.measure import Method
+from ..analysis.method import Method
 from ..analysis.sampling import Sampling
-from ..cores import core_count
-from ..errors import InputError
-from ..folder.provenance import digest
-from ..memory import check_memory
+from ..base.errors import InputError
+from ..base.memory import check_memory
+from ..kernels.threads import core_count
+from ..plugin.training import Dataset, Intervention, Model, Optimizer, Schedule
 from ..spec.sections import MAX_STEPS, Spec
 from ..spec.structure import unstructure
-from .contracts import Dataset, Intervention, Model, Optimizer, Schedule
+from ..store.manifest import digest
+from ..writing.capture_plan import CapturePlan, analysed_matrices
 from .device import seed_everything
 from .sizing import build_within_memory
 

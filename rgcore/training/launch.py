@@ -7,21 +7,21 @@ from typing import Any
 
 import attrs
 
-from ..analysis.again import Replay, replace_analysis
 from ..analysis.analyzer import Analyzer
-from ..analysis.capture_plan import check_storage
-from ..analysis.observer import Observer
-from ..console import note, progress
-from ..errors import InputError, describe
-from ..folder.log import Log
-from ..folder.provenance import new_manifest
-from ..folder.publish import publish, write_log_tables
-from ..folder.run_folder import Manifest, RunFolder
-from ..registry import Registry
+from ..base.console import note, progress
+from ..base.errors import InputError, describe
+from ..base.stopwatch import Stopwatch
+from ..plugin.registry import Registry
 from ..spec.sections import Spec
 from ..spec.structure import code_of, unstructure
-from ..stopwatch import Stopwatch
-from .checkpoint import load_checkpoint, save_checkpoint, save_weights, weights_of
+from ..store.folder import Manifest, RunFolder
+from ..store.log import Log
+from ..store.manifest import new_manifest
+from ..store.weights import load_checkpoint, save_checkpoint, save_weights, weights_of
+from ..writing.capture_plan import check_storage
+from ..writing.observer import Observer
+from ..writing.publish import publish, write_log_tables
+from ..writing.replay import Replay, replace_analysis
 from .device import choose_device, configured
 from .experiment import Experiment
 from .loop import Trainer, restore

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..analysis.measure import blame
-from ..analysis.observer import Observer
+from ..analysis.method import blame
 from ..analysis.sampling import Cadence
-from ..cores import sparing
-from ..errors import InputError
-from ..folder.log import Log
+from ..base.errors import InputError
+from ..base.stopwatch import Stopwatch
+from ..kernels.threads import sparing
 from ..optim import gradients
-from ..stopwatch import Stopwatch
-from .contracts import Batch
+from ..plugin.training import Batch
+from ..store.log import Log
+from ..writing.observer import Observer
 from .device import autocast, move, rng_state, set_rng_state
 from .evaluation import Evaluation, is_host_column
 from .experiment import Experiment

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..analysis.capture_plan import LARGE_CAPTURE
-from ..memory import in_binary_units
+from ..base.memory import in_binary_units
 from ..spec.sections import Spec
+from ..writing.capture_plan import LARGE_CAPTURE
 from .device import parse_device
 from .experiment import Experiment
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import attrs
 
-from ..errors import InputError
-from ..folder.provenance import digest
-from ..folder.run_folder import Manifest, RunFolder
+from ..base.errors import InputError
+from ..plugin.training import Dataset
 from ..spec.draft import flatten
 from ..spec.sections import Spec, Train
 from ..spec.structure import code_of, unstructure, walk
 from ..spec.values import show
-from .contracts import Dataset
+from ..store.folder import Manifest, RunFolder
+from ..store.manifest import digest
 
 # These say where the run stops or on what it runs, not what it computes.
 FREE_KEYS = ("train.max_steps", "train.checkpoint_every", "train.device", "train.threads")

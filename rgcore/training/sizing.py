@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import InputError, is_out_of_memory
-from ..memory import in_binary_units, memory_limit
+from ..base.errors import InputError, is_out_of_memory
+from ..base.memory import in_binary_units, memory_limit
 
 T = TypeVar("T")
 # Bytes of weights. A smaller model is just built: the meta device can take seconds to start.

@@ -5,13 +5,13 @@ from typing import Any
 
 import attrs
 
-from ..console import note
-from ..errors import InputError
-from ..folder.run_folder import RunFolder
-from ..registry import Registry
+from ..base.console import note
+from ..base.errors import InputError
+from ..plugin.registry import Registry
 from ..spec.draft import Draft
 from ..spec.sections import AnalysisSpec, Spec
 from ..spec.structure import code_of, unstructure
+from ..store.folder import RunFolder
 from .resume import check_identity, continuation, data_record, has_ended, wanted_analysis
 
 
@@ -36,7 +36,7 @@ def start(
         spec = continuation(run, run.manifest(), spec, allow_changed_code)
 
     # Only now, so that a refusal is quick.
-    from ..isolation import default_settings, own_generators
+    from ..kernels.isolation import default_settings, own_generators
     from .launch import launch
 
     with default_settings(), own_generators():
@@ -60,8 +60,8 @@ def pending_analysis(run: RunFolder, spec: Spec, registry: Registry) -> Analysis
 
 
 def _revisit(run: RunFolder, spec: Spec, registry: Registry) -> list[dict[str, Any]]:
-    from ..analysis.again import analyze_run
-    from ..folder.publish import final_summary
+    from ..writing.publish import final_summary
+    from ..writing.replay import analyze_run
 
     manifest, asked = run.manifest(), unstructure(spec.analysis)
     check_identity(run, manifest, "data", data_record(spec, spec.data.build()))

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ..analysis.contracts import Fit
-from ..console import note
-from ..errors import InputError, suggest
+from ..base.console import note
+from ..base.errors import InputError, suggest
+from ..plugin.analysis import Fit
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from .contracts import Model, Optimizer
+    from ..plugin.training import Model, Optimizer
     from .loop import Trainer
 
 

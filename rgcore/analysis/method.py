@@ -1,0 +1,244 @@
+"""One matrix at one step: first its spectra and their null draws, then the fits of both."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.errors import InputError, RgError, describe, is_out_of_memory
+from ..kernels.matrices import Matrix, Pair, seeded_rng
+from ..plugin.analysis import Fit, Metric, Null, Spectrum, Unavailable
+from ..plugin.options import Component
+from ..spec.sections import Analysis
+from . import factored, verdicts
+from .columns import collision
+from .fitting import Fitting, fit_columns, usable
+
+Stored = Tensor | Sequence[Tensor]  # a matrix, or its factors
+
+
+@attrs.define
+class Sample:
+    """One spectrum of one matrix at one step, before any fit."""
+
+    step: int
+    matrix: str
+    spectrum: str
+    columns: dict[str, Any] = attrs.Factory(dict)
+    values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
+    draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
+    owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
+
+
+class PluginError(RgError):
+    """A plugin has failed on one row."""
+
+
+class ColumnTakenError(PluginError):
+    """A plugin's column would overwrite another."""
+
+
+def blame(component: Component, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if isinstance(error, PluginError) or is_out_of_memory(error):
+            raise
+        raise PluginError(f"{component} failed: {describe(error)}") from error
+
+
+class Method:
+    """The components that an [analysis] table names, built."""
+
+    def __init__(self, settings: Analysis, seed: int) -> None:
+        self.settings, self.seed = settings, seed
+        self.spectra: list[tuple[Component, Spectrum]] = _build(settings.spectra)
+        self.nulls: list[tuple[Component, Null]] = _build(settings.nulls)
+        self.metrics: list[tuple[Component, Metric]] = _build(settings.metrics)
+        fitter = blame(settings.fitter, settings.fitter.build)
+        self.fitting = Fitting(
+            lambda values: blame(settings.fitter, fitter, values),
+            settings.drop_largest,
+            settings.bootstrap,
+        )
+        self._refuse_collisions()
+
+    def _refuse_collisions(self) -> None:
+        """Learn the plugins' columns from a small matrix, so that a clash stops a run at once."""
+        entries = torch.from_numpy(seeded_rng().standard_normal((3, 16, 24)))
+        before, after, gradient = map(
+            Matrix, (entries[0], entries[0] + entries[1] / 99, entries[2])
+        )
+        pair, values = Pair(after, before, gradient), usable(after.singular_values**2)
+        fit = Fit("ok", len(values), 3.0, float(values[-8]), 0.1, 8)
+        for chosen, spectrum in self.spectra:
+            columns: dict[str, Any] = {}
+            owners: dict[str, str] = {}
+            metrics = list(self._metrics_of(chosen))
+            calls: list[tuple[Any, ...]] = [(chosen, spectrum.describe, pair)]
+            calls += [(owner, metric.of_matrix, pair) for owner, metric in metrics]
+            calls += [(owner, metric.of_fit, values, fit, columns) for owner, metric in metrics]
+            for call in calls:
+                # Any other failure may be this matrix's fault, and is left for the real rows.
+                with contextlib.suppress(PluginError):
+                    try:
+                        columns |= _claim(owners, *call)
+                    except ColumnTakenError as error:
+                        raise InputError(f"{error}. Rename the column in the plugin.") from None
+
+    def measure(
+        self,
+        step: int,
+        name: str,
+        after: Stored,
+        earlier: Mapping[str, Stored | None],
+        gradient: Tensor | None = None,
+    ) -> list[Sample]:
+        """The spectra named in `earlier`, which holds the matrix that each is compared with."""
+        latest = Matrix(after) if isinstance(after, Tensor) else None
+        slope = None if gradient is None else Matrix(gradient)
+        shared: dict[Any, tuple[Pair, list[tuple[Component, Spectrum, Sample]]]] = {}
+        samples = []
+        for chosen, spectrum in self.spectra:
+            if chosen.label not in earlier:
+                continue
+            before = earlier[chosen.label]
+            samples.append(sample := Sample(step, name, chosen.label))
+            key = (id(before), latest is None and spectrum.subject == "update")
+            if key not in shared:
+                now, then = _views(latest, after, before, jointly=key[1])
+                shared[key] = Pair(now, then, slope, name=name, step=step, seed=self.seed), []
+            shared[key][1].append((chosen, spectrum, sample))
+        for pair, members in shared.values():
+            for member in members:
+                self._measure_real(pair, *member)
+            self._measure_nulls(pair, members)
+        return samples
+
+    def _measure_real(
+        self, pair: Pair, chosen: Component, spectrum: Spectrum, sample: Sample
+    ) -> None:
+        if problem := self._screen(pair, spectrum, sample):
+            sample.values = problem
+            return
+        try:
+            sample.values = blame(chosen, _compute, spectrum, pair)
+            sample.columns |= _claim(sample.owners, chosen, spectrum.describe, pair)
+            for metric_chosen, metric in self._metrics_of(chosen):
+                sample.columns |= _claim(sample.owners, metric_chosen, metric.of_matrix, pair)
+        except PluginError as error:
+            sample.values = Unavailable("error", str(error))
+
+    def _screen(self, pair: Pair, spectrum: Spectrum, sample: Sample) -> Unavailable | None:
+        """What no spectrum should have to check for itself."""
+        inputs = [pair.after, *([pair.before] if spectrum.lag else [])]
+        if spectrum.needs_gradient:
+            if not hasattr(pair, "gradient"):
+                return Unavailable("degenerate", "the matrix had no gradient at this step")
+            inputs.append(pair.gradient)
+        if not all(math.isfinite(matrix.norm) for matrix in inputs):
+            return Unavailable("non-finite", "the matrix holds NaN or infinity")
+        if not spectrum.lag:
+            return None
+        if pair.update.norm == 0:
+            return Unavailable("degenerate", "the matrix did not change")
+        share = sample.columns["rounding_share"] = pair.rounding / pair.update.norm
+        if share > self.settings.max_rounding:
+            return Unavailable("below-precision", f"rounding is about {share:.1%} of the update")
+        return None
+
+    def _measure_nulls(
+        self, pair: Pair, members: Sequence[tuple[Component, Spectrum, Sample]]
+    ) -> None:
+        for null_chosen, null in self.nulls:
+            tested = [member for member in members if member[1].subject in null.subjects]
+            for index in range(self.settings.null_draws):
+                drawn = None
+                for chosen, spectrum, sample in tested:
+                    if isinstance(sample.values, Unavailable) or len(sample.values) == 0:
+                        continue
+                    try:
+                        drawn = drawn or blame(null_chosen, null.draw, pair, index)
+                        values = blame(chosen, _compute, spectrum, drawn)
+                    except PluginError as error:
+                        sample.values = Unavailable("error", str(error))
+                        continue
+                    if isinstance(values, Unavailable) or not np.isfinite(values).all():
+                        continue
+                    if not verdicts.unchanged(sample.values, values):
+                        sample.draws.setdefault(null_chosen.label, []).append(values)
+
+    def fit(self, sample: Sample) -> dict[str, Any]:
+        """The sample's row. "measured" and "nulls" are nested; see `summary.flat`."""
+        row = {"step": sample.step, "matrix": sample.matrix, "spectrum": sample.spectrum}
+        problem = sample.values
+        if not isinstance(problem, Unavailable):
+            try:
+                return row | self._fit_values(sample, problem) | {"measured": sample.columns}
+            except PluginError as error:
+                problem = Unavailable("error", str(error))
+        failed = fit_columns(Fit(problem.status, reason=problem.reason))
+        return row | failed | {"measured": sample.columns}
+
+    def _fit_values(self, sample: Sample, values: np.ndarray) -> dict[str, Any]:
+        fit = self.fitting(values)
+        rng = seeded_rng(self.seed, sample.step, sample.matrix, sample.spectrum)
+        row = fit_columns(fit) | self.fitting.extras(values, fit, rng)
+        if fit.alpha is not None:
+            # A sample that was read back from disk no longer knows who gave its columns.
+            owners = dict.fromkeys(sample.columns, "the stored spectrum") | sample.owners
+            source = next(c for c, _ in self.spectra if c.label == sample.spectrum)
+            for chosen, metric in self._metrics_of(source):
+                row |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
+        if fit.status in ("ok", "at-bound"):
+            row["nulls"] = {
+                null: verdicts.compare_spectra(values, draws)
+                | {"alphas": [f.alpha for f in map(self.fitting, draws) if f.alpha is not None]}
+                for null, draws in sample.draws.items()
+            }
+        return row
+
+    def _metrics_of(self, spectrum: Component) -> Iterator[tuple[Component, Metric]]:
+        name = spectrum.use.rpartition(":")[2]
+        return (member for member in self.metrics if member[1].spectrum == name)
+
+
+def _build(components: Sequence[Component]) -> list[tuple[Component, Any]]:
+    return [(chosen, blame(chosen, chosen.build)) for chosen in components]
+
+
+def _views(
+    latest: Matrix | None, after: Any, before: Any, jointly: bool
+) -> tuple[Matrix, Matrix | None]:
+    if latest is not None:
+        return latest, None if before is None else Matrix(before)
+    now, *then = (factored.joint if jointly else factored.supported)(after, before)
+    return now, then[0] if then else None
+
+
+def _compute(spectrum: Spectrum, pair: Pair) -> np.ndarray | Unavailable:
+    values = spectrum.compute(pair)
+    if values is None:
+        raise TypeError("compute() returned nothing")
+    return values if isinstance(values, Unavailable) else usable(values)
+
+
+def _claim(
+    owners: dict[str, str], chosen: Component, function: Callable[..., Any], *arguments: Any
+) -> dict[str, Any]:
+    """A plugin's columns, which are entered in `owners` as its own, unless one is taken."""
+    columns: dict[str, Any] = blame(chosen, _numbers, function, *arguments)
+    if problem := collision(columns, owners):
+        raise ColumnTakenError(f"{chosen}: its {problem}")
+    owners |= dict.fromkeys(columns, str(chosen))
+    return columns
+
+
+def _numbers(function: Callable[..., Mapping[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """A plugin's columns as plain numbers, whether it gave those, numpy's or torch's."""
+    return {key: np.asarray(value).item() for key, value in function(*arguments).items()}

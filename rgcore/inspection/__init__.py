@@ -1,1 +1,0 @@
-"""Analyses weights that were trained elsewhere."""

@@ -1,0 +1,24 @@
+"""Products, factorisations and threads. What this module exports is part of the plugin API."""
+
+from .products import (
+    Linear,
+    gram,
+    last_product,
+    linear,
+    symmetric_eigenvalues,
+    times_transpose,
+    times_transpose_in_parts,
+)
+from .threads import core_count, map_over_cores
+
+__all__ = [
+    "Linear",
+    "core_count",
+    "gram",
+    "last_product",
+    "linear",
+    "map_over_cores",
+    "symmetric_eigenvalues",
+    "times_transpose",
+    "times_transpose_in_parts",
+]

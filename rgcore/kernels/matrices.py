@@ -1,0 +1,236 @@
+"""The matrices that a spectrum sees, with factorisations that are computed once and shared."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .lapack import Tridiagonal, is_positive_definite, lower_gram
+from .products import gram
+
+R = TypeVar("R")
+# A Gram eigenvalue is off by about 1e-16 of the largest, so above this share it is good to 1e-7.
+GRAM_FLOOR = 1e-9
+# Likewise good to 1e-4 from float32: enough for a random draw, which scatters by far more.
+_FLOAT32_GRAM_FLOOR = 1e-3
+_PART_ENTRIES = 2**22
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+_ROUNDING_RMS = 0.21  # of a rounding error, in units of eps times the value
+MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
+
+
+def too_large(rows: int, columns: int) -> str | None:
+    if min(rows, columns) <= MAX_SIDE and rows * columns <= MAX_ENTRIES:
+        return None
+    return f"it is past the limits: a shorter side of {MAX_SIDE:,}, and 2^31 entries"
+
+
+def seeded_rng(*keys: Any) -> np.random.Generator:
+    """A generator that depends on the keys alone."""
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()))
+
+
+class _Sharing:
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    def shared(self, function: Callable[..., R], *arguments: Hashable) -> R:
+        """`function(self, *arguments)`, computed once for all who ask. Do not change the result."""
+        key = (function, *arguments)
+        if key not in self._results:
+            self._results[key] = function(self, *arguments)
+        result: R = self._results[key]
+        return result
+
+
+def _cached(method: Callable[[Any], R]) -> Any:
+    # functools.cached_property takes one lock for all instances before Python 3.12.
+    return property(functools.wraps(method)(lambda self: self.shared(method)))
+
+
+class Matrix(_Sharing):
+    """A weight tensor as a wide matrix: [out, all other axes], transposed if that is tall."""
+
+    def __init__(self, tensor: Tensor, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is the one that the numbers were rounded to, if that is not the tensor's own."""
+        super().__init__()
+        flat = tensor.detach().flatten(1)
+        self.transposed = flat.shape[0] > flat.shape[1]
+        self.stored = flat.T if self.transposed else flat
+        self.dtype = dtype or tensor.dtype
+        self.rows, self.columns = self.stored.shape
+        self.is_null_draw = False
+
+    @_cached
+    def values(self) -> Tensor:
+        """The entries in float64, [rows, columns] with rows <= columns."""
+        return self.stored.double()
+
+    @_cached
+    def norm(self) -> float:
+        """Frobenius. It is finite only if every entry is."""
+        return math.hypot(*(float(part.double().norm()) for part in self._parts()))
+
+    @_cached
+    def singular_values(self) -> Tensor:
+        """Descending."""
+        if self.is_null_draw and self._suits_float32():
+            squares = Tridiagonal(gram(self.stored.float())).eigenvalues().flip(0)
+            if squares[-1] > _FLOAT32_GRAM_FLOOR * squares[0]:
+                return squares.sqrt()
+        squares = self._gram.eigenvalues().flip(0)
+        if squares[-1] > GRAM_FLOOR * squares[0]:
+            return squares.sqrt()
+        return torch.linalg.svdvals(self.values.T)
+
+    @_cached
+    def extremes(self) -> tuple[float, float]:
+        """The largest singular value and the smallest, for less work than all of them."""
+        largest, smallest = self._gram.eigenvalue(self.rows - 1), self._gram.eigenvalue(0)
+        if smallest > GRAM_FLOOR * largest:
+            return math.sqrt(largest), math.sqrt(smallest)
+        return float(self.singular_values[0]), float(self.singular_values[-1])
+
+    @_cached
+    def _gram(self) -> Tridiagonal:
+        first, *others = self._parts()
+        total = lower_gram(first.double())
+        for part in others:
+            total = lower_gram(part.double(), plus=total)
+        return Tridiagonal(total)
+
+    def _suits_float32(self) -> bool:
+        oblong = self.columns > 1.2 * self.rows
+        return bool(oblong and self.dtype != torch.float64 and 1e-9 < self.norm < 1e9)
+
+    def _parts(self) -> Sequence[Tensor]:
+        """The entries in blocks of columns, so that a huge matrix is never all in float64."""
+        if self.stored.numel() <= _PART_ENTRIES:
+            return [self.values]
+        columns = max(self.rows, _PART_ENTRIES // 2 // self.rows)
+        return self.stored.split(columns, dim=1)
+
+    @_cached
+    def resolution(self) -> float:
+        """The largest singular value that rounding the entries could give."""
+        eps = torch.finfo(self.dtype).eps
+        # Half precision is rounded once, on storage; the wider types also in arithmetic.
+        entry_error = eps * (0.25 if eps > _FLOAT32_EPS else 2)
+        edge = 1 / math.sqrt(self.rows) + 1 / math.sqrt(self.columns)
+        return float(max(entry_error, 1e-14) * self.norm * edge)
+
+    @_cached
+    def rank(self) -> int:
+        return int((self.singular_values > self.resolution).sum())
+
+    def modes_above(self, share: float) -> int:
+        """How many singular values exceed both rounding and that share of the largest."""
+        largest, smallest = self.extremes
+        floor = max(self.resolution, share * largest)
+        return self.rows if smallest > floor else int((self.singular_values > floor).sum())
+
+    @_cached
+    def condition(self) -> float:
+        return float(torch.div(*torch.tensor(self.extremes, dtype=torch.float64)))
+
+    @_cached
+    def rounding(self) -> float:
+        """The expected Frobenius norm of the error that storage has put into the entries."""
+        dtype, corner = self.dtype, self.stored[:16, :64]
+        for coarse in (torch.float32, torch.float16, torch.bfloat16):
+            # A checkpoint upcast on saving is no more exact for it.
+            if torch.finfo(coarse).eps > torch.finfo(dtype).eps and all(
+                torch.equal(part.to(coarse).to(part.dtype), part) for part in (corner, self.stored)
+            ):
+                dtype = coarse
+        return float(_ROUNDING_RMS * torch.finfo(dtype).eps * self.norm)
+
+
+class Pair(_Sharing):
+    """One matrix at a sampled step, and at an earlier one if the spectrum declares a lag."""
+
+    def __init__(
+        self,
+        after: Matrix,
+        before: Matrix | None = None,
+        gradient: Matrix | None = None,
+        *,
+        name: str = "",
+        step: int = 0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.after, self._before, self._gradient = after, before, gradient
+        self.name, self.step, self.seed = name, step, seed
+        self._rotated_from: Pair | None = None
+
+    @classmethod
+    def of(cls, before: Tensor, after: Tensor) -> Self:
+        return cls(Matrix(after), Matrix(before))
+
+    @property
+    def before(self) -> Matrix:
+        if self._before is None:
+            raise AttributeError("pair.before needs the spectrum to declare a lag")
+        return self._before
+
+    @property
+    def gradient(self) -> Matrix:
+        """The clipped gradient that produced this step."""
+        if self._gradient is None:
+            raise AttributeError("pair.gradient needs the spectrum to declare needs_gradient")
+        return self._gradient
+
+    @_cached
+    def update(self) -> Matrix:
+        return Matrix(self.after.values - self.before.values)
+
+    @_cached
+    def rounding(self) -> float:
+        """The expected Frobenius norm of the update's error from storage."""
+        return math.hypot(self.before.rounding, self.after.rounding)
+
+    def update_rank(self, at_most: int | None = None) -> int:
+        """How many of the update's modes stand above rounding noise, up to `at_most`."""
+        if self._rotated_from is not None:
+            return self._rotated_from.update_rank(at_most)
+        return self.shared(_update_rank, min(at_most or self.after.rows, self.after.rows))
+
+    def rng(self, *keys: str | int) -> np.random.Generator:
+        """A generator fixed by the seed, the step, the matrix and the keys."""
+        return seeded_rng(self.seed, self.step, self.name, *keys)
+
+    def with_weights(self, weights: Tensor) -> "Pair":
+        drawn = Matrix(weights, self.after.dtype)
+        drawn.is_null_draw = True
+        return self._like(drawn, None, self._gradient)
+
+    def with_gradient(self, gradient: Tensor) -> "Pair":
+        return self._like(self.after, self._before, Matrix(gradient, self.gradient.dtype))
+
+    def with_update(self, update: Tensor, *, rotated: bool = False) -> "Pair":
+        """The same start with another wide update; `rotated` if it keeps the singular values."""
+        after = Matrix(self.before.values + update, self.after.dtype)
+        pair = self._like(after, self.before, self._gradient)
+        pair._rotated_from = self if rotated else None
+        return pair
+
+    def _like(self, after: Matrix, before: Matrix | None, gradient: Matrix | None) -> "Pair":
+        return Pair(after, before, gradient, name=self.name, step=self.step, seed=self.seed)
+
+
+def _update_rank(pair: Pair, at_most: int) -> int:
+    update, noise = pair.update.values, max(pair.before.resolution, pair.after.resolution)
+    if at_most <= 0.6 * len(update):
+        # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
+        rows = update[torch.linalg.vector_norm(update, dim=1).topk(at_most).indices]
+        shifted = lower_gram(rows)
+        shifted.diagonal().sub_(noise**2)
+        if is_positive_definite(shifted):
+            return at_most
+    return min(at_most, int((pair.update.singular_values > noise).sum()))

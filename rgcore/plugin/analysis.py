@@ -1,0 +1,134 @@
+"""What the analysis asks of sinks, spectra, nulls, fitters and metrics.
+
+Spectra, nulls, fitters and metrics are called from several threads at once.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import attrs
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from torch import Tensor
+
+    from ..kernels.matrices import Pair
+
+Status = Literal[
+    "ok",
+    "at-bound",
+    "few-values",
+    "degenerate",
+    "rank-deficient",
+    "below-precision",
+    "non-finite",
+    "error",
+    "damaged",
+]
+Subject = Literal["weights", "update", "flow", "gradient"]
+Lag = int | Literal["start"]
+SAME, DIFFERS, INCONCLUSIVE = "same-as-null", "differs-from-null", "inconclusive"
+
+
+class Sink(ABC):
+    """Stores tensors by step. Building one writes nothing, so it can read beside a writer."""
+
+    @abstractmethod
+    def append(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        """Start storing a later step. The caller will not change these CPU tensors."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Return once everything appended would survive a power cut."""
+
+    @abstractmethod
+    def contents(self) -> dict[int, list[str]]:
+        """The names held for each step that is stored whole."""
+
+    @abstractmethod
+    def read(self, step: int, name: str) -> Tensor:
+        """The very bits that were appended, or DamagedError."""
+
+    @abstractmethod
+    def forget_after(self, step: int) -> None:
+        """Drop later steps, which a resumed run will append again."""
+
+    def close(self) -> None:
+        self.commit()
+
+
+@attrs.frozen
+class Unavailable:
+    """Why a spectrum has no values."""
+
+    status: Status
+    reason: str
+
+
+class Spectrum(ABC):
+    """Turns a pair of matrices into positive values. The attributes declare its needs."""
+
+    lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
+    needs_gradient: bool = False
+    singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
+
+    @property
+    def subject(self) -> Subject:
+        """What a null has to randomise in order to test this spectrum."""
+        if self.lag:
+            return "update" if self.singular_values_only else "flow"
+        return "gradient" if self.needs_gradient else "weights"
+
+    @abstractmethod
+    def compute(self, pair: Pair) -> Tensor | ndarray | Unavailable: ...
+
+    def describe(self, pair: Pair) -> dict[str, float]:
+        """Further columns for fits.csv. Not asked of null draws."""
+        return {}
+
+
+class Null(ABC):
+    subjects: tuple[Subject, ...]  # the spectra that it applies to
+
+    @abstractmethod
+    def draw(self, pair: Pair, index: int) -> Pair:
+        """A randomised pair. Take all randomness from `pair.rng(name, index)`."""
+
+
+@attrs.frozen
+class Fit:
+    """A power law p(x) ~ x^-alpha for x >= xmin.
+
+    An ok fit has all four numbers. An at-bound one, whose best alpha lay outside a range that the
+    user gave, has those of the best tail inside the range, if there is one. No other has any.
+    """
+
+    status: Status
+    n_values: int = 0
+    alpha: float | None = None
+    xmin: float | None = None
+    ks: float | None = None
+    n_tail: int | None = None
+    reason: str = ""
+
+
+class Fitter(Protocol):
+    def __call__(self, values: ndarray) -> Fit:
+        """Fit float64 values that are ascending, positive, finite and not all equal."""
+
+
+class Metric:
+    """Adds columns to the rows of one spectrum."""
+
+    spectrum: str = "weight-esd"
+
+    def of_matrix(self, pair: Pair) -> dict[str, float]:
+        """Columns that need the weights. They are kept with the spectra."""
+        return {}
+
+    def of_fit(self, values: ndarray, fit: Fit, columns: Mapping[str, float]) -> dict[str, float]:
+        """Columns that need a fit that has an alpha. A refit computes them again."""
+        return {}

@@ -1,0 +1,140 @@
+"""Finds the installed plugins, each on its own, so that a broken one stops only its users."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module, metadata
+from typing import Any
+
+import attrs
+import click
+import pluggy
+
+from ..base.errors import InputError, RgError, describe, suggest
+from .code_digest import source_digest
+from .hooks import API_VERSION, HOOK_OF_KIND, Hooks
+
+
+@attrs.frozen
+class Plugin:
+    name: str
+    provider: str  # the distribution that it came from
+    version: str
+    provides: dict[str, dict[str, Any]] = attrs.Factory(dict)  # kind -> name -> config class
+    error: str | None = None
+    disabled: bool = False
+    code: str = ""  # a digest of its source, as it was when this process loaded it
+
+    @property
+    def status(self) -> str:
+        return "disabled" if self.disabled else "broken" if self.error else "ok"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.plugins: list[Plugin] = []
+
+    @classmethod
+    def discover(cls) -> "Registry":
+        """The built-ins, the installed plugins, and the bundled ones that those do not replace."""
+        registry = cls()
+        registry.add("builtin", lambda: import_module("rgcore.builtin"), "rgcore", rg_version())
+        disabled = {name.strip() for name in os.environ.get("RG_DISABLE_PLUGINS", "").split(",")}
+        everything = metadata.entry_points()
+        installed = everything.select(group="rgcore")
+        bundled = everything.select(group="rgcore.bundled")
+        points = [*installed, *(point for point in bundled if point.name not in installed.names)]
+        for point in sorted(points, key=lambda point: (point.name, point.value)):
+            assert point.dist is not None
+            about = point.dist.metadata
+            if point.name in disabled:
+                registry.plugins.append(
+                    Plugin(point.name, about["Name"], about["Version"], disabled=True)
+                )
+            else:
+                registry.add(point.name, point.load, about["Name"], about["Version"])
+        return registry
+
+    def add(
+        self, name: str, load: Callable[[], object], provider: str = "", version: str = ""
+    ) -> None:
+        """Register what `load` returns: a module, or any other object with hooks."""
+        if any(plugin.name == name for plugin in self.plugins):
+            name = f"{name}@{provider}"
+        try:
+            provides = _call_hooks(module := load())
+            # The built-ins are the host, whose version is recorded instead.
+            code = "" if name == "builtin" else source_digest(module, provides)
+            plugin = Plugin(name, provider, version, provides, code=code)
+        except (Exception, SystemExit) as error:
+            plugin = Plugin(name, provider, version, error=describe(error))
+        self.plugins.append(plugin)
+
+    def names(self, kind: str) -> list[str]:
+        return sorted({name for plugin in self.plugins for name in plugin.provides.get(kind, {})})
+
+    def find(self, kind: str, use: str) -> tuple[Plugin, Any]:
+        """The provider and config class of `name` or `plugin:name`."""
+        wanted, _, name = use.rpartition(":")
+        found = [
+            plugin
+            for plugin in self.plugins
+            if name in plugin.provides.get(kind, {}) and wanted in ("", plugin.name)
+        ]
+        if len(found) == 1:
+            return found[0], found[0].provides[kind][name]
+        if found:
+            choices = " or ".join(f'"{plugin.name}:{name}"' for plugin in found)
+            raise InputError(f'more than one plugin provides the {kind} "{name}". Write {choices}.')
+        notes = [
+            f' The plugin "{plugin.name}" is {plugin.status}: '
+            f"{plugin.error or 'see RG_DISABLE_PLUGINS.'}"
+            for plugin in self.plugins
+            if plugin.status != "ok"
+        ]
+        raise InputError(
+            f'there is no {kind} "{use}". {suggest(name, self.names(kind))}' + "".join(notes)
+        )
+
+
+def installed(kind: str) -> list[str]:
+    """The components of that kind, under names that `choose` takes."""
+    pairs = [
+        (p.name, name) for p in Registry.discover().plugins for name in p.provides.get(kind, {})
+    ]
+    names = [name for _, name in pairs]
+    return [name if names.count(name) == 1 else f"{plugin}:{name}" for plugin, name in pairs]
+
+
+def rg_version() -> str:
+    return metadata.version("rgcore")
+
+
+def _call_hooks(module: object) -> dict[str, dict[str, Any]]:
+    wanted = getattr(module, "RG_API_VERSION", API_VERSION)
+    if wanted != API_VERSION:
+        raise RgError(f"it is written for plugin API {wanted}, and this rg has API {API_VERSION}.")
+    manager = pluggy.PluginManager("rgcore")
+    manager.add_hookspecs(Hooks)
+    manager.register(module)
+    implemented = {caller.name for caller in manager.get_hookcallers(module) or []}
+    for hook in sorted(implemented - set(HOOK_OF_KIND.values())):
+        raise RgError(f"there is no hook {hook}. {suggest(hook, HOOK_OF_KIND.values())}")
+    provides = {}
+    for kind, hook in HOOK_OF_KIND.items():
+        if hook not in implemented and callable(getattr(module, hook, None)):
+            raise RgError(f"{hook} lacks the decorator @rgcore.hookimpl.")
+        for offered in getattr(manager.hook, hook)():
+            _check_offer(kind, hook, offered)
+            provides[kind] = offered
+    return provides
+
+
+def _check_offer(kind: str, hook: str, offered: object) -> None:
+    if not isinstance(offered, dict):
+        raise RgError(f"{hook} must return a dict, not {type(offered).__name__}.")
+    for name, value in offered.items():
+        if kind == "command":
+            if not isinstance(value, click.Command):
+                raise RgError(f'"{name}" of {hook} is not a click command.')
+        elif not (isinstance(value, type) and attrs.has(value) and hasattr(value, "build")):
+            raise RgError(f'"{name}" of {hook} is not an attrs class with a build() method.')

@@ -1,0 +1,193 @@
+"""What the training loop asks of datasets, models, optimizers, schedules and interventions."""
+
+from __future__ import annotations
+
+import fnmatch
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import attrs
+
+from ..base.errors import InputError, RgError, suggest
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from ..training.step import Step
+
+Role = Literal["hidden", "head", "embedding", "factor"]
+Split = Literal["train", "val", "test"]
+Batch = tuple["Tensor", "Tensor"]  # inputs, targets
+
+
+@attrs.frozen
+class DataInfo:
+    """What a model needs to know of its data."""
+
+    kind: Literal["features", "tokens"]
+    input_size: int  # numbers in an example, or tokens in a window
+    classes: int
+
+
+class Dataset(ABC):
+    """Building one is cheap and needs no network; `load` does the work. Batches are on the CPU."""
+
+    info: DataInfo
+
+    @abstractmethod
+    def batches_per_epoch(self, batch_size: int) -> float: ...
+
+    @abstractmethod
+    def load(self) -> dict[str, Any]:
+        """Get ready to serve. Returns the identity: JSON that changes if data or probes do."""
+
+    @abstractmethod
+    def batches(self, seed: int, batch_size: int, start: int) -> Iterator[Batch]:
+        """The endless training stream for `seed`, from batch number `start` on."""
+
+    @abstractmethod
+    def probe(self, split: Split) -> Iterable[Batch]:
+        """The same evaluation batches every time, whatever the seed."""
+
+
+@attrs.frozen
+class MatrixInfo:
+    """A weight matrix. It is the parameter of the same name, unless it is stored as factors."""
+
+    role: Role
+    type: str = ""
+    block: int | None = None
+    factors: tuple[str, ...] = ()  # parameters (left, scales, right): left diag(scales) right^T
+
+
+class Model:
+    """A module with named matrices. The default loss and metrics are those of a classifier."""
+
+    def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo]) -> None:
+        self.module = module
+        self.matrices = matrices
+
+    def loss(self, batch: Batch) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(self.module(batch[0]), batch[1])
+
+    def batches_per_pass(self, batch: Batch) -> int:
+        """How many of a step's batches may be joined into one, if that changes only the speed."""
+        return 1
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Metrics on a probe; "loss" must be among them."""
+        from torch.nn.functional import cross_entropy
+
+        loss = correct = count = 0.0
+        for inputs, targets in batches:
+            logits = self.module(inputs).float()
+            loss += cross_entropy(logits, targets, reduction="sum").item()
+            correct += (logits.argmax(1) == targets).sum().item()
+            count += len(targets)
+        return {"loss": loss / count, "accuracy": correct / count}
+
+    def monitor(self, dataset: Dataset) -> dict[str, float]:
+        """Further test metrics, which no selection ever reads."""
+        return {}
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The trainable parameters by name; a tied one appears once."""
+        return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+
+    def role(self, parameter: str) -> Role | None:
+        return self.matrices[parameter].role if parameter in self.matrices else None
+
+    def owner(self, factor: str) -> MatrixInfo:
+        """The matrix that a factor is part of."""
+        return next(info for info in self.matrices.values() if factor in info.factors)
+
+
+class Optimizer(Protocol):
+    """The part of `torch.optim.Optimizer` that the loop uses, so any such optimizer will do.
+
+    A group's first "lr" is its peak. It may also have a "min_lr" (default 0) and a "name".
+    """
+
+    param_groups: list[dict[str, Any]]
+    state: Any  # parameter -> dict of buffers
+
+    def step(self) -> Any: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class Schedule(Protocol):
+    def __call__(self, update: int, peak: float, floor: float) -> float:
+        """The rate of update number `update`, counted from 0."""
+
+
+@attrs.frozen
+class Chart:
+    """A plot for the report: columns of a table from `Step.log`, against the step."""
+
+    title: str
+    table: str
+    columns: tuple[str, ...]
+    by: str | None = None  # one line for each value of this column
+    log_scale: bool = False
+    threshold: float | None = None
+
+
+class Intervention:
+    """Acts around each optimizer step. Its config's `build(model)` may alter the model."""
+
+    charts: Sequence[Chart] = ()
+
+    def before_step(self, step: Step) -> None:
+        """Gradients are ready and clipped."""
+
+    def after_step(self, step: Step) -> None:
+        """The optimizer has moved the weights; nothing has been captured yet."""
+
+    def metrics(self) -> dict[str, float]:
+        """Columns for each row of metrics.csv. `rg compare` reads those named max_*."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain Python values, to be checkpointed."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Retraction(Protocol):
+    """It may also have `multipliers(grams)`, which is faster. Given U^T U as [count, rank, rank],
+    that returns each M such that U M is the result, or None to be called with the factors instead.
+    """
+
+    def __call__(self, factors: Tensor) -> Tensor:
+        """[count, rows, rank] in, the same with orthonormal columns out. Leaves its input alone.
+
+        Raises RetractionError for a factor that is not finite or has lost rank.
+        """
+
+
+class RetractionError(RgError):
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(f"factor {index} of the stack {reason}")
+        self.index, self.reason = index, reason
+
+
+def select(names: Iterable[str], patterns: Sequence[str], where: str) -> list[str]:
+    """The names that match any of the globs. A glob that matches nothing is a mistake."""
+    names = list(names)
+    known, chosen = set(names), set[str]()
+    for pattern in patterns:
+        matches = {pattern} & known
+        if set(pattern) & set("*?["):  # a plain name needs no search
+            matches |= {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(f'{where}: nothing matches "{pattern}". {suggest(pattern, names)}')
+        chosen |= matches
+    return [name for name in names if name in chosen]

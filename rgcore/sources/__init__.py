@@ -1,0 +1,1 @@
+"""Where weights come from: a live module, captures, or checkpoints."""

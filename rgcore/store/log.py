@@ -1,0 +1,43 @@
+"""The tables that a run adds rows to as it goes."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from ..base.errors import RgError
+from .folder import RESULT_TABLES, RunFolder
+
+
+class Log:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._counts: Counter[str] = Counter()
+
+    def add(self, table: str, row: dict[str, Any]) -> None:
+        plain = {
+            key: value.item() if hasattr(value, "item") else value  # from torch or numpy
+            for key, value in row.items()
+        }
+        if table not in self._counts:
+            self._run.ledger.claim(f"log/{table}.jsonl")
+        self._run.table(table).append(plain, sync=False)
+        self._counts[table] += 1
+
+    def add_for_plugin(self, table: str, row: dict[str, Any]) -> None:
+        taken = (*RESULT_TABLES, "metrics", "events", "skipped")
+        if table.lower() in taken or not re.fullmatch(r"[a-z][\w-]*", table):
+            raise RgError(f'"{table}" cannot name a table: it is taken, or not a plain word.')
+        self.add(table, row)
+
+    def commit(self) -> dict[str, int]:
+        """Put every row on disk. Returns what `rewind` takes."""
+        for table in self._counts:
+            self._run.table(table).append()
+        return dict(self._counts)
+
+    def rewind(self, counts: dict[str, int]) -> None:
+        for table in {*self._run.tables(), *counts}:
+            self._run.table(table).keep_first(counts.get(table, 0))
+            if table not in counts:
+                self._run.ledger.remove(f"{table}.csv", f"log/{table}.jsonl")
+        self._counts = Counter(counts)

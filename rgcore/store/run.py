@@ -1,0 +1,135 @@
+"""A run folder as DataFrames and matrices."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..analysis import summary
+from ..base.errors import InputError, suggest
+from ..plugin.analysis import Sink
+from ..writing.publish import final_summary, window_summaries
+from .analyses import StoredAnalysis
+from .captures import open_sink
+from .folder import RunFolder
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from torch import Tensor
+
+
+def open_run(path: str | os.PathLike[str]) -> "Run":
+    """A finished, live or crashed run."""
+    return Run(RunFolder.open(path))
+
+
+class Run:
+    """Every access reads what is committed now, with its checksums, rather than the CSV files."""
+
+    def __init__(
+        self, folder: RunFolder, scratch: tempfile.TemporaryDirectory[str] | None = None
+    ) -> None:
+        self.folder, self.path = folder, folder.path
+        self._sink: Sink | None = None
+        if scratch:
+            weakref.finalize(self, scratch.cleanup)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, status={self.status!r})"
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self.folder.manifest()
+
+    @property
+    def status(self) -> str:
+        return self.folder.status(self.manifest)
+
+    @property
+    def metrics(self) -> "DataFrame":
+        return _frame(self.folder.read_table("metrics"), ["step"])
+
+    @property
+    def fits(self) -> "DataFrame":
+        return _frame(map(summary.flat, self._analysis.rows()), summary.FIT_COLUMNS)
+
+    @property
+    def summary(self) -> "DataFrame":
+        return _frame(final_summary(self.folder), summary.SUMMARY_COLUMNS)
+
+    @property
+    def verdicts(self) -> "DataFrame":
+        """The summary of every window of sampled steps, against every null."""
+        windows = window_summaries(self._analysis, self.manifest)
+        return _frame((row for window in windows for row in window), summary.SUMMARY_COLUMNS)
+
+    @property
+    def skipped(self) -> "DataFrame":
+        return _frame(self.folder.read_table("skipped"), ["step", "tensor", "reason"])
+
+    def table(self, name: str) -> "DataFrame":
+        """A table that a plugin has logged, or "events"."""
+        if name not in (names := self.folder.tables()):
+            raise InputError(f'{self.path} has no table "{name}". {suggest(name, names)}')
+        return _frame(self.folder.read_table(name), ["step"])
+
+    def spectrum(
+        self, matrix: str, spectrum: str = "weight-esd", step: int | None = None
+    ) -> np.ndarray:
+        """The values behind a fit, ascending; by default the latest."""
+        rows = [row for row in self._analysis.rows() if step in (None, row["step"])]
+        for key, wanted in (("matrix", matrix), ("spectrum", spectrum)):
+            choices = {row[key] for row in rows}
+            if not (rows := [row for row in rows if row[key] == wanted]):
+                when = "" if step is None else f" at step {step}"
+                raise InputError(f'There is no {key} "{wanted}"{when}. {suggest(wanted, choices)}')
+        values = self._analysis.spectra(rows[-1]["step"]).values(matrix, spectrum)
+        if values is None:
+            raise InputError(f"{spectrum} of {matrix} has no values: {rows[-1]['reason']}.")
+        return values
+
+    @property
+    def captured_steps(self) -> list[int]:
+        sink = self._captures()
+        return sorted(sink.contents()) if sink else []
+
+    def matrix(self, name: str, step: int) -> "Tensor":
+        """A captured tensor. A matrix that is stored as factors is multiplied out."""
+        factors = next((m["factors"] for m in self.manifest["matrices"] if m["name"] == name), ())
+        if factors:
+            left, scales, right = (self.matrix(part, step) for part in factors)
+            return (left.double() * scales @ right.double().T).to(left.dtype)  # autocast has no say
+        sink = self._captures()
+        held = sink.contents().get(step) if sink else None
+        if sink is None or held is None:
+            raise InputError(f"{self.path} did not capture step {step}; see captured_steps.")
+        if name not in held:
+            raise InputError(f'Step {step} has no capture of "{name}". {suggest(name, held)}')
+        return sink.read(step, name)
+
+    def weights(self, which: str = "final") -> dict[str, "Tensor"]:
+        """The "final" weights, or the "best" by validation loss."""
+        from safetensors.torch import load_file
+
+        file = self.path / f"{which}.safetensors"
+        if not file.is_file() or file.name not in self.folder.ledger.names():
+            raise InputError(f"{self.path} has no {file.name}.")
+        return load_file(file)
+
+    @property
+    def _analysis(self) -> StoredAnalysis:
+        return self.folder.analysis(self.manifest["analysis"])
+
+    def _captures(self) -> Sink | None:
+        self._sink = self._sink or open_sink(self.folder, self.manifest["spec"]["capture"])
+        return self._sink
+
+
+def _frame(rows: Iterable[dict[str, Any]], columns: Iterable[str]) -> "DataFrame":
+    import pandas
+
+    frame = pandas.DataFrame([{k: np.nan if v is None else v for k, v in r.items()} for r in rows])
+    return frame if len(frame) else pandas.DataFrame(columns=list(columns))

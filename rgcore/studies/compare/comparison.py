@@ -1,0 +1,207 @@
+"""The tables of a comparison. The run is the unit of replication throughout."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ...base.errors import InputError
+from ...base.files import read_csv
+from ...plugin.analysis import DIFFERS, INCONCLUSIVE
+from ...spec.draft import flatten
+from ...spec.values import show
+from ...store.folder import RunFolder
+from ...training.resume import differences
+from ...writing.publish import final_summary
+from .gather import Member, Row
+from .intervals import contrast, exponential, interval
+
+MAX_ARMS_FOR_ALL_PAIRS = 20
+SELECTION = ("best", "val_loss")
+SPECTRAL = {"alpha": "alpha_last", "erg_gap": "erg_gap_last", "num_traps": "num_traps_last"}
+Quantity = tuple[str, str]  # (checkpoint, metric)
+
+
+class Comparison:
+    """An arm's figures are over its complete runs, and a pair's over the seeds that it shares."""
+
+    def __init__(self, arms: dict[str, list[Member]]) -> None:
+        self.members = arms
+        self.complete = {
+            name: complete
+            for name, runs in arms.items()
+            if (complete := [member for member in runs if member.status == "complete"])
+        }
+        used = [member for runs in self.complete.values() for member in runs]
+        _check_data(used)
+        self.seeds = list(dict.fromkeys(member.seed for member in used))
+        self._outcomes = {
+            name: {member.seed: outcomes(member) for member in runs}
+            for name, runs in self.complete.items()
+        }
+        # An arm of one run has no interval, so it cannot lead those that have.
+        self.ranking = sorted(
+            self.complete,
+            key=lambda arm: (len(self.complete[arm]) == 1, fmean(self._values(arm)[SELECTION])),
+        )
+
+    def _values(self, arm: str, seeds: Sequence[Any] = ()) -> dict[Quantity, list[float]]:
+        return _across([self._outcomes[arm][seed] for seed in seeds or self._outcomes[arm]])
+
+    def tables(self) -> dict[str, list[Row]]:
+        spectra = list(self._spectra())
+        return {
+            "runs": list(self._runs()),
+            "differences": list(self._differences()),
+            "arms": list(self._arms()),
+            "contrasts": list(self._contrasts()),
+            "spectra": [row for row in spectra if row["matrix"]],
+            "blocks": [
+                {k: v for k, v in row.items() if k not in ("matrix", "type")}
+                for row in spectra
+                if not row["matrix"]
+            ],
+        }
+
+    def _runs(self) -> Iterator[Row]:
+        for arm, runs in self.members.items():
+            for member in runs:
+                used = member.status == "complete"
+                values = self._outcomes[arm][member.seed] if used else {}
+                yield (
+                    {"arm": arm, "seed": member.seed, "status": member.status, "used": used}
+                    | {"note": member.note, "folder": str(member.run.path)}
+                    | {f"{checkpoint}_{name}": x for (checkpoint, name), x in values.items()}
+                )
+
+    def _differences(self) -> Iterator[Row]:
+        specs, codes = {}, {}
+        for arm, runs in self.members.items():
+            pooled = [member for member in self.complete.get(arm, ()) if member.pools_spectra]
+            if known := next((member for member in (*pooled, *runs) if member.manifest), None):
+                analysis = flatten(known.manifest["spec"]["analysis"], "analysis")
+                specs[arm], codes[arm] = analysis | known.recipe, known.code
+                if pooled:
+                    codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith("code")}
+        for key in dict.fromkeys(key for spec in specs.values() for key in spec):
+            values = {arm: show(spec[key]) if key in spec else "" for arm, spec in specs.items()}
+            if len(set(values.values())) > 1:
+                yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
+        for key in dict.fromkeys(key for code in codes.values() for key in code):
+            values = {arm: code[key] for arm, code in codes.items() if key in code}
+            if len(set(values.values())) > 1:
+                yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
+
+    def _arms(self) -> Iterator[Row]:
+        for arm in self.complete:
+            for quantity, numbers in self._values(arm).items():
+                yield from self._rows({"arm": arm}, quantity, interval(numbers), "")
+
+    def _contrasts(self) -> Iterator[Row]:
+        pairs = itertools.combinations(self.ranking, 2)
+        if len(self.ranking) > MAX_ARMS_FOR_ALL_PAIRS:
+            pairs = itertools.islice(pairs, len(self.ranking) - 1)  # type: ignore[assignment]
+        for arm, other in pairs:
+            if not (seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]):
+                continue
+            ours, theirs = self._values(arm, seeds), self._values(other, seeds)
+            for quantity in filter(theirs.__contains__, ours):
+                result = contrast(ours[quantity], theirs[quantity])
+                yield from self._rows({"arm": arm, "versus": other}, quantity, result, "_ratio")
+
+    def _rows(self, who: Row, quantity: Quantity, result: Row, suffix: str) -> Iterator[Row]:
+        checkpoint, metric = quantity
+        yield who | {"checkpoint": checkpoint, "metric": metric} | result
+        perplexity = metric.replace("_loss", "_perplexity")
+        if perplexity != metric and perplexity in self.complete[who["arm"]][0].metrics[-1]:
+            label = {"checkpoint": checkpoint, "metric": perplexity + suffix}
+            yield who | label | exponential(result)
+
+    def _spectra(self) -> Iterator[Row]:
+        """By matrix, and by block; a run's figure for a block is the mean over its matrices."""
+        for arm, runs in self.complete.items():
+            groups: dict[Any, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
+            for at, member in enumerate(runs):
+                for row in _summary(member.run) if member.pools_spectra else ():
+                    block = None if row.get("block") is None else int(row["block"])
+                    groups[row["spectrum"], row["matrix"], row.get("type"), block][at].append(row)
+                    if block is not None:
+                        groups[row["spectrum"], None, None, block][at].append(row)
+            for key, by_run in groups.items():
+                label = dict(zip(("spectrum", "matrix", "type", "block"), key, strict=True))
+                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()))
+
+
+def _summary(run: RunFolder) -> list[Row]:
+    """From summary.csv, which is far quicker to read than to derive."""
+    if (file := run.path / "summary.csv").exists() and file.name in run.ledger.names():
+        return read_csv(file, ("matrix", "spectrum", "type"))
+    return final_summary(run)
+
+
+def unequal_lengths(arms: Mapping[str, Sequence[Member]]) -> str:
+    """How long the arms trained, unless that is the same in steps or in epochs."""
+    by_steps, epochs = defaultdict(list), []
+    for name, runs in arms.items():
+        manifest = runs[0].manifest
+        by_steps[manifest["steps"]].append(name)
+        epochs.append([(manifest["steps"] - x) / manifest["steps_per_epoch"] for x in (1, 0)])
+    if len(by_steps) < 2 or max(low for low, _ in epochs) < min(high for _, high in epochs):
+        return ""
+    return "; ".join(
+        f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} for {steps:,} steps"
+        for steps, names in sorted(by_steps.items())
+    )
+
+
+def outcomes(member: Member) -> dict[Quantity, float]:
+    """Validation loss alone selects the best checkpoint."""
+    final, best = member.metrics[-1], min(member.metrics, key=lambda row: row["val_loss"])
+    values = {
+        (checkpoint, key): value
+        for checkpoint, row in (("best", best), ("final", final))
+        for key, value in row.items()
+        if key.startswith(("train_", "val_", "test_")) and not key.endswith("_perplexity")
+    }
+    values["run", "best_step"] = best["step"]
+    values["run", "drift"] = final["val_loss"] - best["val_loss"]
+    values |= {("run", k): x for k, x in final.items() if k.startswith(("clip_fraction", "max_"))}
+    for event in member.run.read_table("events"):
+        values.setdefault(("run", f"{event['event']}_step"), event["step"])
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _across(runs: Sequence[dict[Quantity, float]]) -> dict[Quantity, list[float]]:
+    return {key: [run[key] for run in runs] for key in runs[0] if all(key in run for run in runs)}
+
+
+def _spectral_columns(by_run: list[list[Row]]) -> Row:
+    columns: Row = {}
+    windowed = {"window_alpha": "alpha_median", "null_alpha": "null_alpha_median"}
+    for name, source in (SPECTRAL | windowed).items():
+        # A window that mostly has no fits would be judged by the few steps that have.
+        sound = ([r for r in rows if name in SPECTRAL or r["status"] == "ok"] for rows in by_run)
+        present = ([row[source] for row in rows if row.get(source) is not None] for rows in sound)
+        if means := [fmean(values) for values in present if values]:
+            for key, value in interval(means).items():
+                columns[name if key == "mean" else f"{name}_{key}"] = value
+    rows = [row for rows in by_run for row in rows]
+    statuses = Counter(row["status"] for row in rows)
+    columns["status"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    for verdict in ("verdict", "spectrum_verdict"):
+        tested = [row[verdict] for row in rows if row[verdict] != INCONCLUSIVE]
+        differing = tested.count(DIFFERS)
+        columns[verdict] = f"{differing} of {len(tested)} differ" if tested else INCONCLUSIVE
+    return columns
+
+
+def _check_data(members: Sequence[Member]) -> None:
+    for first, second in itertools.pairwise(members):
+        one, other = first.manifest["data"], second.manifest["data"]
+        if one["identity"] != other["identity"]:
+            changes = differences(flatten(one["details"]), flatten(other["details"]))
+            raise InputError(
+                f"{first.run.path} and {second.run.path} ran on different data or probes, so they "
+                "cannot be paired. From the first to the second:\n" + "\n".join(changes)
+            )

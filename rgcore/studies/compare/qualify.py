@@ -1,0 +1,165 @@
+"""The three-stage qualification: screen, rank, replicate.
+
+Judging sees a run only as a `Trace`, which has no room for a test metric or a spectrum.
+"""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import attrs
+import tomli_w
+
+from ...base.errors import InputError
+from ...base.files import write_bytes
+from ...plugin.registry import Registry
+from ...spec.arms import surviving
+from ...spec.draft import Draft, dotted
+from ...spec.sections import Spec
+from ...training.resume import continuation
+from ..sweep.folder import Record, SweepFolder
+from .comparison import unequal_lengths
+from .gather import Member, Row, gather
+
+NEXT_STAGE = {"screen": "rank", "rank": "replicate"}
+SEEDS = {"rank": [1337, 2027, 4099], "replicate": [1337, 2027, 4099, 5003, 6007, 7013, 8017, 9011]}
+RANKED_BY = {
+    "mean_best": "mean best validation loss",
+    "worst_seed": "worst seed",
+    "deviation": "standard deviation",
+    "drift": "drift",
+}
+ROWS_BEFORE_A_JUMP = 3
+
+
+@attrs.frozen
+class Trace:
+    seed: int | None
+    diverged: bool
+    val_losses: list[float]
+    update_ratios: list[tuple[int, float]]  # the largest since the row before, by step
+
+    @classmethod
+    def of(cls, member: Member) -> "Trace":
+        rows = member.metrics
+        losses = [row["val_loss"] for row in rows if row["val_loss"] is not None]
+        ratios = [(row["step"], row["update_ratio"]) for row in rows if row.get("update_ratio")]
+        return cls(member.seed, member.status == "diverged", losses, ratios)
+
+    @property
+    def drift(self) -> float:
+        return self.val_losses[-1] - min(self.val_losses)
+
+    def fault(self, max_drift: float, max_jump: float) -> str | None:
+        if self.diverged:
+            return "went non-finite"
+        if self.drift > max_drift:
+            return f"ended {self.drift:.3g} above its lowest validation loss"
+        for at, (step, ratio) in enumerate(self.update_ratios[1:], 1):
+            usual = max(r for _, r in self.update_ratios[max(0, at - ROWS_BEFORE_A_JUMP) : at])
+            if ratio > max_jump * usual:
+                return f"its update-to-weight ratio jumped {ratio / usual:.3g}-fold by step {step}"
+        return None
+
+
+def qualify(
+    path: Path,
+    out: Path | None,
+    registry: Registry,
+    *,
+    max_drift: float,
+    max_jump: float,
+    allow_changed_code: bool,
+) -> dict[str, Any]:
+    record = SweepFolder(path).record()
+    stage, arms = record["settings"].get("stage", "screen"), gather([path], allow_changed_code)
+    _check_finished(arms)
+    if lengths := unequal_lengths(arms):
+        raise InputError(
+            f"The arms trained for different lengths, so none can be ranked: {lengths}."
+        )
+    for name, runs in arms.items():  # so that only a recipe which has run is promoted
+        spec = Draft(record["base"], name).override(record["arms"][name]["changes"])
+        for member in runs:
+            seeded = spec.override({"seed": member.seed}).check(Spec, registry)
+            continuation(member.run, member.manifest, seeded, allow_changed_code)
+    rows = [
+        {"arm": name, "optimizer": runs[0].manifest["spec"]["optimizer"]["use"]}
+        | judge(list(map(Trace.of, runs)), max_drift, max_jump)
+        for name, runs in arms.items()
+    ]
+    rows.sort(
+        key=lambda row: (row["optimizer"], not row["passed"], *(row.get(k, 0) for k in RANKED_BY))
+    )
+    for _, family in itertools.groupby(rows, key=lambda row: row["optimizer"]):
+        _rank([row for row in family if row["passed"]], keep_one=stage == "rank")
+    result: dict[str, Any] = {"stage": stage, "candidates": rows, "next_spec": None}
+    survivors = [row for row in rows if row["passed"]]
+    if stage in NEXT_STAGE and survivors:
+        result["next_spec"] = out = out or path / f"{NEXT_STAGE[stage]}.toml"
+        _write_spec(out, _next_spec(record, NEXT_STAGE[stage], survivors, registry))
+    return result
+
+
+def judge(traces: Sequence[Trace], max_drift: float, max_jump: float) -> Row:
+    faults = [f"seed {t.seed}: {fault}" for t in traces if (fault := t.fault(max_drift, max_jump))]
+    row: Row = {"passed": not faults, "rank": None, "reason": "; ".join(faults)}
+    if any(trace.diverged for trace in traces):
+        return row
+    bests = [min(trace.val_losses) for trace in traces]
+    spread, drift = stdev(bests) if bests[1:] else 0.0, fmean(trace.drift for trace in traces)
+    return row | dict(zip(RANKED_BY, (fmean(bests), max(bests), spread, drift), strict=True))
+
+
+def _rank(ordered: list[Row], keep_one: bool) -> None:
+    for place, row in enumerate(ordered, 1):
+        row["rank"] = place
+        if keep_one and place > 1:
+            apart = (words for key, words in RANKED_BY.items() if row[key] != ordered[0][key])
+            row["passed"] = False
+            row["reason"] = f"behind {ordered[0]['arm']} on {next(apart, 'order alone')}"
+
+
+def _check_finished(arms: dict[str, list[Member]]) -> None:
+    unfinished = [
+        f"\n  {arm}, seed {member.seed}: {member.status} {member.note}".rstrip()
+        for arm, runs in arms.items()
+        for member in runs
+        if member.status not in ("complete", "diverged")
+    ]
+    if unfinished:
+        raise InputError("Finish the sweep first, by running it again:" + "".join(unfinished[:20]))
+    if len({frozenset(member.seed for member in runs) for runs in arms.values()}) > 1:
+        raise InputError("The arms have run on different seeds. Run the sweep again with them all.")
+
+
+def _next_spec(
+    record: Record, stage: str, survivors: Sequence[Row], registry: Registry
+) -> dict[str, Any]:
+    settings, base = record["settings"], Draft(record["base"], "")
+    later = dotted(settings["next"].get(stage, {}))
+    seeds = later.pop("sweep.seeds", SEEDS[stage])
+    arms = {}
+    for row in survivors:
+        changes = record["arms"][row["arm"]]["changes"]
+        # TOML cannot say "unset", which only --set can have asked for, and so for every arm.
+        base = base.override({key: None for key, value in changes.items() if value is None})
+        kept = {key: value for key, value in changes.items() if value is not None}
+        spec = base.override(kept, later).check(Spec, registry)
+        arms[row["optimizer"] if stage == "replicate" else row["arm"]] = surviving(
+            kept | later, spec
+        )
+    sweep = {"stage": stage, "seeds": seeds, "slurm": settings["slurm"], "arms": arms}
+    sweep["next"] = {name: table for name, table in settings["next"].items() if name != stage}
+    return base.table | {"sweep": {key: value for key, value in sweep.items() if value}}
+
+
+def _write_spec(path: Path, table: dict[str, Any]) -> None:
+    text = (
+        f"# The {table['sweep']['stage']} stage, from rg qualify.\n{tomli_w.dumps(table)}".encode()
+    )
+    if path.exists() and path.read_bytes() != text:
+        raise InputError(f"{path} exists, and says something else. Remove it, or choose --out.")
+    write_bytes(path, text)

@@ -1,0 +1,116 @@
+"""Works out which runs of a study are still to do, and has them done."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from ...base.console import note
+from ...plugin.registry import Registry
+from ...spec.arms import Study
+from ...spec.sections import Spec
+from ...spec.structure import unstructure
+from ...store.folder import RunFolder
+from ...training.resume import check_identity, continuation, data_record, has_ended
+from ...training.start import pending_analysis
+from .board import watch
+from .folder import SweepFolder
+from .local import run_locally
+from .slurm import make_executor, run_on_slurm
+from .task import Task
+
+
+def run_sweep(
+    study: Study,
+    out: Path,
+    registry: Registry,
+    *,
+    executor: str,
+    jobs: int | None,
+    allow_large: bool,
+    allow_changed_code: bool,
+) -> list[dict[str, Any]]:
+    """Returns the state of each run. Whatever can be refused is refused before any run starts."""
+    folder = SweepFolder(out)
+    folder.check_claim()
+    study = folder.with_known_names(study) if folder.exists() else study
+    tasks, todo, specs = [], [], {}
+    for seed in study.seeds:  # seed by seed, so that a partial sweep already has matched runs
+        for arm in study.arms:
+            spec = attrs.evolve(arm.spec, seed=seed, sweep=None)
+            task = folder.task(arm.name, seed, unstructure(spec))
+            tasks.append(task := attrs.evolve(task, allow_changed_code=allow_changed_code))
+            specs[task] = spec
+            if not _has_ended(task, spec) or pending_analysis(
+                RunFolder(task.folder), spec, registry
+            ):
+                todo.append(task)
+    seeds = {arm.name: list(study.seeds) for arm in study.arms}
+    for task, spec in _earlier_runs(folder, study, allow_changed_code).items():
+        seeds[task.arm].insert(len(seeds[task.arm]) - len(study.seeds), task.seed)
+        specs[task] = spec
+    slurm = None
+    if todo and executor == "slurm":
+        threads = max(arm.spec.train.threads or 1 for arm in study.arms)
+        slurm = make_executor(folder, study.settings.slurm, jobs, threads)
+    if todo:
+        _check_plan(study, todo, out, allow_large, on_cluster=slurm is not None)
+    _prepare_data(specs)
+    with folder.claimed(study, seeds):
+        for task in tasks:
+            task.error_file.unlink(missing_ok=True)
+        if todo:
+            watch(
+                tasks, run_on_slurm(todo, folder, slurm) if slurm else run_locally(todo, jobs or 1)
+            )
+    return [task.state() | {"run": task.folder} for task in tasks]
+
+
+def _has_ended(task: Task, spec: Spec) -> bool:
+    """Refuses a run that this spec would not have made."""
+    if not (run := RunFolder(task.folder)).exists():
+        return False
+    manifest = run.manifest()
+    return has_ended(manifest, continuation(run, manifest, spec, task.allow_changed_code))
+
+
+def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict[Task, Spec]:
+    """Seeds that the spec no longer lists stay in the sweep if they have ended as it asks."""
+    arms, kept = {arm.name: arm.spec for arm in study.arms}, {}
+    for task in folder.tasks() if folder.exists() else ():
+        if task.arm in arms and task.seed not in study.seeds:
+            spec = attrs.evolve(arms[task.arm], seed=task.seed, sweep=None)
+            if _has_ended(attrs.evolve(task, allow_changed_code=changed_code), spec):
+                kept[task] = spec
+            else:
+                note(f"{task.arm}, seed {task.seed}, has not ended, and leaves the sweep.")
+    return kept
+
+
+def _prepare_data(specs: dict[Task, Spec]) -> None:
+    """Load each data set once, here: a job may have no network, and the data may have changed."""
+    records: dict[str, dict[str, Any]] = {}
+    for task, spec in specs.items():
+        if (key := json.dumps(unstructure(spec.data))) not in records:
+            records[key] = data_record(spec, spec.data.build())
+        if (run := RunFolder(task.folder)).exists():
+            check_identity(run, run.manifest(), "data", records[key])
+
+
+def _check_plan(
+    study: Study, todo: list[Task], out: Path, allow_large: bool, on_cluster: bool
+) -> None:
+    """Builds each arm once, which also finds the mistakes that only a built model shows."""
+    from ...training.preview import preview
+    from ...writing.capture_plan import check_storage
+
+    new = Counter(task.arm for task in todo if not RunFolder(task.folder).exists())
+    arms = {task.arm for task in todo}
+    size = sum(
+        preview(a.spec, on_cluster=on_cluster)["capture_bytes"] * new[a.name]
+        for a in study.arms
+        if a.name in arms
+    )
+    check_storage(size, out, allow_large=allow_large)
