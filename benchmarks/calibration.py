@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from measuring import alone
 
-from rgcore.analysis.method import Method
+from rgcore.analysis.pipeline import Pipeline
 from rgcore.analysis.summary import summarise
 from rgcore.kernels.threads import map_over_cores, numpy_threads
 from rgcore.plugin.registry import Registry
@@ -49,14 +49,14 @@ def planted(shape, momentum, rng, alpha):
 
 
 def verdicts(trajectory, stride, spectra, seed, registry):
-    method = Method(
+    pipeline = Pipeline(
         analysis_spec({"spectra": spectra, "metrics": []}, seed, registry).analysis, seed
     )
     states = [torch.from_numpy(w.copy()) for w in itertools.islice(trajectory, 10 * stride + 1)]
     rows = []
     for step in range(stride, len(states), stride):
         earlier = {name: None if name == "weight-esd" else states[step - 1] for name in spectra}
-        rows += map(method.fit, method.measure(step, "w", states[step], earlier))
+        rows += map(pipeline.fit, pipeline.measure(step, "w", states[step], earlier))
     return {row["spectrum"]: row for row in summarise(rows)}
 
 

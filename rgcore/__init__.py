@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from .base.console import note, print_json, print_table, progress
 from .base.errors import DamagedError, InputError, RgError, first_line, suggest
 from .base.extras import require
-from .plugin.analysis import Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
-from .plugin.configs import Lagged, check_floor
+from .base.globs import select
+from .plugin.analysis import Column, Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
 from .plugin.hooks import API_VERSION, hookimpl
-from .plugin.options import REQUIRED, Component, component, option
+from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
 from .plugin.registry import installed
 from .plugin.training import (
     Batch,
@@ -28,7 +28,6 @@ from .plugin.training import (
     RetractionError,
     Schedule,
     Split,
-    select,
 )
 from .spec.structure import choose
 from .training.step import Step
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
     from .analysis.fit_array import fit
     from .kernels.matrices import Matrix, Pair
     from .store.run import Run, open_run
-    from .training.run import run
+    from .training.start import run
     from .writing.inspect import inspect
     from .writing.recorder import Recorder
 
@@ -49,7 +48,7 @@ _HEAVY = {
     "fit": "analysis.fit_array",
     "inspect": "writing.inspect",
     "open_run": "store.run",
-    "run": "training.run",
+    "run": "training.start",
 }
 
 __all__ = [
@@ -57,6 +56,7 @@ __all__ = [
     "REQUIRED",
     "Batch",
     "Chart",
+    "Column",
     "Component",
     "DamagedError",
     "DataInfo",

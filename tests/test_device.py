@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import rgcore
+from rgcore.kernels.devices import choose_device
 from rgcore.spec.sections import Train
-from rgcore.training.device import choose_device, configured
+from rgcore.training.device import configured
 
 
 def test_mps_is_only_a_choice_and_needs_a_sound_torch(monkeypatch):

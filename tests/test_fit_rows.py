@@ -7,8 +7,8 @@ import pytest
 from support import gaussian, plugin, train_toy
 
 import rgcore
-from rgcore.analysis.columns import RESERVED
-from rgcore.analysis.summary import flat, summarise
+from rgcore.analysis.rows import RESERVED, FitRow
+from rgcore.analysis.summary import summarise
 from rgcore.report import spectrum_panels
 from rgcore.report.wording import findings
 
@@ -27,7 +27,7 @@ def test_a_steep_alpha_is_reported_and_stays_in_view():
     (row,), (by_matrix, log_log) = panels_of(run)
     assert row["status"] == "ok" and row["alpha_median"] > 12
     (stored,) = run.folder.analysis(1).rows()
-    assert len(stored["nulls"]["shuffled-weights"]["alphas"]) == 3
+    assert len(stored.nulls["shuffled-weights"].alphas) == 3
     assert by_matrix.log_y and by_matrix.series[-1].y == [row["alpha_median"]]
     assert by_matrix.y_limits is None or by_matrix.y_limits[1] > row["alpha_median"]
     assert min(log_log.series[-1].y) >= 0.1 / 60
@@ -89,7 +89,8 @@ def test_a_column_taken_only_later_makes_its_row_an_error():
 
 
 def test_a_stored_column_does_not_hide_the_fit():
-    assert flat({"alpha": 3.0, "measured": {"alpha": -1.0}})["alpha"] == 3.0
+    record = FitRow(0, "w", "s", rgcore.Fit("ok", 9, 3.0, 1.0, 0.1, 5)).to_record()
+    assert FitRow.from_record(record | {"measured": {"alpha": -1.0}}).flat()["alpha"] == 3.0
 
 
 def test_every_column_of_rgs_own_is_reserved():

@@ -18,8 +18,9 @@ from torch import nn
 import rgcore
 from rgcore.base import memory
 from rgcore.base.errors import explain
+from rgcore.plugin.weights import Checkpoint, StoredTensor
 from rgcore.sources import formats
-from rgcore.sources.layouts import Checkpoint
+from rgcore.sources.layouts import find_matrices
 from rgcore.training import sizing
 
 GIB = 2**30
@@ -122,14 +123,17 @@ def test_a_full_gpu_is_explained():
     assert "the GPU ran out of memory" in str(explain(error))
 
 
-def test_ties_among_many_embeddings_take_one_read_each(monkeypatch):
-    reads, read = Counter(), Checkpoint.read
-    monkeypatch.setattr(Checkpoint, "read", lambda c, name: reads.update([name]) or read(c, name))
+def test_ties_among_many_embeddings_take_one_read_each():
     state = {f"emb_{index}": gaussian(4, 6, seed=index % 999) for index in range(1000)}
     state |= {"head": state["emb_7"].clone(), "other": state["emb_7"].clone()}
-    checkpoint = Checkpoint("many", formats.memory_entries(state))
-    checkpoint.keep(list(state))
-    assert checkpoint.skipped == {"emb_999": "it is tied to emb_0", "head": "it is tied to emb_7"}
+    reads = Counter()
+
+    def counted(name):
+        return StoredTensor((4, 6), "float32", lambda _: reads.update([name]) or state[name])
+
+    found = find_matrices(Checkpoint("many", {name: counted(name) for name in state}))
+    found.keep(list(state))
+    assert found.skipped == {"emb_999": "it is tied to emb_0", "head": "it is tied to emb_7"}
     assert len(reads) == 1001 and set(reads.values()) == {1}
 
 

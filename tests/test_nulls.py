@@ -6,6 +6,7 @@ from support import gaussian, train_toy
 
 import rgcore
 from rgcore import Pair
+from rgcore.analysis.rows import FitRow, NullTest
 from rgcore.analysis.verdicts import judge
 from rgcore.plugin.registry import Registry
 
@@ -75,4 +76,5 @@ def test_float16_serves_weights_but_not_flows():
     ],
 )
 def test_a_powerless_test_does_not_say_same(draws, verdict):
-    assert judge([{"alpha": 2.5, "nulls": {"n": {"alphas": draws}}}], "n")["verdict"] == verdict
+    row = FitRow(0, "w", "s", rgcore.Fit("ok", alpha=2.5), nulls={"n": NullTest(draws)})
+    assert judge([row], "n")["verdict"] == verdict

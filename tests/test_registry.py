@@ -19,6 +19,7 @@ def fails_to_import():
         (lambda: SimpleNamespace(rg_spectrum=rgcore.hookimpl(lambda: None)), 'mean "rg_spectra"'),
         (lambda: SimpleNamespace(rg_spectra=dict), "lacks the decorator"),
         (lambda: SimpleNamespace(RG_API_VERSION=2), "written for plugin API 2"),
+        (lambda: SimpleNamespace(RG_API_VERSION=(1, 99)), "written for plugin API 1.99"),
         (lambda: SimpleNamespace(rg_nulls=rgcore.hookimpl(lambda: {"x": 1})), "not an attrs class"),
     ],
 )

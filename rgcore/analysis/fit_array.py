@@ -18,8 +18,9 @@ from ..plugin.registry import Registry
 from ..spec.keywords import analysis_spec
 from ..spec.sections import Analysis
 from .arrays import real_numbers
-from .fitting import Fitting, fit_columns, fit_values, usable
+from .fitting import Fitting, fit_values, usable
 from .laws import Law
+from .rows import fit_columns
 
 # Whole numbers pass as continuous if no step of 1 holds more than this share of the fitted tail.
 # Such a step moves alpha - 1 by about half that share.

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..plugin.analysis import Fit, Fitter
-from .columns import TRIMMED
 from .laws import Law
+from .rows import TRIMMED, fit_columns
 
 MIN_VALUES = 5
 MAX_VALUES = 10**7
@@ -17,6 +17,8 @@ EQUAL = 1e-12
 
 def usable(values: Any) -> np.ndarray:
     """Ascending float64, without masked values, or the zeros and negatives of no power law."""
+    if hasattr(values, "cpu"):  # a tensor, on any device
+        values = values.detach().cpu().double()
     if hasattr(values, "compressed"):
         values = values.compressed()
     array = np.sort(np.asarray(values, dtype=np.float64), axis=None)
@@ -35,19 +37,6 @@ def fit_values(values: np.ndarray, fitter: Fitter) -> Fit:
     if values[-1] - values[0] <= EQUAL * values[-1]:
         return Fit("degenerate", count, reason="all values are equal")
     return fitter(values)
-
-
-def fit_columns(fit: Fit) -> dict[str, Any]:
-    return {
-        "status": fit.status,
-        "alpha": fit.alpha,
-        "xmin": fit.xmin,
-        "ks": fit.ks,
-        "n_tail": fit.n_tail,
-        "n_values": fit.n_values,
-        "tail_fraction": fit.n_tail / fit.n_values if fit.n_tail else None,
-        "reason": fit.reason,
-    }
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""Which steps the analysis samples, and which earlier steps it compares them with."""
+"""Which steps the analysis samples."""
 
 import math
 from collections.abc import Iterator
@@ -7,11 +7,10 @@ import attrs
 
 from ..base.errors import InputError
 from ..plugin.analysis import Lag
-from .method import Method
+from .pipeline import Pipeline
 
 DEFAULT_EVERY = 10
 MAX_SAMPLES = 10**6
-GRADIENT = ":grad"  # after a matrix's name, in captures
 
 
 @attrs.frozen
@@ -33,27 +32,26 @@ class Cadence:
 
 @attrs.frozen
 class Sampling:
+    """The sampled steps of a run, and the earlier ones whose weights they need."""
+
     cadence: Cadence
     last: int | None  # None while the end is not known
     lags: dict[str, Lag]  # by spectrum
-    gradient_spectra: frozenset[str]
 
     @classmethod
-    def of(cls, method: Method, last: int | None, steps_per_epoch: float | None) -> "Sampling":
-        settings = method.settings
+    def of(cls, pipeline: Pipeline, last: int | None, steps_per_epoch: float | None) -> "Sampling":
+        settings, lags = pipeline.settings, pipeline.lags
         period: float = settings.every or DEFAULT_EVERY
         if settings.every_epochs:
             if steps_per_epoch is None:
                 raise InputError("analysis.every_epochs needs epochs; use analysis.every here.")
             period = settings.every_epochs * steps_per_epoch
-        lags = {chosen.label: spectrum.lag for chosen, spectrum in method.spectra}
         for label, lag in lags.items():
             if last is not None and isinstance(lag, int) and lag > last:
                 raise InputError(f"{label} has a lag of {lag} steps, and the run only {last}.")
         if lags and last and Cadence(period).count(last) > MAX_SAMPLES:
             raise InputError(f"That is over {MAX_SAMPLES:,} sampled steps. Raise analysis.every.")
-        gradients = frozenset(c.label for c, spectrum in method.spectra if spectrum.needs_gradient)
-        return cls(Cadence(period), last, lags, gradients)
+        return cls(Cadence(period), last, lags)
 
     def samples(self, step: int) -> bool:
         return bool(self.lags) and step > 0 and (step == self.last or self.cadence.due(step))
@@ -63,11 +61,6 @@ class Sampling:
             yield from self.cadence.steps(upto)
             if self.last and self.last <= upto and not self.cadence.due(self.last):
                 yield self.last
-
-    def references(self, step: int) -> dict[str, int | None]:
-        """For each spectrum that exists by this step, the earlier step that it needs, if any."""
-        earlier = {label: 0 if lag == "start" else step - lag for label, lag in self.lags.items()}
-        return {label: e if self.lags[label] else None for label, e in earlier.items() if e >= 0}
 
     def needed_after(self, step: int, now: int) -> bool:
         """Whether a sample later than `now` reads the weights of `step`."""

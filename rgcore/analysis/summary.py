@@ -1,17 +1,15 @@
 """Rows of single steps, condensed over windows of sampled steps."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, median, stdev
-from typing import Any
 
-from ..plugin.analysis import INCONCLUSIVE
-from .columns import FIT_COLUMNS as FIT_COLUMNS
+from ..base.console import Row
+from ..plugin.analysis import INCONCLUSIVE, Column
+from .rows import FitRow
 from .verdicts import judge
 
 WINDOW = 10
-Row = Mapping[str, Any]
 SUMMARY_COLUMNS = (
     *("matrix", "spectrum", "status", "alpha_median", "alpha_mean", "alpha_std", "ks_median"),
     *("n_tail_median", "n_values_median", "bound_hits", "null", "null_alpha_median"),
@@ -20,58 +18,52 @@ SUMMARY_COLUMNS = (
 )
 
 
-def flat(row: Row) -> dict[str, Any]:
-    """A row of fits.csv: of the first null's draws, only their central alpha."""
-    alphas: list[float] = next((test["alphas"] for test in row.get("nulls", {}).values()), [])
-    centre = 1 + math.exp(fmean(math.log(alpha - 1) for alpha in alphas)) if alphas else None
-    columns = {key: value for key, value in row.items() if key not in ("nulls", "measured")}
-    measured = {key: value for key, value in row.get("measured", {}).items() if key not in columns}
-    return dict.fromkeys(FIT_COLUMNS) | columns | measured | {"null_alpha": centre}
+def summarise(rows: Iterable[FitRow], followed: Sequence[Column] = ()) -> list[Row]:
+    """One row for each matrix, spectrum and null in a window; the first null comes first.
 
-
-def summarise(rows: Iterable[Row]) -> list[dict[str, Any]]:
-    """One row for each matrix, spectrum and null in a window; the first null comes first."""
+    Each of the `followed` columns gives NAME_median and NAME_last.
+    """
     series = defaultdict(list)
     for row in rows:
-        series[row["matrix"], row["spectrum"]].append(row)
-    summary: list[dict[str, Any]] = []
+        series[row.matrix, row.spectrum].append(row)
+    summary: list[Row] = []
     for members in series.values():
-        blank = dict.fromkeys(SUMMARY_COLUMNS) | _describe(members)
-        nulls = dict.fromkeys(name for row in members for name in row.get("nulls", {}))
+        blank = dict.fromkeys(SUMMARY_COLUMNS) | _describe(members, [c.name for c in followed])
+        nulls = dict.fromkeys(name for row in members for name in row.nulls)
         untested = {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
         summary += [blank | judge(members, null) for null in nulls] or [blank | untested]
     return summary
 
 
-def first_nulls(summary: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    firsts: dict[tuple[str, str], dict[str, Any]] = {}
+def first_nulls(summary: Iterable[Row]) -> list[Row]:
+    firsts: dict[tuple[str, str], Row] = {}
     for row in summary:
         firsts.setdefault((row["matrix"], row["spectrum"]), row)
     return list(firsts.values())
 
 
-def _describe(rows: Sequence[Row]) -> dict[str, Any]:
-    statuses = Counter(row["status"] for row in rows)
-    others = statuses - Counter(ok=statuses["ok"])
+def _describe(rows: Sequence[FitRow], followed: Sequence[str]) -> Row:
+    fits, flat = [row.fit for row in rows], [row.flat() for row in rows]
+    statuses = Counter(fit.status for fit in fits)
+    others = Counter(fit.status for fit in fits if fit.status != "ok")
     status = "ok" if 2 * statuses["ok"] >= len(rows) else others.most_common()[0][0]
-    flattened = [flat(row) for row in rows]
-    columns = {key: flattened[-1].get(key) for key in ("matrix", "spectrum", "type", "block")} | {
+    columns = {key: flat[-1].get(key) for key in ("matrix", "spectrum", "type", "block")} | {
         "status": status,
-        "reason": next(row["reason"] for row in reversed(rows) if row["status"] == status),
+        "reason": next(fit.reason for fit in reversed(fits) if fit.status == status),
         "bound_hits": statuses["at-bound"],
-        "n_values_median": median(row["n_values"] for row in rows),
-        "first_step": rows[0]["step"],
-        "last_step": rows[-1]["step"],
+        "n_values_median": median(fit.n_values for fit in fits),
+        "first_step": rows[0].step,
+        "last_step": rows[-1].step,
         "n_steps": len(rows),
         "n_ok": statuses["ok"],
     }
-    for key in ("alpha", "ks", "n_tail", "erg_gap", "num_traps"):
-        if present := [row[key] for row in flattened if row.get(key) is not None]:
+    for key in ("alpha", "ks", "n_tail", *followed):
+        if present := [row[key] for row in flat if isinstance(row.get(key), int | float)]:
             columns[f"{key}_median"] = median(present)
-    for key in ("alpha", "erg_gap", "num_traps"):
-        if flattened[-1].get(key) is not None:
-            columns[f"{key}_last"] = flattened[-1][key]
-    if alphas := [row["alpha"] for row in rows if row["alpha"] is not None]:
+    for key in ("alpha", *followed):
+        if isinstance(flat[-1].get(key), int | float):
+            columns[f"{key}_last"] = flat[-1][key]
+    if alphas := [fit.alpha for fit in fits if fit.alpha is not None]:
         columns["alpha_mean"] = fmean(alphas)
         columns["alpha_std"] = stdev(alphas) if len(alphas) > 1 else None
     return columns

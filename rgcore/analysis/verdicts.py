@@ -7,20 +7,20 @@ chance at most 2p (Markov's inequality). More steps only make the estimate of th
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 
+from ..base.console import Row
 from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
+from .rows import FitRow, NullTest
 
 QUANTILE = 0.995  # of Student's t, for each limit
 MIN_FREEDOM = 2
 MIN_SHAPE_DRAWS = 3
 MAX_LIMIT = math.log(4)  # a test that would miss a fourfold difference cannot say "same"
 UNCHANGED = 1e-6
-Row = Mapping[str, Any]
 
 
 def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
@@ -28,29 +28,25 @@ def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
     return len(real) == len(draw) and bool(np.abs(real - draw).max() <= UNCHANGED * np.ptp(real))
 
 
-def compare_spectra(real: np.ndarray, draws: Sequence[np.ndarray]) -> dict[str, Any]:
-    """Distances at one step: the mean abs(log ratio) of values matched by rank from the top."""
+def null_test(real: np.ndarray, draws: Sequence[np.ndarray], alphas: list[float]) -> NullTest:
+    """Values are matched by their rank from the top."""
     count = min(len(values) for values in (real, *draws))
     if count == 0 or not draws:
-        return {}
+        return NullTest(alphas)
     logs = np.log([values[-count:] for values in draws])
     centre, n = logs.mean(0), len(draws)
-    offsets = np.log(real[-count:]) - centre
-    result: dict[str, Any] = {
-        "distance": float(np.abs(offsets).mean()),
-        "log_scale": float(np.median(offsets)),
-    }
+    offsets, scatter = np.log(real[-count:]) - centre, None
     if n >= MIN_SHAPE_DRAWS:
         # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
-        fair = math.sqrt((n + 1) / (n - 1))
-        result["null_distances"] = (fair * np.abs(logs - centre).mean(1)).tolist()
-    return result
+        scatter = (math.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1)).tolist()
+    return NullTest(alphas, float(np.abs(offsets).mean()), float(np.median(offsets)), scatter)
 
 
-def judge(rows: Sequence[Row], null: str) -> dict[str, Any]:
+def judge(rows: Sequence[FitRow], null: str) -> Row:
     """The verdict columns for one matrix and spectrum, from its rows in a window."""
-    tests = [(row, row["nulls"][null]) for row in rows if null in row.get("nulls", {})]
-    return {"null": null} | _judge_exponent(tests, len(rows)) | _judge_spectrum(tests, len(rows))
+    tests = [(row.fit.alpha, row.nulls[null]) for row in rows if null in row.nulls]
+    exponent = _judge_exponent(tests, len(rows))
+    return {"null": null} | exponent | _judge_spectrum([test for _, test in tests], len(rows))
 
 
 def _limit(groups: Sequence[Sequence[float]]) -> float | None:
@@ -69,8 +65,8 @@ def _verdict(outside: bool, limit: float) -> str:
     return DIFFERS if outside else SAME if limit <= MAX_LIMIT else INCONCLUSIVE
 
 
-def _judge_exponent(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, Any]:
-    fitted = [(row["alpha"], test["alphas"]) for row, test in tests if test["alphas"]]
+def _judge_exponent(tests: Sequence[tuple[float | None, NullTest]], steps: int) -> Row:
+    fitted = [(alpha, test.alphas) for alpha, test in tests if test.alphas]
     both = [(alpha, draws) for alpha, draws in fitted if alpha is not None]
     enough = 2 * len(both) >= steps
     # The error of an exponent is in proportion to alpha - 1, so its log is near to normal.
@@ -78,7 +74,7 @@ def _judge_exponent(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, A
     if not groups:
         return {"verdict": INCONCLUSIVE}
     centre, limit = median(y for group in groups for y in group), _limit(groups)
-    columns: dict[str, Any] = {"null_alpha_median": 1 + math.exp(centre), "verdict": INCONCLUSIVE}
+    columns: Row = {"null_alpha_median": 1 + math.exp(centre), "verdict": INCONCLUSIVE}
     if limit is not None:
         low, high = 1 + math.exp(centre - limit), 1 + math.exp(centre + limit)
         columns |= {"null_alpha_low": low, "null_alpha_high": high}
@@ -87,18 +83,21 @@ def _judge_exponent(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, A
     return columns
 
 
-def _judge_spectrum(tests: Sequence[tuple[Row, Row]], steps: int) -> dict[str, Any]:
-    compared = [test for _, test in tests if "distance" in test]
-    columns: dict[str, Any] = {"spectrum_verdict": INCONCLUSIVE}
-    if not compared or 2 * len(compared) < steps:
+def _judge_spectrum(tests: Sequence[NullTest], steps: int) -> Row:
+    distances = [test.distance for test in tests if test.distance is not None]
+    columns: Row = {"spectrum_verdict": INCONCLUSIVE}
+    if not distances or 2 * len(distances) < steps:
         return columns
-    columns["spectrum_effect"] = median(test["distance"] for test in compared)
-    columns["scale_ratio"] = math.exp(median(test["log_scale"] for test in compared))
-    scattered = [test for test in compared if min(test.get("null_distances", [0])) > 0]
-    groups = [list(map(math.log, test["null_distances"])) for test in scattered]
+    columns["spectrum_effect"] = median(distances)
+    columns["scale_ratio"] = math.exp(median(t.log_scale for t in tests if t.log_scale is not None))
+    scattered = [
+        (test.distance, list(map(math.log, test.null_distances)))
+        for test in tests
+        if test.distance is not None and test.null_distances and min(test.null_distances) > 0
+    ]
+    groups = [logs for _, logs in scattered]
     if 2 * len(groups) >= steps and (limit := _limit(groups)) is not None:
-        typical = [math.exp(fmean(group)) for group in groups]
-        excess = median(t["distance"] / usual for t, usual in zip(scattered, typical, strict=True))
-        columns["null_effect"] = median(typical)
+        excess = median(distance / math.exp(fmean(logs)) for distance, logs in scattered)
+        columns["null_effect"] = median(math.exp(fmean(logs)) for logs in groups)
         columns["spectrum_verdict"] = _verdict(excess > math.exp(limit), limit)
     return columns

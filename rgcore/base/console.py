@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]  # of any table, by column
 SECONDS_BETWEEN_LOG_LINES = 15
 
 
@@ -99,7 +99,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
-        bars.MofNCompleteColumn(),
+        bars.TaskProgressColumn(),
         bars.TimeRemainingColumn(),
         bars.TextColumn("{task.fields[detail]}", markup=False),
     )
@@ -110,13 +110,18 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         if time.monotonic() - logged > SECONDS_BETWEEN_LOG_LINES and now_done > done:
             logged = time.monotonic()
             left = (logged - started) * (total - now_done) / (now_done - done)
-            note(f"{label} {now_done:,}/{total:,}, about {left:,.0f} s left. {detail}".strip())
+            note(f"{label} {now_done / total:.0%}, about {left:,.0f} s left. {detail}".strip())
 
     if not console.is_terminal:
         yield log
         return
     with bars.Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
     ) as bar:
         task = bar.add_task(label, total=total, completed=done, detail="")
         yield lambda now_done, detail="": bar.update(task, completed=now_done, detail=detail)

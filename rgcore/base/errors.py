@@ -23,6 +23,10 @@ class InputError(RgError):
     exit_status = 2
 
 
+class PluginError(RgError):
+    """A plugin's code has raised."""
+
+
 class DamagedError(RgError):
     """Stored data is missing or fails its checksum."""
 

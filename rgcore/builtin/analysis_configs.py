@@ -5,8 +5,7 @@ import functools
 import attrs
 
 from ..plugin.analysis import Fitter, Metric, Null, Spectrum
-from ..plugin.configs import Lagged
-from ..plugin.options import option
+from ..plugin.options import Lagged, option
 
 
 @attrs.frozen(kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..kernels.matrices import Matrix, Pair
-from ..plugin.analysis import Fit, Metric
+from ..plugin.analysis import Column, Fit, Metric
 from .nulls import shuffled_weights
 
 TRACY_WIDOM_99 = 2.02
@@ -18,6 +18,10 @@ def _eigenvalues(matrix: Matrix) -> np.ndarray:
 
 
 class WeightWatcher(Metric):
+    """The columns that need no shuffle."""
+
+    columns = (Column("erg_gap", "ERG gap", level=0),)
+
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         values, rank = _eigenvalues(pair.after), pair.after.rank
         columns: dict[str, float] = {"rank_loss": len(values) - rank}
@@ -47,6 +51,10 @@ class WeightWatcher(Metric):
 
 
 class Traps(Metric):
+    """The columns that compare the matrix with a shuffle of it."""
+
+    columns = (Column("num_traps", "traps"),)
+
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         matrix = pair.after
         if matrix.norm == 0:

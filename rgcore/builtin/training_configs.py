@@ -8,8 +8,7 @@ import attrs
 
 from ..base.errors import InputError
 from ..plugin.analysis import Sink
-from ..plugin.configs import check_floor
-from ..plugin.options import option
+from ..plugin.options import check_floor, option
 from ..plugin.training import Model, Optimizer, Schedule
 
 if TYPE_CHECKING:

@@ -8,10 +8,9 @@ import click
 
 from ..base.console import note, print_json, print_table
 from ..base.errors import InputError
+from ..report.wording import column_headings
 from ..spec.draft import Draft
-from .shared import PATH, json_option, print_summary, set_option
-
-_WEIGHT_HEADINGS = {"erg_gap_median": "ERG gap", "num_traps_median": "traps"}
+from .shared import PATH, device_option, json_option, print_summary, set_option
 
 
 @click.command()
@@ -29,9 +28,11 @@ _WEIGHT_HEADINGS = {"erg_gap_median": "ERG gap", "num_traps_median": "traps"}
 )
 @click.option("--drop-largest", default=0, metavar="K", help="Also fit without the top K values.")
 @click.option("--seed", default=1337, show_default=True, help="Of the nulls.")
+@device_option
 @set_option
 @click.option("--out", type=PATH, metavar="DIR", help="Write the tables and a report here.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
+@click.option("--resume", is_flag=True, help="Go on with the one in that folder, or start it.")
 @json_option
 def inspect(
     checkpoints: tuple[str, ...],
@@ -39,6 +40,7 @@ def inspect(
     seed: int,
     out: Path | None,
     overwrite: bool,
+    resume: bool,
     as_json: bool,
     **chosen: Any,
 ) -> None:
@@ -46,9 +48,7 @@ def inspect(
 
     One gives the spectra of its weights. Several give the flows between neighbours too.
     """
-    from ..analysis.summary import flat
     from ..writing.inspect import inspect as inspect_weights
-    from ..writing.publish import final_summary
 
     analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
     if "none" in analysis.get("nulls", ()):
@@ -58,20 +58,24 @@ def inspect(
     for key in changes:
         if not key.startswith("analysis."):
             raise InputError(f"rg inspect has no {key}; --set takes only analysis.* keys here.")
+        if key.removeprefix("analysis.") in analysis:
+            raise InputError(f"{key} is given by an option and by --set. Keep one.")
     analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
-    result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, seed=seed, **analysis)
+    result = inspect_weights(
+        *checkpoints, out=out, overwrite=overwrite, resume=resume, seed=seed, **analysis
+    )
     run = result.folder
     skipped: dict[str, list[str]] = {}
-    for row in run.table("skipped"):
+    for row in run.read_table("skipped"):
         skipped.setdefault(row["reason"], []).append(row["tensor"])
     for reason, names in skipped.items():
         note(f"Skipped, because {reason}: {_by_pattern(names)}")
     if as_json:
-        rows = list(map(flat, run.analysis(1).rows()))
+        rows = [row.flat() for row in run.analysis(1).rows()]
         blank = {key: None for row in rows for key in row}
         print_json([blank | row for row in rows])
     else:
-        print_summary(final_summary(run), _WEIGHT_HEADINGS)
+        print_summary(run.summary(), column_headings(run.analysis(1).record.columns))
     if out:
         note(f"Report: {out / 'report.html'}")
 

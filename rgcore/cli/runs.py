@@ -13,6 +13,7 @@ from ..spec.draft import Draft
 from .shared import (
     PATH,
     changed_code_option,
+    device_option,
     json_option,
     large_option,
     print_summary,
@@ -49,13 +50,13 @@ def run(
     """Train, capture, analyse and report."""
     from ..base.files import safe_name
     from ..store.folder import RunFolder
-    from ..training.start import start
+    from ..training.start import Permissions, start
 
     spec = one_spec(Draft.read(spec_file), changes, arm, registry())
     out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
-    summary = start(spec, out, registry(), **choices)
-    manifest = RunFolder(out).manifest()
-    status, final = manifest["status"], manifest.get("final", {})
+    summary = start(spec, folder := RunFolder(out), registry(), Permissions(**choices))
+    manifest = folder.manifest()
+    status, final = manifest.status, manifest.final
     if as_json:
         print_json({"run": out, "status": status, "metrics": final, "summary": summary})
     elif status != "interrupted":
@@ -64,7 +65,7 @@ def run(
         print_summary(summary)
         note(f"Report: {out / 'report.html'}")
     if status != "complete":
-        note(ENDINGS[status].format(step=manifest["step"]))
+        note(ENDINGS[status].format(step=manifest.step))
         sys.exit(1)
 
 
@@ -94,9 +95,12 @@ def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bo
 @click.command()
 @click.argument("folder", metavar="RUN", type=PATH)
 @set_option
+@device_option
 @click.option("--skip-damaged", is_flag=True, help='Mark damaged captures "damaged", and go on.')
 @json_option
-def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: bool) -> None:
+def analyze(
+    folder: Path, changes: dict[str, Any], device: str | None, skip_damaged: bool, as_json: bool
+) -> None:
     """Build other spectra or fits, without training again."""
     from ..spec.sections import AnalysisSpec
     from ..store.folder import RunFolder
@@ -106,16 +110,20 @@ def analyze(folder: Path, changes: dict[str, Any], skip_damaged: bool, as_json: 
         if key.partition(".")[0] != "analysis":
             raise InputError(f"{key} is fixed once a run is trained; only analysis.* can change.")
     # Without the rest of the spec, so the model and data plugins need not be installed.
-    table = {key: run.manifest()["spec"][key] for key in ("seed", "capture", "analysis")}
-    spec = Draft(table, str(folder)).override(changes).check(AnalysisSpec, registry())
+    table = {key: run.manifest().spec[key] for key in ("seed", "capture", "analysis")}
+    spec = (
+        Draft(table, str(folder))
+        .override({"analysis.device": device}, changes)
+        .check(AnalysisSpec, registry())
+    )
 
     from ..writing.inspection import check_no_cadence
     from ..writing.replay import analyze_run
 
-    if run.manifest()["kind"] == "inspection" and {"analysis.every", "analysis.every_epochs"} & {
+    if run.manifest().kind == "inspection" and {"analysis.every", "analysis.every_epochs"} & {
         *changes
     }:
-        check_no_cadence(spec)
+        check_no_cadence(spec.analysis)
     _conclude(folder, analyze_run(run, spec, skip_damaged=skip_damaged), as_json)
 
 

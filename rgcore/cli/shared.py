@@ -21,8 +21,9 @@ set_option = click.option(
     callback=lambda _, __, assignments: parse_assignments(assignments),
     help="Override a key with a TOML value or a bare word. KEY= restores its default.",
 )
-large_option = click.option(
-    "--allow-large-capture", "allow_large", is_flag=True, help="Store more than 8 GiB."
+large_option = click.option("--allow-large-capture", is_flag=True, help="Store more than 8 GiB.")
+device_option = click.option(
+    "--device", metavar="auto|cpu|cuda[:N]", help="Where spectra are computed.  [default: auto]"
 )
 changed_code_option = click.option(
     "--allow-changed-code",

@@ -83,7 +83,7 @@ def compare(
         print_json(result)
     else:
         many = len(comparison.members) > wording.MAX_ARMS_AS_COLUMNS
-        spectra = wording.spectrum_table(tables["blocks"] or tables["spectra"])
+        spectra = wording.spectrum_table(tables["blocks"] or tables["spectra"], comparison.columns)
         if not many:
             print_table(wording.difference_table(tables), title="What differs between the specs")
         print_table(wording.outcome_table(tables, brief=many), title="Outcomes")

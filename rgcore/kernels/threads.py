@@ -22,7 +22,7 @@ def core_count() -> int:
 
 
 @contextlib.contextmanager
-def sparing(cores: int) -> Iterator[None]:
+def reserved_cores(cores: int) -> Iterator[None]:
     """Keep torch's own operations off some of the cores. Pools still get them all."""
     total, before = core_count(), getattr(_this_thread, "spared", 0)
     try:

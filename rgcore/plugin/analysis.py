@@ -6,7 +6,7 @@ Spectra, nulls, fitters and metrics are called from several threads at once.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import attrs
@@ -54,7 +54,10 @@ class Sink(ABC):
 
     @abstractmethod
     def forget_after(self, step: int) -> None:
-        """Drop later steps, which a resumed run will append again."""
+        """Drop later steps, which a resumed run will append again; with -1, all of them.
+
+        Files that the sink did not write must stay.
+        """
 
     def close(self) -> None:
         self.commit()
@@ -68,12 +71,22 @@ class Unavailable:
     reason: str
 
 
+@attrs.frozen
+class Column:
+    """Declares a plugin's column of fits.csv, so that it is summarised, compared and plotted."""
+
+    name: str
+    title: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    level: float | None = None  # plots have a dotted line here
+
+
 class Spectrum(ABC):
     """Turns a pair of matrices into positive values. The attributes declare its needs."""
 
     lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
     needs_gradient: bool = False
     singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
+    columns: Sequence[Column] = ()  # those from `describe` that are worth following
 
     @property
     def subject(self) -> Subject:
@@ -91,6 +104,8 @@ class Spectrum(ABC):
 
 
 class Null(ABC):
+    """Makes randomised copies of a pair, whose spectra show what chance alone gives."""
+
     subjects: tuple[Subject, ...]  # the spectra that it applies to
 
     @abstractmethod
@@ -116,6 +131,8 @@ class Fit:
 
 
 class Fitter(Protocol):
+    """Fits a power law to the tail of some values."""
+
     def __call__(self, values: ndarray) -> Fit:
         """Fit float64 values that are ascending, positive, finite and not all equal."""
 
@@ -124,6 +141,7 @@ class Metric:
     """Adds columns to the rows of one spectrum."""
 
     spectrum: str = "weight-esd"
+    columns: Sequence[Column] | None = None  # those worth following; by default, all
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         """Columns that need the weights. They are kept with the spectra."""

@@ -3,13 +3,16 @@
 import click
 import pluggy
 
-API_VERSION = 1
+API_VERSION = 1  # rises when a change breaks plugins
+API_ADDITIONS = 1  # rises when the API gains something; a plugin may ask for (version, additions)
 
 hookspec = pluggy.HookspecMarker("rgcore")
 hookimpl = pluggy.HookimplMarker("rgcore")
 
 
 class Hooks:
+    """One for each kind of component."""
+
     @hookspec
     def rg_datasets(self) -> dict[str, type] | None:
         """`build() -> Dataset`"""

@@ -1,9 +1,12 @@
 """How a config class declares its options."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import attrs
+
+from ..base.errors import PluginError, describe, is_out_of_memory
 
 REQUIRED: Any = attrs.NOTHING
 _BOUNDS = {
@@ -51,3 +54,28 @@ class Component:
 
     def __str__(self) -> str:
         return f'{self.kind} "{self.label}" of plugin "{self.plugin}"'
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call some of its code. If that raises, the error names the component."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if isinstance(error, PluginError) or is_out_of_memory(error):
+                raise
+            raise PluginError(f"{self} failed: {describe(error)}") from error
+
+
+@attrs.frozen(kw_only=True)
+class Lagged:
+    """A base for the config of a spectrum that compares two steps."""
+
+    lag: int | Literal["start"] = option(
+        1, 'Compare step t with step t - lag, or with "start", step 0.', ge=1
+    )
+
+
+def check_floor(config: object, prefix: str = "") -> None:
+    """For `__attrs_post_init__`: a floor above the peak would make the rate climb."""
+    peak, floor = getattr(config, f"{prefix}lr"), getattr(config, f"{prefix}min_lr")
+    if floor > peak:
+        raise ValueError(f"{prefix}min_lr ({floor}) is above {prefix}lr ({peak}). Lower it.")

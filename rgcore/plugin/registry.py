@@ -11,11 +11,13 @@ import pluggy
 
 from ..base.errors import InputError, RgError, describe, suggest
 from .code_digest import source_digest
-from .hooks import API_VERSION, HOOK_OF_KIND, Hooks
+from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks
 
 
 @attrs.frozen
 class Plugin:
+    """An installed plugin, and what it provides or why it cannot."""
+
     name: str
     provider: str  # the distribution that it came from
     version: str
@@ -30,6 +32,8 @@ class Plugin:
 
 
 class Registry:
+    """The plugins that one command can use."""
+
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []
 
@@ -73,12 +77,13 @@ class Registry:
         return sorted({name for plugin in self.plugins for name in plugin.provides.get(kind, {})})
 
     def find(self, kind: str, use: str) -> tuple[Plugin, Any]:
-        """The provider and config class of `name` or `plugin:name`."""
+        """The provider and config of `name` or `plugin:name`. `builtin:` is any that rg ships."""
         wanted, _, name = use.rpartition(":")
         found = [
             plugin
             for plugin in self.plugins
-            if name in plugin.provides.get(kind, {}) and wanted in ("", plugin.name)
+            if name in plugin.provides.get(kind, {})
+            and (wanted in ("", plugin.name) or (wanted, plugin.provider) == ("builtin", "rgcore"))
         ]
         if len(found) == 1:
             return found[0], found[0].provides[kind][name]
@@ -111,8 +116,12 @@ def rg_version() -> str:
 
 def _call_hooks(module: object) -> dict[str, dict[str, Any]]:
     wanted = getattr(module, "RG_API_VERSION", API_VERSION)
-    if wanted != API_VERSION:
-        raise RgError(f"it is written for plugin API {wanted}, and this rg has API {API_VERSION}.")
+    version, additions = wanted if isinstance(wanted, tuple) else (wanted, 0)
+    if version != API_VERSION or additions > API_ADDITIONS:
+        raise RgError(
+            f"it is written for plugin API {version}.{additions}, and this rg has API "
+            f"{API_VERSION}.{API_ADDITIONS}."
+        )
     manager = pluggy.PluginManager("rgcore")
     manager.add_hookspecs(Hooks)
     manager.register(module)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import fnmatch
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
 
-from ..base.errors import InputError, RgError, suggest
+from ..base.errors import RgError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -122,6 +121,8 @@ class Optimizer(Protocol):
 
 
 class Schedule(Protocol):
+    """The learning rate over a run."""
+
     def __call__(self, update: int, peak: float, floor: float) -> float:
         """The rate of update number `update`, counted from 0."""
 
@@ -162,7 +163,9 @@ class Intervention:
 
 
 class Retraction(Protocol):
-    """It may also have `multipliers(grams)`, which is faster. Given U^T U as [count, rank, rank],
+    """Makes factors orthonormal again.
+
+    It may also have `multipliers(grams)`, which is faster. Given U^T U as [count, rank, rank],
     that returns each M such that U M is the result, or None to be called with the factors instead.
     """
 
@@ -174,20 +177,8 @@ class Retraction(Protocol):
 
 
 class RetractionError(RgError):
+    """A factor that no retraction can repair."""
+
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(f"factor {index} of the stack {reason}")
         self.index, self.reason = index, reason
-
-
-def select(names: Iterable[str], patterns: Sequence[str], where: str) -> list[str]:
-    """The names that match any of the globs. A glob that matches nothing is a mistake."""
-    names = list(names)
-    known, chosen = set(names), set[str]()
-    for pattern in patterns:
-        matches = {pattern} & known
-        if set(pattern) & set("*?["):  # a plain name needs no search
-            matches |= {name for name in names if fnmatch.fnmatchcase(name, pattern)}
-        if not matches:
-            raise InputError(f'{where}: nothing matches "{pattern}". {suggest(pattern, names)}')
-        chosen |= matches
-    return [name for name in names if name in chosen]

@@ -44,6 +44,8 @@ Numbers = Sequence[Any] | np.ndarray  # None or NaN leaves a gap
 
 @attrs.frozen
 class Series:
+    """One line or set of marks."""
+
     label: str
     x: Numbers
     y: Numbers
@@ -55,6 +57,8 @@ class Series:
 
 @attrs.frozen
 class Panel:
+    """One plot."""
+
     title: str
     series: list[Series]
     x_label: str = "step"

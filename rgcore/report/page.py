@@ -15,6 +15,8 @@ from .figures import Panel, draw
 
 @attrs.frozen
 class Section:
+    """A heading, with any of a table, plots and code under it."""
+
     title: str
     text: str = ""
     rows: Sequence[Row] = ()
@@ -26,6 +28,8 @@ class Section:
 
 @attrs.frozen
 class Page:
+    """A rendered report that has not been written yet."""
+
     html: str
     plots: dict[str, bytes]  # by path within the folder
 

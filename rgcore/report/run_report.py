@@ -9,11 +9,12 @@ import tomli_w
 from ..base.console import Row
 from ..plugin.training import Chart
 from ..store.analyses import StoredAnalysis
-from ..store.folder import Manifest, RunFolder
+from ..store.folder import RunFolder
+from ..store.manifest import Manifest
 from .figures import Panel, Series
 from .page import Page, Section, render
 from .spectrum_panels import spectrum_sections
-from .wording import SUMMARY_HEADINGS, findings, scope
+from .wording import SUMMARY_HEADINGS, column_headings, findings, scope
 
 MAX_EVENTS = 20
 _HEADINGS = SUMMARY_HEADINGS | {
@@ -23,8 +24,6 @@ _HEADINGS = SUMMARY_HEADINGS | {
     "null_effect": "by chance",
     "scale_ratio": "scale",
     "bound_hits": "bound hits",
-    "erg_gap_median": "ERG gap",
-    "num_traps_median": "traps",
 }
 _ABOUT_SUMMARY = (
     "The null's range is where one more random draw would fall 99 times in 100. The effect is the "
@@ -40,35 +39,39 @@ def render_run(
     verdicts: Sequence[Row],
 ) -> Page:
     metrics, events = list(run.read_table("metrics")), list(run.read_table("events"))
-    charts = [Chart(**chart) for chart in manifest["charts"]]
     panels = [_panel(chart, metrics) for chart in _training_charts(metrics)]
-    panels += [_panel(chart, run.read_table(chart.table)) for chart in charts]
+    panels += [_panel(chart, run.read_table(chart.table)) for chart in manifest.charts]
     sentences = _outcome(manifest, metrics)
     sentences += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENTS]]
     sections = [
-        Section("Summary", f"{scope(final)}. {_ABOUT_SUMMARY}", final, _HEADINGS),
+        Section(
+            "Summary",
+            f"{scope(final)}. {_ABOUT_SUMMARY}",
+            final,
+            _HEADINGS | column_headings(stored.record.columns),
+        ),
         Section("Training", panels=[panel for panel in panels if panel.series]),
         *spectrum_sections(stored, final, verdicts),
         Section("Skipped tensors", rows=list(run.read_table("skipped")), folded=True),
-        Section("Spec", code=tomli_w.dumps(manifest["spec"]), folded=True),
+        Section("Spec", code=tomli_w.dumps(manifest.spec), folded=True),
     ]
     title = run.path.resolve().name
     return render(title, _provenance(manifest), sentences + findings(final), sections)
 
 
 def _provenance(manifest: Manifest) -> str:
-    spec, versions = manifest["spec"], manifest["versions"]
+    spec, versions = manifest.spec, manifest.launch.versions
     parts = [spec[key]["use"] for key in ("data", "model", "optimizer") if key in spec]
-    parts += [*manifest.get("sources", [])[:3], f"seed {spec['seed']}", manifest["device"]]
+    parts += [*manifest.sources[:3], f"seed {spec['seed']}", manifest.launch.device]
     return " · ".join([*parts, f"rg {versions['rgcore']}", f"torch {versions['torch']}"])
 
 
 def _outcome(manifest: Manifest, metrics: Sequence[Row]) -> list[str]:
     sentences = []
-    if manifest["status"] != "complete":
-        cause = f" ({manifest['error']})" if manifest.get("error") else ""
+    if manifest.status != "complete":
+        cause = f" ({manifest.error})" if manifest.error else ""
         sentences.append(
-            f"This run's status is {manifest['status']}{cause}, at step {manifest['step']:,}. "
+            f"This run's status is {manifest.status}{cause}, at step {manifest.step:,}. "
             "The page shows what it has committed."
         )
     rows = [row for row in metrics if isinstance(row.get("val_loss"), int | float)]

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..analysis.summary import flat
+from ..analysis.rows import FitRow
 from ..base.console import Row
-from ..plugin.analysis import DIFFERS
+from ..plugin.analysis import DIFFERS, Column
 from ..store.analyses import StoredAnalysis, StoredSpectra
 from .figures import GREY, RED, Numbers, Panel, Series, colour
 from .page import Section
@@ -17,13 +17,8 @@ from .page import Section
 MAX_DETAILED = 30  # spectra that get figures of their own
 MAX_DRAWS_SHOWN = 8
 MAX_LINEAR_ALPHA = 12  # past it the axis is logarithmic, so that 2 and 3 stay apart
-_TRENDS = {
-    "n_tail": "tail size",
-    "ks": "KS distance",
-    "max_angle": "largest angle, radians",
-    "erg_gap": "ERG gap",
-}
-_TRACKED = ("step", "alpha", "null_alpha", *_TRENDS)
+_IN_ORDER = "matrix, in the table's order"
+_TRENDS = (Column("n_tail", "tail size"), Column("ks", "KS distance"))
 History = dict[str, "array[float]"]  # by column
 
 
@@ -31,17 +26,18 @@ def spectrum_sections(
     stored: StoredAnalysis, final: Sequence[Row], verdicts: Sequence[Row]
 ) -> list[Section]:
     histories: dict[tuple[str, str], History] = defaultdict(lambda: defaultdict(lambda: array("d")))
-    latest: dict[tuple[str, str], Row] = {}
-    row: Row
-    for row in map(flat, stored.rows()):
-        history = histories[key := (row["matrix"], row["spectrum"])]
-        for column in _TRACKED:
-            history[column].append(np.nan if row.get(column) is None else row[column])
-        if row["status"] == "at-bound":
-            history["bound_steps"].append(row["step"])
+    latest: dict[tuple[str, str], FitRow] = {}
+    trends = [*_TRENDS, *stored.record.columns]
+    for each in stored.rows():
+        history, flat = histories[key := (each.matrix, each.spectrum)], each.flat()
+        for column in ("step", "alpha", *(trend.name for trend in trends)):
+            value = flat.get(column)
+            history[column].append(value if isinstance(value, int | float) else np.nan)
+        if each.fit.status == "at-bound":
+            history["bound_steps"].append(each.step)
             history["bound_alphas"].append(history["alpha"][-1])
-        if row["n_values"] and row["status"] != "non-finite":
-            latest[key] = row
+        if each.fit.n_values and each.fit.status != "non-finite":
+            latest[key] = each
     drawable = [row for row in final if (row["matrix"], row["spectrum"]) in latest]
     detailed = sorted(drawable, key=lambda row: row["verdict"] != DIFFERS)[:MAX_DETAILED]
     spectra_at = functools.lru_cache(1)(stored.spectra)
@@ -53,12 +49,14 @@ def spectrum_sections(
         over_time = {name: each for name, each in by_matrix.items() if len(each["step"]) > 1}
         if len(rows) > 3 or not over_time:
             panels.append(_alpha_by_matrix(spectrum, rows))
+            panels += [_by_matrix(spectrum, column, rows) for column in stored.record.columns]
         for row in shown:
             key = (row["matrix"], spectrum)
             if row["matrix"] in over_time:
                 panels.append(_alpha_by_step(row, histories[key], verdicts))
-            panels.append(_log_log(latest[key], row["null"], spectra_at(latest[key]["step"])))
-        panels += _trends(spectrum, over_time)
+            panels.append(_log_log(latest[key], row["null"], spectra_at(latest[key].step)))
+        panels += [_trend(spectrum, column, over_time) for column in trends]
+        panels = [panel for panel in panels if panel.series]
         text = "Grey is the null, whose range may run off the top. The dotted line is alpha = 2."
         if len(shown) < len(rows):
             text += f" {len(shown)} of {len(rows)} matrices have figures; fits.csv has them all."
@@ -77,7 +75,7 @@ def _alpha_by_matrix(spectrum: str, rows: Sequence[Row]) -> Panel:
         series.insert(0, Series("null", places, null, "points", GREY, low, high))
     bound = {i: row for i, row in enumerate(rows, 1) if row["status"] == "at-bound"}
     series += _bound_marks(list(bound), [row["alpha_median"] for row in bound.values()])
-    return _alpha_panel(f"{spectrum}: alpha by matrix", series, "matrix, in the table's order")
+    return _alpha_panel(f"{spectrum}: alpha by matrix", series, _IN_ORDER)
 
 
 def _alpha_by_step(row: Row, history: History, verdicts: Sequence[Row]) -> Panel:
@@ -120,45 +118,47 @@ def _alpha_panel(title: str, series: list[Series], x_label: str) -> Panel:
     return Panel(title, series, x_label, log_y=log_y, level=2, y_limits=limits)
 
 
-def _log_log(row: Row, null: str | None, spectra: StoredSpectra) -> Panel:
+def _log_log(row: FitRow, null: str | None, spectra: StoredSpectra) -> Panel:
     def survival(label: str, values: np.ndarray, style: str, shade: str) -> Series:
         # Every one of the largest values, and ever fewer towards the bulk.
         ranks = np.unique(np.geomspace(1, len(values), 160).round().astype(int))
         return Series(label, values[-ranks], ranks / len(values), style, shade)  # type: ignore[arg-type]
 
-    key = (row["matrix"], row["spectrum"])
-    draws = spectra.draws(*key, null)[:MAX_DRAWS_SHOWN] if null else []
+    draws = spectra.draws(row, null)[:MAX_DRAWS_SHOWN] if null else []
     series = [
         survival("" if index else str(null), draw, "line", "#bbbbbb")
         for index, draw in enumerate(draws)
         if len(draw)
     ]
-    values = spectra.values(*key)
-    assert values is not None
+    values, fit = spectra.sample(row).values, row.fit
+    assert isinstance(values, np.ndarray)
     series.append(survival("spectrum", values, "points", colour(0)))
-    if row["alpha"] is not None:
-        ends = np.array([row["xmin"], values[-1]])
-        shares = row["tail_fraction"] * (ends / row["xmin"]) ** (1 - row["alpha"])
-        label = f"alpha {row['alpha']:.2f}, tail of {row['n_tail']}"
-        label += ", at-bound" if row["status"] == "at-bound" else ""
+    if fit.alpha is not None and fit.xmin and fit.n_tail:
+        ends = np.array([fit.xmin, values[-1]])
+        shares = fit.n_tail / fit.n_values * (ends / fit.xmin) ** (1 - fit.alpha)
+        label = f"alpha {fit.alpha:.2f}, tail of {fit.n_tail}"
+        label += ", at-bound" if fit.status == "at-bound" else ""
         # A steep law would go on for decades below the data, and squash them.
         floor = 0.1 / len(values)
         if shares[-1] < floor:
-            ends[-1] = row["xmin"] * (floor / shares[0]) ** (1 / (1 - row["alpha"]))
+            ends[-1] = fit.xmin * (floor / shares[0]) ** (1 / (1 - fit.alpha))
             shares[-1] = floor
         series.append(Series(label, ends, shares, "dashes", RED))
-    title = f"{row['matrix']} {row['spectrum']}: step {row['step']}"
+    title = f"{row.matrix} {row.spectrum}: step {row.step}"
     return Panel(title, series, "value", "share at least as large", log_x=True, log_y=True)
 
 
-def _trends(spectrum: str, histories: dict[str, History]) -> list[Panel]:
-    panels = []
-    for column, title in _TRENDS.items():
-        series = [
-            Series(matrix, history["step"], history[column], colour=colour(index))
-            for index, (matrix, history) in enumerate(histories.items())
-            if np.isfinite(history[column]).any()
-        ]
-        if series:
-            panels.append(Panel(f"{spectrum}: {title}", series))
-    return panels
+def _trend(spectrum: str, column: Column, histories: dict[str, History]) -> Panel:
+    series = [
+        Series(matrix, history["step"], history[column.name], colour=colour(index))
+        for index, (matrix, history) in enumerate(histories.items())
+        if np.isfinite(history[column.name]).any()
+    ]
+    return Panel(f"{spectrum}: {column.title}", series, level=column.level)
+
+
+def _by_matrix(spectrum: str, column: Column, rows: Sequence[Row]) -> Panel:
+    values = [row.get(f"{column.name}_median") for row in rows]
+    series = [Series(column.title, range(1, len(rows) + 1), values, "points")]
+    title, present = f"{spectrum}: {column.title} by matrix", set(values) != {None}
+    return Panel(title, series if present else [], _IN_ORDER, level=column.level)

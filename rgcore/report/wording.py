@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..base.console import Row
-from ..plugin.analysis import DIFFERS, SAME
+from ..plugin.analysis import DIFFERS, SAME, Column
 
 MAX_SENTENCES = 15
 SUMMARY_HEADINGS = {
@@ -18,6 +18,11 @@ SUMMARY_HEADINGS = {
     "verdict": "exponent",
     "spectrum_verdict": "shape and scale",
 }
+
+
+def column_headings(columns: Sequence[Column]) -> dict[str, str]:
+    """For the medians of plugins' columns."""
+    return {f"{column.name}_median": column.title for column in columns}
 
 
 def scope(summary: Sequence[Row]) -> str:

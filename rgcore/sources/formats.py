@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import io
+import os
 import pickle
 import re
 import threading
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,13 +21,16 @@ import safetensors
 import torch
 from torch import Tensor
 
-from ..analysis.analyzer import dtype_name
 from ..base.errors import InputError, is_out_of_memory
 from ..base.memory import in_binary_units, memory_limit
+from ..plugin.weights import StoredTensor, dtype_name
+from .layouts import unsuitable
 
 MAX_MAPPED_BYTES = 2**26
 BYTES_PER_LISTING = 2**14  # opening lists every tensor, so a long list is opened less often
 MAX_NESTING = 20
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_OPTIMIZER = re.compile(r"optim|^opts?(_|$)|^exp_avg|^momentum_buffer$", re.I)
 Keys = tuple[str, ...]  # the way to a tensor through nested dicts and lists
 
 
@@ -39,6 +44,13 @@ class Entry:
     read: Callable[[], Tensor]
     memory: Hashable = None  # equal for two names of one tensor
     problem: str = ""
+
+    def stored(self) -> StoredTensor:
+        is_state = len(self.keys) > 1 and any(map(_OPTIMIZER.search, self.keys))
+        problem = self.problem or "it is optimizer state" * is_state
+        return StoredTensor(
+            self.shape, self.dtype, lambda index: self.read().detach()[index], self.memory, problem
+        )
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -209,3 +221,23 @@ def _entry(keys: Keys, tensor: Tensor, read: Callable[[], Tensor]) -> Entry:
         *sorted(zip(tensor.stride(), tensor.shape, strict=True)),
     )
     return Entry(keys, tuple(tensor.shape), dtype, read, memory)
+
+
+def named(entries: Sequence[Entry]) -> dict[str, StoredTensor]:
+    return {name: entry.stored() for name, entry in zip(_names(entries), entries, strict=True)}
+
+
+def _names(entries: Sequence[Entry]) -> list[str]:
+    """Without wrappers' prefixes, and without the key that all the weights are nested under."""
+    paths = [entry.keys[:-1] for entry in entries if not unsuitable(entry.stored())]
+    outer = tuple(os.path.commonprefix(paths))  # noqa: RUF071
+    depth = len(outer)
+    inner = [
+        entry.keys[depth:] if entry.keys[:-1][:depth] == outer else entry.keys for entry in entries
+    ]
+    short = [_WRAPPERS.sub("", ".".join(keys)) for keys in inner]
+    counts = Counter(short)
+    return [
+        name if counts[name] == 1 else "/".join(entry.keys)
+        for name, entry in zip(short, entries, strict=True)
+    ]

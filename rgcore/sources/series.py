@@ -2,18 +2,21 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
+from torch import nn
 
 from ..base.console import note
 from ..base.errors import InputError, first_line
 from ..base.extras import require
+from ..plugin.weights import Checkpoint, StoredTensor
 from ..store.folder import RunFolder
-from .formats import read_entries
-from .layouts import Checkpoint, natural
+from .formats import memory_entries, named, read_entries
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy")  # best first
 _MAIN_FILE = re.compile(r"((diffusion_)?pytorch_|adapter_)?model", re.I)
@@ -24,12 +27,60 @@ _MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 @attrs.frozen
 class Source:
+    """The files of one checkpoint."""
+
     label: str
     files: tuple[Path, ...]  # its shards
 
     def open(self) -> Checkpoint:
         entries = [entry for file in self.files for entry in read_entries(file)]
-        return Checkpoint(self.label, sorted(entries, key=lambda e: natural(".".join(e.keys))))
+        entries.sort(key=lambda entry: natural(".".join(entry.keys)))
+        return Checkpoint(self.label, named(entries), self.files)
+
+
+def open_checkpoints(weights: Sequence[Any]) -> dict[int, Checkpoint]:
+    """By step, from modules, state dicts, paths and model ids."""
+    checkpoints = _open(weights)
+    return dict(zip(step_numbers([each.label for each in checkpoints]), checkpoints, strict=True))
+
+
+def live_checkpoint(module: nn.Module) -> Checkpoint:
+    """Its tensors are looked up anew at each read, since a loop may replace its parameters."""
+
+    def live(path: str, stored: StoredTensor) -> StoredTensor:
+        return attrs.evolve(
+            stored,
+            read=lambda index: module.get_parameter(path).detach()[index],
+            gradient=lambda: module.get_parameter(path).grad,
+        )
+
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    tensors = named(memory_entries(parameters))
+    pairs = zip(tensors.items(), parameters, strict=True)
+    return Checkpoint("model", {name: live(path, x) for (name, x), path in pairs}, module=module)
+
+
+def _open(weights: Sequence[Any]) -> list[Checkpoint]:
+    if not weights:
+        raise InputError("inspect needs a module, a state dict, a path or a model id.")
+    paths = [os.fspath(each) for each in weights if isinstance(each, str | os.PathLike)]
+    if len(paths) == len(weights):
+        return [source.open() for source in find_sources(paths)]
+    checkpoints = []
+    for index, each in enumerate(weights):
+        if isinstance(each, str | os.PathLike):
+            checkpoints += _open([each])
+        else:
+            label = type(each).__name__ + (f" {index}" if len(weights) > 1 else "")
+            state = each.state_dict() if isinstance(each, nn.Module) else each
+            checkpoints.append(Checkpoint(label, named(memory_entries(state))))
+    return checkpoints
+
+
+def natural(text: str) -> list[str | int]:
+    """A sort key that puts 9 before 10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [int(part) if at % 2 else part.lower() for at, part in enumerate(parts)]
 
 
 def find_sources(arguments: Sequence[str]) -> list[Source]:

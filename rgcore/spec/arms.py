@@ -33,6 +33,8 @@ class Arm:
 
 @attrs.frozen
 class Study:
+    """A spec with its [sweep] expanded."""
+
     base: Draft  # without [sweep]
     settings: Sweep
     arms: list[Arm]
@@ -44,6 +46,8 @@ class Study:
 
 @attrs.frozen(kw_only=True)
 class _SweepOnly:
+    """Lets the [sweep] table be checked before the rest."""
+
     sweep: Sweep
 
 

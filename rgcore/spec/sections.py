@@ -1,5 +1,7 @@
 """The tables of a spec."""
 
+import math
+import re
 from typing import Any, Literal
 
 import attrs
@@ -36,10 +38,13 @@ class Train:
     threads: int | None = option(None, "CPU threads; by default torch's choice.", ge=1, le=1024)
     deterministic: bool = option(True, "On CUDA, allow only kernels that repeat bit for bit.")
 
-    @property
-    def horizon_steps(self) -> int | None:
-        """The horizon, unless it is counted in epochs."""
-        return self.steps or (None if self.epochs else self.max_steps)
+    def horizon(self, steps_per_epoch: float) -> int:
+        """How many steps the schedule is laid out over."""
+        steps = self.steps or (None if self.epochs else self.max_steps)
+        return steps or math.ceil((self.epochs or 1) * steps_per_epoch - 1e-9)
+
+    def last_step(self, steps_per_epoch: float) -> int:
+        return self.max_steps or self.horizon(steps_per_epoch)
 
 
 @attrs.frozen(kw_only=True)
@@ -86,6 +91,11 @@ class Analysis:
     max_rounding: float = option(
         0.01, "An update is below-precision if rounding is a larger share of it.", gt=0
     )
+    device: str = option("auto", "Where spectra are computed: auto, cpu, cuda or cuda:N.")
+
+    def __attrs_post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ValueError(f'device must be auto, cpu, cuda or cuda:N, not "{self.device}".')
 
 
 @attrs.frozen(kw_only=True)

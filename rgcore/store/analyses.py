@@ -1,95 +1,101 @@
 """One analysis of a run on disk: its settings, its fits, and the spectra behind them."""
 
+import functools
 import io
 import json
 import re
 import zipfile
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
+from ..analysis.rows import FitRow, Result, Sample
+from ..analysis.summary import first_nulls, summarise
+from ..base.console import Row
 from ..base.errors import DamagedError
 from ..base.files import remove_if_empty, safe_name, write_bytes, write_json
 from ..base.journal import Journal
+from ..plugin.analysis import Column, Unavailable
+from ..spec.structure import Table
+from . import legacy
 
-if TYPE_CHECKING:
-    from ..analysis.analyzer import Result
-
-Row = dict[str, Any]
 _UNREADABLE = (FileNotFoundError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile)
 _SPECTRA_FILE = re.compile(r"([0-9]+)\.npz|\.[0-9]+\.npz\.[0-9]+\.tmp")
 
 
+@attrs.frozen
+class AnalysisRecord:
+    """settings.json"""
+
+    settings: Table  # the keys of [analysis] that decide the numbers
+    code: dict[str, str]  # a digest of each plugin that took part
+    columns: list[Column]  # those of the plugins that are summarised
+
+    def edited(self, code: dict[str, str]) -> dict[str, str]:
+        """Those of its digests that these contradict."""
+        return {name: was for name, was in self.code.items() if code.get(name, was) != was}
+
+
 class StoredAnalysis:
+    """The folder analysis/N. Its journal has a line for each step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.journal = Journal(folder / "fits.jsonl")
-        self._latest: dict[tuple[str, str], Row] | None = None
+        self._latest: dict[tuple[str, str], FitRow] | None = None
 
-    @classmethod
-    def create(
-        cls, folder: Path, settings: Mapping[str, Any], code: Mapping[str, str]
-    ) -> "StoredAnalysis":
-        (stored := cls(folder)).forget_after(-1)
-        stored.write_settings(settings, code)
-        return stored
-
-    def write_settings(self, settings: Mapping[str, Any], code: Mapping[str, str]) -> None:
-        write_json(self.folder / "settings.json", {**settings, "code": code})
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The [analysis] table."""
-        return {key: value for key, value in self._record().items() if key != "code"}
-
-    @property
-    def code(self) -> dict[str, str]:
-        """A digest of each plugin that made it; none if it is from 0.2.0 or before."""
-        return dict(self._record().get("code", {}))
-
-    def _record(self) -> dict[str, Any]:
+    @functools.cached_property
+    def record(self) -> AnalysisRecord:
         try:
-            return dict(json.loads((self.folder / "settings.json").read_bytes()))
+            settings = dict(json.loads((self.folder / "settings.json").read_bytes()))
         except (FileNotFoundError, ValueError) as error:
             raise DamagedError(f"{self.folder / 'settings.json'} is missing or corrupt.") from error
+        code, columns = settings.pop("code", {}), settings.pop("columns", legacy.COLUMNS)
+        return AnalysisRecord(settings, code, [Column(**column) for column in columns])
 
-    def append(self, step: int, results: Sequence["Result"]) -> None:
+    def write_record(self, record: AnalysisRecord) -> None:
+        fields = attrs.asdict(record)
+        write_json(self.folder / "settings.json", fields.pop("settings") | fields)
+        self.record = record
+
+    def append(self, step: int, results: Sequence[Result]) -> None:
         if not results:
             return
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, np.ndarray] = {}
         for sample, _ in results:
             if isinstance(sample.values, np.ndarray):
-                key = _key(sample.matrix, sample.spectrum)
-                arrays[key] = sample.values
+                arrays[key := _key(sample.matrix, sample.spectrum)] = sample.values
                 for null, draws in sample.draws.items():
                     arrays |= {f"{key}/{safe_name(null)}/{i}": d for i, d in enumerate(draws)}
-        np.savez(buffer := io.BytesIO(), **arrays)
+        np.savez(buffer := io.BytesIO(), **arrays)  # type: ignore[arg-type]
         write_bytes(self._spectra_file(step), buffer.getbuffer())
-        rows = [row for _, row in results]
-        self.journal.append({"step": step, "rows": rows})
+        self.journal.append({"step": step, "rows": [row.to_record() for _, row in results]})
         if self._latest is not None:
-            self._latest |= {(row["matrix"], row["spectrum"]): row for row in rows}
+            self._latest |= {(row.matrix, row.spectrum): row for _, row in results}
 
-    def rows(self) -> Iterator[Row]:
-        return (row for record in self.journal for row in record["rows"])
+    def by_step(self) -> Iterator[tuple[int, list[FitRow]]]:
+        for record in self.journal:
+            yield record["step"], list(map(FitRow.from_record, record["rows"]))
 
-    def latest(self, matrix: str, spectrum: str) -> Row | None:
+    def rows(self) -> Iterator[FitRow]:
+        return (row for _, rows in self.by_step() for row in rows)
+
+    def latest(self, matrix: str, spectrum: str) -> FitRow | None:
         if self._latest is None:
-            self._latest = {(row["matrix"], row["spectrum"]): row for row in self.rows()}
+            self._latest = {(row.matrix, row.spectrum): row for row in self.rows()}
         return self._latest.get((matrix, spectrum))
 
-    def windows(self, size: int) -> Iterator[list[Row]]:
-        """The rows of `size` sampled steps at a time, so aligned that the last window is full."""
-        left = len(self.journal)
-        window: deque[Row] = deque()
-        for record, remaining in zip(self.journal, range(left - 1, -1, -1), strict=False):
-            window.extend(record["rows"])
-            if remaining % size == 0:
-                yield list(window)
-                window.clear()
+    def verdicts(self, window: int) -> list[list[Row]]:
+        """The summary of each `window` sampled steps, against every null."""
+        return [summarise(rows, self.record.columns) for rows in self._windows(window)]
+
+    def summary(self, window: int) -> list[Row]:
+        """Of the last window, against the first null."""
+        last = deque(self._windows(window), maxlen=1)
+        return first_nulls(summarise(last[0], self.record.columns)) if last else []
 
     def spectra(self, step: int) -> "StoredSpectra":
         path = self._spectra_file(step)
@@ -108,6 +114,17 @@ class StoredAnalysis:
                 file.unlink()
         remove_if_empty(self.folder / "spectra")
 
+    def _windows(self, size: int) -> Iterator[list[FitRow]]:
+        """So aligned that the last is full."""
+        window: list[FitRow] = []
+        for left, (_, rows) in zip(
+            reversed(range(len(self.journal))), self.by_step(), strict=False
+        ):
+            window += rows
+            if left % size == 0:
+                yield window
+                window = []
+
     def _spectra_file(self, step: int) -> Path:
         return self.folder / "spectra" / f"{step}.npz"
 
@@ -118,11 +135,17 @@ class StoredSpectra:
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self._arrays = arrays
 
-    def values(self, matrix: str, spectrum: str) -> np.ndarray | None:
-        return self._arrays.get(_key(matrix, spectrum))
+    def sample(self, row: FitRow) -> Sample:
+        """What the row was fitted from, without its draws."""
+        values = self._arrays.get(_key(row.matrix, row.spectrum))
+        problem = Unavailable(row.fit.status, row.fit.reason)
+        columns = {key: row.columns[key] for key in row.measured}
+        return Sample(
+            row.step, row.matrix, row.spectrum, columns, problem if values is None else values
+        )
 
-    def draws(self, matrix: str, spectrum: str, null: str) -> list[np.ndarray]:
-        prefix, draws = f"{_key(matrix, spectrum)}/{safe_name(null)}", list[np.ndarray]()
+    def draws(self, row: FitRow, null: str) -> list[np.ndarray]:
+        prefix, draws = f"{_key(row.matrix, row.spectrum)}/{safe_name(null)}", list[np.ndarray]()
         while (draw := self._arrays.get(f"{prefix}/{len(draws)}")) is not None:
             draws.append(draw)
         return draws

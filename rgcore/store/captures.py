@@ -43,6 +43,6 @@ def check_no_other_captures(run: RunFolder, use: str, sink: Sink | None) -> None
 
 def _stored_table(run: RunFolder) -> dict[str, Any]:
     try:
-        return dict(run.manifest()["spec"]["capture"])
+        return dict(run.manifest().spec["capture"])
     except DamagedError:
         return {"use": DEFAULT_SINK}

@@ -4,40 +4,27 @@ import contextlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
+from ..base.console import Row
 from ..base.errors import DamagedError, InputError
-from ..base.files import TEMPORARY, remove_if_empty, user_path, write_bytes, write_json
+from ..base.files import TEMPORARY, user_path, write_bytes, write_json
 from ..base.journal import Journal
 from ..base.lease import LEASE_FILE, LOCK_FILE, Lease, locked
 from ..base.ledger import LEDGER, Ledger
-from . import legacy as unmarked
+from . import legacy
+from .manifest import Manifest
 
 if TYPE_CHECKING:
-    from ..plugin.analysis import Sink
-    from .analyses import StoredAnalysis
+    from .analyses import AnalysisRecord, StoredAnalysis
 
 FORMAT_VERSION = 1
 RESULTS_LOCK = ".results.lock"
 RESULT_TABLES = ("fits", "summary", "verdicts")
-_ALWAYS_WRITTEN = (
-    *("manifest.json", "spec.toml", "report.html", *(f"{table}.csv" for table in RESULT_TABLES)),
-    *("analysis/1/settings.json", "analysis/1/fits.jsonl"),
-)
-_WRITTEN_BY_KIND = {
-    "training": (
-        *("checkpoint.pt", "final.safetensors", "best.safetensors"),
-        *("log/metrics.jsonl", "metrics.csv"),
-    ),
-    "recording": ("log/metrics.jsonl", "log/skipped.jsonl", "log/events.jsonl"),
-    "inspection": ("log/skipped.jsonl",),
-}
-Manifest = dict[str, Any]
 
 
 def check_version(version: int, path: Path) -> None:
@@ -49,12 +36,14 @@ def check_version(version: int, path: Path) -> None:
 
 
 class RunFolder:
+    """The files of one run. Any number may read it; a `RunWriter` writes it."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path = user_path(path)
         self.captures = path / "captures"
         self.checkpoint = path / "checkpoint.pt"
         self.lease = Lease(path)
-        self.ledger = Ledger(path, lambda: unmarked.files_of_run(path))
+        self.ledger = Ledger(path, lambda: legacy.files_of_run(path))
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -85,61 +74,24 @@ class RunFolder:
     def manifest(self) -> Manifest:
         file = self.path / "manifest.json"
         try:
-            manifest: Manifest = json.loads(file.read_bytes())
-            check_version(manifest["format_version"], self.path)
+            record = json.loads(file.read_bytes())
+            check_version(record["format_version"], self.path)
+            return Manifest.from_record(legacy.completed(record))
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedError(f"{file} is damaged: {error}") from error
-        return manifest
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.lease.check()
         header = {"tool": "rg", "format_version": FORMAT_VERSION}
-        write_json(self.path / "manifest.json", header | manifest)
+        write_json(self.path / "manifest.json", header | manifest.to_record())
 
     def write_spec(self, table: dict[str, Any]) -> None:
         write_bytes(self.path / "spec.toml", tomli_w.dumps(table).encode())
 
     def status(self, manifest: Manifest) -> str:
         """The manifest's, except that a run whose writer has died is "crashed"."""
-        crashed = manifest["status"] == "running" and not self.lease.is_taken()
-        return "crashed" if crashed else str(manifest["status"])
-
-    @contextlib.contextmanager
-    def claimed(self, refusal: str | None) -> Iterator[None]:
-        """Be the one writer of a folder that passes `check_claim`."""
-        self.check_claim(refusal)
-        with self.lease.held():
-            self.check_claim(refusal)  # again, now that nobody else can be first
-            yield
-
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator["RunFolder"]:
-        """A scratch folder on the same disk, where new work shows that it can start."""
-        with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.path) as scratch:
-            yield RunFolder(scratch)
-
-    def begin(
-        self, manifest: Manifest, code: Mapping[str, str], sink: "Sink | None"
-    ) -> "StoredAnalysis":
-        """Start from nothing, in place of any earlier run. `code` is that of the analysis."""
-        from .captures import check_no_other_captures, forget_captures
-
-        self.ledger.check([*_ALWAYS_WRITTEN, *_WRITTEN_BY_KIND[manifest["kind"]]])
-        check_no_other_captures(self, use := manifest["spec"]["capture"]["use"], sink)
-        if self.exists():
-            self.ledger.remove("checkpoint.pt")  # first, so that no crash can leave it resumable
-            with contextlib.suppress(DamagedError):
-                self.write_manifest(self.manifest() | {"status": "failed", "error": "overwritten"})
-            forget_captures(self, use, sink)
-            remove_if_empty(self.captures)
-            for number in self._analysis_numbers():
-                self.remove_analysis(number)
-            self.remove_leftovers()
-            self.ledger.remove(*self.ledger.names() - {"manifest.json"})
-        self.ledger.claim("manifest.json", "spec.toml")
-        self.write_manifest(manifest)
-        self.write_spec(manifest["spec"])
-        return self.new_analysis(1, manifest["spec"]["analysis"], code)
+        crashed = manifest.status == "running" and not self.lease.is_taken()
+        return "crashed" if crashed else manifest.status
 
     def claim_file(self, name: str) -> Path:
         """The path to write to, unless somebody else's file is there."""
@@ -157,7 +109,7 @@ class RunFolder:
     def table(self, name: str) -> Journal:
         return Journal(self.path / "log" / f"{name}.jsonl")
 
-    def read_table(self, name: str) -> Iterable[dict[str, Any]]:
+    def read_table(self, name: str) -> Iterable[Row]:
         return self.table(name) if name in self.tables() else ()
 
     def tables(self) -> list[str]:
@@ -169,24 +121,28 @@ class RunFolder:
 
         return StoredAnalysis(self.path / "analysis" / str(number))
 
-    def new_analysis(
-        self, number: int, settings: Mapping[str, Any], code: Mapping[str, str]
-    ) -> "StoredAnalysis":
-        self.ledger.claim(*_analysis_files(number))
-        return (stored := self.analysis(number)).create(stored.folder, settings, code)
+    def summary(self) -> list[Row]:
+        manifest = self.manifest()
+        return self.analysis(manifest.analysis).summary(manifest.window)
+
+    def new_analysis(self, number: int, record: "AnalysisRecord") -> "StoredAnalysis":
+        self.ledger.claim(*analysis_files(number))
+        (stored := self.analysis(number)).forget_after(-1)
+        stored.write_record(record)
+        return stored
 
     def remove_analysis(self, number: int) -> None:
-        if number in self._analysis_numbers():
+        if number in self.analysis_numbers():
             self.analysis(number).forget_after(-1)
-            self.ledger.remove(*_analysis_files(number))
+            self.ledger.remove(*analysis_files(number))
 
     def analyses(self, current: int) -> dict[int, "StoredAnalysis"]:
         """Newest first. A higher number than the manifest's is one that never finished."""
-        numbers = sorted((n for n in self._analysis_numbers() if n <= current), reverse=True)
+        numbers = sorted((n for n in self.analysis_numbers() if 0 < n <= current), reverse=True)
         stored = {number: self.analysis(number) for number in numbers}
         return {n: each for n, each in stored.items() if (each.folder / "settings.json").exists()}
 
-    def _analysis_numbers(self) -> set[int]:
+    def analysis_numbers(self) -> set[int]:
         found = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
         return {int(match[1]) for match in found if match}
 
@@ -200,5 +156,5 @@ class RunFolder:
             raise InputError(f"{self.path} already holds a run. {refusal}")
 
 
-def _analysis_files(number: int) -> list[str]:
+def analysis_files(number: int) -> list[str]:
     return [f"analysis/{number}/{name}" for name in ("settings.json", "fits.jsonl")]

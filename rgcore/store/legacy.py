@@ -1,16 +1,39 @@
-"""Tells rg's files by their content, in folders that releases up to 0.2.0 left without a ledger."""
+"""What releases up to 0.2.0 did not record, made up for: the ledger, and some keys."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..base.journal import Journal
+from .recipe import analysis_behind, label_of
 
 _WEIGHT_FILES = {
     "training": ("checkpoint.pt", "final.safetensors", "best.safetensors"),
     "recording": ("final.safetensors",),
 }
 _COMPARISON_TABLES = ("runs", "differences", "arms", "contrasts", "spectra", "blocks")
+# What those releases summarised and plotted.
+COLUMNS = [
+    {"name": "max_angle", "title": "largest angle, radians"},
+    {"name": "erg_gap", "title": "ERG gap", "level": 0},
+    {"name": "num_traps", "title": "traps"},
+]
+
+
+def completed(manifest: dict[str, Any]) -> dict[str, Any]:
+    if manifest["kind"] != "training" or "feedback" in manifest:
+        return manifest
+    spec = manifest["spec"]
+    # Any intervention may have read any fit.
+    read = list(map(label_of, spec["analysis"]["spectra"])) if spec["interventions"] else []
+    asked = spec["analysis"] if manifest["analysis"] == 1 else None
+    added = {
+        "spectra_read": read,
+        "feedback": analysis_behind(spec, read),
+        "launch_analysis": asked,
+    }
+    return manifest | added
 
 
 def files_of_run(folder: Path) -> Iterator[str]:

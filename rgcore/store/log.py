@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+from ..base.console import note
 from ..base.errors import RgError
 from .folder import RESULT_TABLES, RunFolder
 
 
 class Log:
+    """Appends rows to a run's tables, and counts them so that a resume can cut them back."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._counts: Counter[str] = Counter()
@@ -23,6 +27,10 @@ class Log:
         self._run.table(table).append(plain, sync=False)
         self._counts[table] += 1
 
+    def announce(self, step: int, event: str, message: str) -> None:
+        note(f"Step {step}: {message}")
+        self.add("events", {"step": step, "event": event, "message": message})
+
     def add_for_plugin(self, table: str, row: dict[str, Any]) -> None:
         taken = (*RESULT_TABLES, "metrics", "events", "skipped")
         if table.lower() in taken or not re.fullmatch(r"[a-z][\w-]*", table):
@@ -35,7 +43,7 @@ class Log:
             self._run.table(table).append()
         return dict(self._counts)
 
-    def rewind(self, counts: dict[str, int]) -> None:
+    def rewind(self, counts: Mapping[str, int]) -> None:
         for table in {*self._run.tables(), *counts}:
             self._run.table(table).keep_first(counts.get(table, 0))
             if table not in counts:

@@ -1,67 +1,144 @@
-"""What made a run: versions and hardware, for the manifest."""
+"""manifest.json: what a run is, what made it, and how far it has come."""
 
 import datetime
+import functools
 import hashlib
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
+import cattrs
 
+from ..base.console import Row
 from ..plugin.options import Component
 from ..plugin.registry import Registry
-from ..spec.structure import unstructure, walk
+from ..plugin.training import Chart
+from ..plugin.weights import Factors, MatrixRef, Whole
+from ..spec.structure import Table, unstructure, walk
 
 if TYPE_CHECKING:
     import torch
 
 LIBRARIES = ("rgcore", "torch", "numpy", "scipy", "tensorstore", "powerlaw")
+Kind = Literal["training", "recording", "inspection"]
+
+
+@attrs.frozen
+class Launch:
+    """One process that has worked on a run."""
+
+    started: str
+    device: str
+    device_name: str
+    threads: int
+    versions: dict[str, str | None]
+    plugins: dict[str, dict[str, str]]  # the provider and version of each that it used
+    code: dict[str, str] = attrs.Factory(dict)  # a digest of each plugin that decides the weights
+
+    @classmethod
+    def now(cls, spec: object, registry: Registry, device: "torch.device") -> "Launch":
+        import torch
+
+        used = {value.plugin for _, value in walk(spec) if isinstance(value, Component)}
+        return cls(
+            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            str(device),
+            torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+            torch.get_num_threads(),
+            {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
+            {
+                plugin.name: {"provider": plugin.provider, "version": plugin.version}
+                for plugin in registry.plugins
+                if plugin.name in used
+            },
+        )
+
+
+@attrs.define(kw_only=True)
+class Manifest:
+    """A run's record. docs/run-folder.md describes each field."""
+
+    kind: Kind
+    status: str = "running"
+    error: str | None = None
+    step: int = 0
+    steps: int | None = None  # where it is to end, if that is known
+    steps_per_epoch: float | None = None
+    launch: Launch  # the latest; the file has its fields at the top level
+    seconds: dict[str, float] = attrs.Factory(dict)
+    analysis: int = 1  # which of the stored ones is current
+    window: int
+    matrices: list[MatrixRef]
+    charts: list[Chart] = attrs.Factory(list)
+    spec: Table
+    # Of an inspection:
+    sources: list[str] = attrs.Factory(list)
+    fingerprint: str | None = None  # of its files and settings, if it can be resumed
+    # Of a training run:
+    horizon: int | None = None
+    data: Table = attrs.Factory(dict)
+    model: Table = attrs.Factory(dict)
+    precision: str | None = None
+    earlier_launches: list[Launch] = attrs.Factory(list)
+    launch_analysis: Table | None = None  # as `rg run` last asked for it
+    spectra_read: list[str] = attrs.Factory(list)  # by interventions
+    feedback: Table = attrs.Factory(dict)  # the keys that decided those fits
+    best: Row = attrs.Factory(dict)  # rows of metrics.csv
+    final: Row = attrs.Factory(dict)
+
+    @classmethod
+    def new(
+        cls, kind: Kind, spec: object, matrices: Iterable[MatrixRef], launch: Launch, **more: Any
+    ) -> "Manifest":
+        from ..analysis.summary import WINDOW
+
+        more = {"window": WINDOW} | more
+        return cls(
+            kind=kind, spec=unstructure(spec), matrices=list(matrices), launch=launch, **more
+        )
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Manifest":
+        return _converter().structure(record | {"launch": record}, cls)
+
+    def to_record(self) -> dict[str, Any]:
+        record: dict[str, Any] = _converter().unstructure(self)
+        launch = record.pop("launch")
+        return record | launch
+
+    @property
+    def code(self) -> dict[str, str]:
+        """Each training plugin's digest; several, joined by +, if it changed between launches."""
+        launches = [each.code for each in (*self.earlier_launches, self.launch)]
+        return {
+            name: "+".join(dict.fromkeys(code[name] for code in launches if name in code))
+            for name in self.launch.code
+        }
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def new_manifest(
-    kind: str, spec: object, matrices: Mapping[str, Any], registry: Registry, device: "torch.device"
-) -> dict[str, Any]:
-    from ..analysis.summary import WINDOW
-
-    return {
-        "kind": kind,
-        "status": "running",
-        "step": 0,
-        "steps": None,
-        "steps_per_epoch": None,
-        **_launch_record(spec, registry, device),
-        "seconds": {},
-        "analysis": 1,
-        "window": WINDOW,
-        "matrices": [attrs.asdict(matrix) for matrix in matrices.values()],
-        "charts": [],
-        "spec": unstructure(spec),
-    }
+@functools.cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(detailed_validation=False)
+    converter.register_unstructure_hook(MatrixRef, _matrix_record)
+    converter.register_structure_hook(MatrixRef, lambda record, _: _captured_matrix(**record))
+    return converter
 
 
-def _launch_record(spec: object, registry: Registry, device: "torch.device") -> dict[str, Any]:
-    import torch
+def _matrix_record(matrix: MatrixRef) -> dict[str, Any]:
+    record = attrs.asdict(matrix, recurse=False, filter=lambda field, _: field.name != "view")
+    return record | {"factors": matrix.view.factor_names}
 
-    used = {value.plugin for _, value in walk(spec) if isinstance(value, Component)}
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    return {
-        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "device": str(device),
-        "device_name": name,
-        "threads": torch.get_num_threads(),
-        "versions": {"python": platform.python_version()} | {x: _version(x) for x in LIBRARIES},
-        "plugins": {
-            plugin.name: {"provider": plugin.provider, "version": plugin.version}
-            for plugin in registry.plugins
-            if plugin.name in used
-        },
-    }
+
+def _captured_matrix(name: str, shape: list[int], factors: list[str], **rest: Any) -> MatrixRef:
+    """Captures hold what a view gave, so a stored run needs no plugin to be read."""
+    return MatrixRef(name, tuple(shape), view=Factors(*factors) if factors else Whole(name), **rest)
 
 
 def _version(distribution: str) -> str | None:

@@ -1,5 +1,6 @@
 """A run folder as DataFrames and matrices."""
 
+import json
 import os
 import tempfile
 import weakref
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..analysis import summary
+from ..analysis.rows import FIT_COLUMNS
+from ..analysis.summary import SUMMARY_COLUMNS
 from ..base.errors import InputError, suggest
-from ..plugin.analysis import Sink
-from ..writing.publish import final_summary, window_summaries
+from ..plugin.analysis import Sink, Unavailable
 from .analyses import StoredAnalysis
 from .captures import open_sink
 from .folder import RunFolder
@@ -27,7 +28,7 @@ def open_run(path: str | os.PathLike[str]) -> "Run":
 
 
 class Run:
-    """Every access reads what is committed now, with its checksums, rather than the CSV files."""
+    """A run's results. Every access reads what is committed now, not the CSV files."""
 
     def __init__(
         self, folder: RunFolder, scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -42,11 +43,12 @@ class Run:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        return self.folder.manifest()
+        self.folder.manifest()  # which refuses a damaged or a newer one
+        return dict(json.loads((self.path / "manifest.json").read_bytes()))
 
     @property
     def status(self) -> str:
-        return self.folder.status(self.manifest)
+        return self.folder.status(self.folder.manifest())
 
     @property
     def metrics(self) -> "DataFrame":
@@ -54,17 +56,17 @@ class Run:
 
     @property
     def fits(self) -> "DataFrame":
-        return _frame(map(summary.flat, self._analysis.rows()), summary.FIT_COLUMNS)
+        return _frame((row.flat() for row in self._analysis.rows()), FIT_COLUMNS)
 
     @property
     def summary(self) -> "DataFrame":
-        return _frame(final_summary(self.folder), summary.SUMMARY_COLUMNS)
+        return _frame(self.folder.summary(), SUMMARY_COLUMNS)
 
     @property
     def verdicts(self) -> "DataFrame":
         """The summary of every window of sampled steps, against every null."""
-        windows = window_summaries(self._analysis, self.manifest)
-        return _frame((row for window in windows for row in window), summary.SUMMARY_COLUMNS)
+        windows = self._analysis.verdicts(self.folder.manifest().window)
+        return _frame((row for window in windows for row in window), SUMMARY_COLUMNS)
 
     @property
     def skipped(self) -> "DataFrame":
@@ -80,15 +82,15 @@ class Run:
         self, matrix: str, spectrum: str = "weight-esd", step: int | None = None
     ) -> np.ndarray:
         """The values behind a fit, ascending; by default the latest."""
-        rows = [row for row in self._analysis.rows() if step in (None, row["step"])]
+        rows = [row for row in self._analysis.rows() if step in (None, row.step)]
         for key, wanted in (("matrix", matrix), ("spectrum", spectrum)):
-            choices = {row[key] for row in rows}
-            if not (rows := [row for row in rows if row[key] == wanted]):
+            choices = {getattr(row, key) for row in rows}
+            if not (rows := [row for row in rows if getattr(row, key) == wanted]):
                 when = "" if step is None else f" at step {step}"
                 raise InputError(f'There is no {key} "{wanted}"{when}. {suggest(wanted, choices)}')
-        values = self._analysis.spectra(rows[-1]["step"]).values(matrix, spectrum)
-        if values is None:
-            raise InputError(f"{spectrum} of {matrix} has no values: {rows[-1]['reason']}.")
+        values = self._analysis.spectra(rows[-1].step).sample(rows[-1]).values
+        if isinstance(values, Unavailable):
+            raise InputError(f"{spectrum} of {matrix} has no values: {values.reason}.")
         return values
 
     @property
@@ -98,8 +100,8 @@ class Run:
 
     def matrix(self, name: str, step: int) -> "Tensor":
         """A captured tensor. A matrix that is stored as factors is multiplied out."""
-        factors = next((m["factors"] for m in self.manifest["matrices"] if m["name"] == name), ())
-        if factors:
+        named = (matrix for matrix in self.folder.manifest().matrices if matrix.name == name)
+        if factors := next((matrix.view.factor_names for matrix in named), ()):
             left, scales, right = (self.matrix(part, step) for part in factors)
             return (left.double() * scales @ right.double().T).to(left.dtype)  # autocast has no say
         sink = self._captures()
@@ -121,10 +123,10 @@ class Run:
 
     @property
     def _analysis(self) -> StoredAnalysis:
-        return self.folder.analysis(self.manifest["analysis"])
+        return self.folder.analysis(self.folder.manifest().analysis)
 
     def _captures(self) -> Sink | None:
-        self._sink = self._sink or open_sink(self.folder, self.manifest["spec"]["capture"])
+        self._sink = self._sink or open_sink(self.folder, self.folder.manifest().spec["capture"])
         return self._sink
 
 

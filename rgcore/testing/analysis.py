@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..analysis.columns import collision
 from ..analysis.fitting import usable
+from ..analysis.rows import collision
 from ..base.errors import describe
 from ..builtin import clauset
 from ..kernels.matrices import Matrix, Pair

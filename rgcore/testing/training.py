@@ -19,9 +19,10 @@ from ..plugin.registry import Registry
 from ..plugin.training import Batch, DataInfo, Model, Optimizer, RetractionError
 from ..spec.draft import Draft
 from ..spec.sections import Spec
+from ..store.folder import RunFolder
 from ..store.run import open_run
 from ..store.weights import load_checkpoint, save_checkpoint
-from ..training.start import start
+from ..training.start import Permissions, start
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits
 
@@ -169,7 +170,12 @@ def check_intervention(chosen: Component, analysis: dict[str, Any] | None = None
         try:
             for out, steps in ((whole, 12), (parts, 5), (parts, 12)):
                 train = attrs.evolve(spec.train, max_steps=steps, device="cpu")
-                start(attrs.evolve(spec, train=train), out, registry, resume=True)
+                start(
+                    attrs.evolve(spec, train=train),
+                    RunFolder(out),
+                    registry,
+                    Permissions(resume=True),
+                )
         except RgError as error:
             raise ContractError(str(error)) from error
         expect(open_run(whole).status == "complete", "Training diverged.")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,45 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.errors import InputError
 from ..plugin.training import Batch
 from ..spec.sections import Train
 
-# Earlier ones give wrong products (pytorch/pytorch#193487), and some of them let half-precision
-# causal attention see the future (pytorch/pytorch#195910).
-FIRST_TORCH_FOR_MPS = (2, 14)
 COMPILER_CONFIG, COMPILER_VARIABLE = "torch._inductor.config", "TORCHINDUCTOR_DETERMINISTIC"
-
-
-def parse_device(name: str) -> tuple[str, int]:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
-        raise InputError(f'train.device must be auto, cpu, mps, cuda or cuda:N, not "{name}".')
-    kind, _, index = name.partition(":")
-    return kind, int(index or 0)
-
-
-def choose_device(name: str) -> torch.device:
-    """`auto` never takes MPS, where rg is untested."""
-    kind, index = parse_device(name)
-    # device_count() alone also counts a GPU whose driver is too old to use.
-    if kind == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if kind == "cuda" and not (torch.cuda.is_available() and index < torch.cuda.device_count()):
-        advice = " Its driver may be too old for this torch." * (index < torch.cuda.device_count())
-        raise InputError(f'train.device is "{name}", and torch can use no such device.{advice}')
-    if kind == "mps":
-        _check_mps()
-    return torch.device(name)
-
-
-def _check_mps() -> None:
-    if not torch.backends.mps.is_available():
-        raise InputError('train.device is "mps", and torch can use no such device.')
-    if tuple(map(int, torch.__version__.split(".")[:2])) < FIRST_TORCH_FOR_MPS:
-        raise InputError(
-            f'train.device is "mps", where torch {torch.__version__} can give wrong matrix '
-            'products without an error. Set train.device = "cpu", or install torch 2.14 or later.'
-        )
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from ..plugin.training import Split
 from ..store.weights import weights_of
 from .device import autocast, move, rng_state, set_rng_state
 from .experiment import Experiment
-from .vitals import COLUMNS
+from .monitor import COLUMNS
 
 
 def is_host_column(name: str) -> bool:
@@ -22,6 +22,8 @@ def is_host_column(name: str) -> bool:
 
 
 class Evaluation:
+    """Scores the model on its probes, and remembers its best weights."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, train = experiment, experiment.spec.train
         self._rows = Cadence(train.eval_every)

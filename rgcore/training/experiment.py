@@ -3,20 +3,20 @@
 import math
 from typing import Any
 
-import attrs
 import torch
 
-from ..analysis.analyzer import Described, dtype_name
-from ..analysis.method import Method
+from ..analysis.limits import analysed_matrices
+from ..analysis.pipeline import Pipeline
 from ..analysis.sampling import Sampling
 from ..base.errors import InputError
 from ..base.memory import check_memory
 from ..kernels.threads import core_count
 from ..plugin.training import Dataset, Intervention, Model, Optimizer, Schedule
+from ..plugin.weights import Factors, MatrixRef, Whole, dtype_name
 from ..spec.sections import MAX_STEPS, Spec
 from ..spec.structure import unstructure
 from ..store.manifest import digest
-from ..writing.capture_plan import CapturePlan, analysed_matrices
+from ..writing.capture_plan import CapturePlan
 from .device import seed_everything
 from .sizing import build_within_memory
 
@@ -24,21 +24,20 @@ SMALL_STEP = 2**27  # multiply-adds in a forward pass
 
 
 class Experiment:
-    """`runs_here` is false for a look at a spec whose run will have another machine's memory."""
+    """The built components. Unless it `runs_here`, the run will have another machine's memory."""
 
     def __init__(self, spec: Spec, device: torch.device, *, runs_here: bool = True) -> None:
         self.spec, self.device, train = spec, device, spec.train
         self._runs_here = runs_here
         self.dataset: Dataset = spec.data.build()
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
-        epochs_in_steps = math.ceil((train.epochs or 1) * self.steps_per_epoch - 1e-9)
-        self.horizon = train.horizon_steps or epochs_in_steps
+        self.horizon = train.horizon(self.steps_per_epoch)
         if not 1 <= self.horizon <= MAX_STEPS:
             raise InputError(f"train.epochs comes to {self.horizon:.3g} steps; rg runs 1 to 10^9.")
-        self.steps = train.max_steps or self.horizon
+        self.steps = train.last_step(self.steps_per_epoch)
         self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
 
-        self.method = Method(spec.analysis, spec.seed)
+        self.pipeline = Pipeline(spec.analysis, spec.seed)
         built = build_within_memory(spec.model.use, self._build, self._check_size)
         self.model, self.interventions = built
         self.model.module.to(device)
@@ -46,9 +45,9 @@ class Experiment:
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
         self.matrices = self._describe(self.model)
         self.groups = self._name_groups()
-        sampling = Sampling.of(self.method, self.steps, self.steps_per_epoch)
+        sampling = Sampling.of(self.pipeline, self.steps, self.steps_per_epoch)
         self.plan = CapturePlan.of(
-            spec.capture, self.method, sampling, self.matrices, runs_here=runs_here
+            spec.capture, self.pipeline, sampling, self.matrices, runs_here=runs_here
         )
 
     def capture_bytes(self) -> int:
@@ -96,7 +95,7 @@ class Experiment:
 
     def _check_size(self, built: tuple[Model, list[Intervention]]) -> None:
         model = built[0]
-        analysed_matrices(self.method, self._describe(model), runs_here=self._runs_here)
+        analysed_matrices(self.pipeline, self._describe(model), runs_here=self._runs_here)
         wanted = self.spec.train.device
         on_cpu = wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available())
         if self._runs_here and on_cpu:
@@ -108,7 +107,7 @@ class Experiment:
                 "Make the model smaller, or give rg more memory.",
             )
 
-    def _describe(self, model: Model) -> dict[str, Described]:
+    def _describe(self, model: Model) -> dict[str, MatrixRef]:
         parameters = dict(model.module.named_parameters(remove_duplicate=False))
         matrices = {}
         for name, info in model.matrices.items():
@@ -119,8 +118,9 @@ class Experiment:
                     )
             first = parameters[info.factors[0] if info.factors else name]
             shape = (len(first), len(parameters[info.factors[2]])) if info.factors else first.shape
-            dtype = dtype_name(first.dtype)
-            matrices[name] = Described(name, tuple(shape), dtype, **attrs.asdict(info))
+            view = Factors(*info.factors) if info.factors else Whole(name)
+            about = (info.role, info.type, info.block)
+            matrices[name] = MatrixRef(name, tuple(shape), dtype_name(first.dtype), view, *about)
         return matrices
 
     def _name_groups(self) -> list[tuple[str, float, float]]:

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from ..analysis.method import blame
 from ..analysis.sampling import Cadence
+from ..base.console import Row, progress
 from ..base.errors import InputError
-from ..base.stopwatch import Stopwatch
-from ..kernels.threads import sparing
+from ..kernels.threads import reserved_cores
 from ..optim import gradients
 from ..plugin.training import Batch
-from ..store.log import Log
+from ..plugin.weights import StoredTensor
 from ..writing.observer import Observer
+from ..writing.writer import RunWriter
 from .device import autocast, move, rng_state, set_rng_state
 from .evaluation import Evaluation, is_host_column
 from .experiment import Experiment
+from .monitor import StepMonitor
 from .step import Step
-from .vitals import Vitals
 
 STEPS_BETWEEN_GPU_CHECKS = 50
 
@@ -29,36 +29,31 @@ def _passes(batches: list[Batch], size: int) -> Iterator[tuple[Batch, float]]:
     examples = sum(len(targets) for _, targets in batches)
     for start in range(0, len(batches), size):
         group = batches[start : start + size]
-        inputs, targets = map(torch.cat, zip(*group, strict=True)) if group[1:] else group[0]
+        inputs, targets = map(torch.cat, zip(*group, strict=True)) if len(group) > 1 else group[0]
         yield (inputs, targets), len(targets) / examples
 
 
-def restore(experiment: Experiment, state: dict[str, Any]) -> None:
-    """The components' part of a checkpoint."""
-    experiment.model.module.load_state_dict(state["model"])
-    experiment.optimizer.load_state_dict(state["optimizer"])
-    for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
-        each.load_state_dict(saved)
-
-
 class Trainer:
-    def __init__(
-        self, experiment: Experiment, observer: Observer, log: Log, stopwatch: Stopwatch
-    ) -> None:
-        self.experiment, self.observer, self.log = experiment, observer, log
-        self.stopwatch, self.settings = stopwatch, experiment.spec.train
+    """Steps an experiment, and shows its weights to a run's writer."""
+
+    def __init__(self, experiment: Experiment, writer: RunWriter) -> None:
+        self.experiment, self.writer, self.settings = experiment, writer, experiment.spec.train
+        tensors = {name: StoredTensor.of(each) for name, each in experiment.parameters.items()}
+        self.observer = Observer(writer, experiment.plan, tensors)
         self.epochs = Cadence(experiment.steps_per_epoch)
         self.evaluation = Evaluation(experiment)
-        self.vitals = Vitals(experiment.model.module, 0)
+        self.monitor = StepMonitor(experiment.model.module, 0)
         self.step = 0
-        self.latest: dict[str, Any] = {}  # the last row of metrics
+        self.latest: Row = {}  # of metrics.csv
         self.spectra_read: set[str] = set()  # by interventions
 
-    def run(
-        self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
-    ) -> str:
+    def run(self, save: Callable[[], None], stop: Callable[[], bool]) -> str:
         """Train to the end, or until `stop()`. Returns the run's status."""
-        with sparing(self.experiment.spare_cores()):
+        with (
+            progress("training", self.experiment.steps, self.step) as advance,
+            self.writer.stopwatch.phase("train"),
+            reserved_cores(self.experiment.spare_cores()),
+        ):
             return self._run(save, stop, advance)
 
     def _run(
@@ -69,7 +64,7 @@ class Trainer:
         batches = experiment.dataset.batches(experiment.spec.seed, settings.batch_size, start)
         check_every = 1 if experiment.device.type == "cpu" else STEPS_BETWEEN_GPU_CHECKS
         if self.step == 0:
-            self.observer.observe(0, experiment.parameters)
+            self.observer.observe(0)
         # A step's checkpoint comes before its evaluation, so a run that is extended goes on
         # exactly as if it had never had a last step.
         while self._evaluate():
@@ -81,16 +76,17 @@ class Trainer:
             saving = stopping or last or self.step % settings.checkpoint_every == 0
             observing = self.observer.wants(self.step)
             looking = saving or observing or self.evaluation.due(self.step)
-            if (looking or self.step % check_every == 0) and not self.vitals.alive():
-                self.step = self.vitals.restore()
+            if (looking or self.step % check_every == 0) and not self.monitor.alive():
+                self.step = self.monitor.restore()
                 break
             if observing:
-                self.observer.observe(self.step, experiment.parameters)
+                self.observer.observe(self.step)
             if saving:
                 save()
             if stopping and not last:
                 return "interrupted"
-            advance(self.step, f"val loss {self.latest['val_loss']:.4f}" if self.latest else "")
+            loss = f", val loss {self.latest['val_loss']:.4f}" if self.latest else ""
+            advance(self.step, f"step {self.step:,}{loss}")
         return "diverged"
 
     def _update(self, batches: list[Batch]) -> None:
@@ -114,16 +110,16 @@ class Trainer:
             acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
             try:
                 for chosen, intervention in acting:
-                    blame(chosen, intervention.before_step, step)
-                blame(experiment.spec.optimizer, optimizer.step)
+                    chosen.call(intervention.before_step, step)
+                experiment.spec.optimizer.call(optimizer.step)
                 for chosen, intervention in acting:
-                    blame(chosen, intervention.after_step, step)
+                    chosen.call(intervention.after_step, step)
             except Exception:
-                self.vitals.record(loss, norm, settings.clip_norm)
-                if self.vitals.alive():  # otherwise it only choked on a run that had diverged
+                self.monitor.record(loss, norm, settings.clip_norm)
+                if self.monitor.alive():  # otherwise it only choked on a run that had diverged
                     raise
             else:
-                self.vitals.record(loss, norm, settings.clip_norm)
+                self.monitor.record(loss, norm, settings.clip_norm)
 
     def _rates(self) -> list[float]:
         """Of the update that produces the current step."""
@@ -135,10 +131,10 @@ class Trainer:
         """Add a row of metrics if one is due. False if the model has diverged."""
         if not self.evaluation.due(self.step):
             return True
-        with self.stopwatch.phase("evaluate"), sparing(0):
+        with self.writer.stopwatch.phase("evaluate"), reserved_cores(0):
             names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
             rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
-            columns = rates | self.vitals.take_row()
+            columns = rates | self.monitor.take_row()
             experiment = self.experiment
             for chosen, each in zip(
                 experiment.spec.interventions, experiment.interventions, strict=True
@@ -149,31 +145,34 @@ class Trainer:
                         raise InputError(f'{chosen} gives the column "{key}", which is taken.')
                 columns |= own
             self.latest = self.evaluation.row(self.step, columns)
-            self.log.add("metrics", self.latest)
+            self.writer.log.add("metrics", self.latest)
         return math.isfinite(self.latest["val_loss"])
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the position in the data, which follows from the step."""
         experiment = self.experiment
-        self.observer.commit()
+        rows = self.observer.commit()
         return {
             "step": self.step,
             "model": experiment.model.module.state_dict(),
             "optimizer": experiment.optimizer.state_dict(),
             "interventions": [each.state_dict() for each in experiment.interventions],
             "rng": rng_state(experiment.device),
-            "vitals": self.vitals.state_dict(),
+            "vitals": self.monitor.state_dict(),
             "best": self.evaluation.state_dict(),
             "observer": self.observer.state_dict(),
-            "log": self.log.commit(),
+            "log": rows,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call `restore` first."""
+        """All but the observer's part, which needs the run folder to be wound back first."""
         experiment = self.experiment
         self.step = state["step"]
+        experiment.model.module.load_state_dict(state["model"])
+        experiment.optimizer.load_state_dict(state["optimizer"])
+        for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
+            each.load_state_dict(saved)
         set_rng_state(state["rng"], experiment.device)
-        self.vitals = Vitals(experiment.model.module, self.step)
-        self.vitals.load_state_dict(state["vitals"])
+        self.monitor = StepMonitor(experiment.model.module, self.step)
+        self.monitor.load_state_dict(state["vitals"])
         self.evaluation.load_state_dict(state["best"])
-        self.observer.load_state_dict(state["observer"], self.step)

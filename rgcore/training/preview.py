@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ..base.memory import in_binary_units
+from ..kernels.devices import parse_device
 from ..spec.sections import Spec
 from ..writing.capture_plan import LARGE_CAPTURE
-from .device import parse_device
 from .experiment import Experiment
 
 

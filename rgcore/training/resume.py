@@ -1,52 +1,119 @@
-"""What decides a run's numbers, and whether a spec may continue a stored run."""
+"""Whether a spec may continue a stored run. Nothing here imports torch."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from ..base.errors import InputError
+from ..plugin.registry import Registry
 from ..plugin.training import Dataset
-from ..spec.draft import flatten
-from ..spec.sections import Spec, Train
-from ..spec.structure import code_of, unstructure, walk
-from ..spec.values import show
-from ..store.folder import Manifest, RunFolder
+from ..spec.draft import Draft, flatten
+from ..spec.sections import AnalysisSpec, Spec
+from ..spec.structure import Table, code_of, unstructure, walk
+from ..store.folder import RunFolder
 from ..store.manifest import digest
+from ..store.recipe import analysis_behind, deciding, differences, recipe
 
-# These say where the run stops or on what it runs, not what it computes.
-FREE_KEYS = ("train.max_steps", "train.checkpoint_every", "train.device", "train.threads")
 MAX_RATES_COMPARED = 10_000
 
 
-def recipe(table: dict[str, Any]) -> dict[str, Any]:
-    """A stored spec's dotted keys, without the horizon and those that a resume may change."""
-    flat = flatten({key: value for key, value in table.items() if key != "analysis"})
-    apart = (*FREE_KEYS, "train.steps", "train.epochs")
-    order = [item.get("label", item["use"]) for item in table.get("interventions", [])]
-    return {k: v for k, v in flat.items() if k not in apart} | {"interventions": order}
+class StoredRun:
+    """A run on disk, as a spec that wants to continue it sees it."""
 
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest = folder, folder.manifest()
+        if self.manifest.horizon is None or self.manifest.steps_per_epoch is None:
+            raise InputError(f"{folder.path} was not trained by rg run, so it cannot be resumed.")
+        self._horizon, self._per_epoch = self.manifest.horizon, self.manifest.steps_per_epoch
 
-def analysis_behind(table: dict[str, Any], spectra: list[str] | None) -> dict[str, Any]:
-    """The keys of a stored spec that decide the fits of those spectra, or of all."""
-    analysis, capture = table["analysis"], table["capture"]
-    keys = {key: analysis.get(key) for key in ("every", "every_epochs", "fitter", "max_rounding")}
-    keys["spectra"] = [
-        spectrum
-        for spectrum in analysis["spectra"]
-        if spectra is None or spectrum.get("label", spectrum["use"].rpartition(":")[2]) in spectra
-    ]
-    found = {key: value for key, value in flatten(keys, "analysis").items() if value is not None}
-    return found | {"capture.dtype": "float32" if capture["use"] == "none" else capture["dtype"]}
+    def continuation(self, spec: Spec, changed_code: bool) -> Spec:
+        """The spec to go on with, or a refusal. `changed_code` lets edited plugins pass."""
+        self._check_recipe(spec)
+        spec = self._with_horizon(spec)
+        if not changed_code:
+            self._check_code(spec)
+        steps, reached = spec.train.last_step(self._per_epoch), self.manifest.step
+        if steps != self.manifest.steps and steps <= reached:
+            raise InputError(
+                f"{self.folder.path} has reached step {reached}; train.max_steps must be later."
+            )
+        return spec
 
+    def has_ended(self, spec: Spec) -> bool:
+        """Whether this spec leaves nothing to train."""
+        status, steps = self.manifest.status, spec.train.last_step(self._per_epoch)
+        return status == "diverged" or (status == "complete" and self.manifest.steps == steps)
 
-def feedback(manifest: Manifest) -> dict[str, Any]:
-    """The part of the analysis that training has read, and so is part of the recipe."""
-    if "feedback" in manifest:
-        return dict(manifest["feedback"])
-    # 0.2.0 kept no record of it, so any intervention may have.
-    return analysis_behind(manifest["spec"], None) if manifest["spec"]["interventions"] else {}
+    def check_identity(self, part: str, now: Table) -> None:
+        """Of the "data" or the "model"."""
+        if (was := getattr(self.manifest, part))["identity"] != now["identity"]:
+            changes = "\n".join(differences(flatten(was, part), flatten(now, part)))
+            raise InputError(
+                f"The {part} is not what {self.folder.path} was started with:\n{changes}"
+            )
+
+    def merged_analysis(self, spec: Spec) -> Table:
+        """What `rg analyze` has changed stays, unless the spec has changed that key too."""
+        current, asked = self.manifest.spec["analysis"], unstructure(spec.analysis)
+        before = self.manifest.launch_analysis or asked
+        changed = {key for key in before | asked if before.get(key) != asked.get(key)}
+        cadence = {"every", "every_epochs"}
+        changed |= {"device", *(cadence if changed & cadence else ())}
+        kept = {key: value for key, value in current.items() if key not in changed}
+        return kept | {key: value for key, value in asked.items() if key in changed}
+
+    def pending_analysis(self, spec: Spec, registry: Registry) -> AnalysisSpec | None:
+        """For an ended run: the analysis that this spec asks for, unless it is there already."""
+        table = unstructure(spec.for_analysis()) | {"analysis": self.merged_analysis(spec)}
+        wanted = Draft(table, str(self.folder.path)).check(AnalysisSpec, registry)
+        return None if self.has_analysis(wanted) else wanted
+
+    def has_analysis(self, spec: AnalysisSpec) -> bool:
+        record = self.folder.analysis(self.manifest.analysis).record
+        same = record.settings == deciding(unstructure(spec.analysis))
+        return same and not record.edited(code_of(spec.analysis))
+
+    def _with_horizon(self, spec: Spec) -> Spec:
+        """With no horizon given, a new `max_steps` must not rewrite the rates already used."""
+        train, per_epoch, was = spec.train, self._per_epoch, self._horizon
+        stored = f"{self.folder.path} has a horizon of {was:,} steps"
+        if (now := train.horizon(per_epoch)) == was:
+            return spec
+        if train.steps or train.epochs:
+            raise InputError(f"{stored}, and train.steps or train.epochs now gives {now:,}.")
+        if (one_epoch := attrs.evolve(train, epochs=1.0)).horizon(per_epoch) == was:
+            return attrs.evolve(spec, train=one_epoch)  # it began with that default, and keeps it
+        old, new = (spec.schedule.build(steps, per_epoch) for steps in (was, now))
+        done = min(self.manifest.step, now)
+        updates = range(done - 1, -1, -1 - done // MAX_RATES_COMPARED)
+        if any(old(update, 1.0, 0.1) != new(update, 1.0, 0.1) for update in updates):
+            raise InputError(
+                f"{stored}, and one of {now:,} would have given other rates. "
+                f"Add train.steps = {was} to go on at the last rate."
+            )
+        return spec
+
+    def _check_recipe(self, spec: Spec) -> None:
+        manifest, table = self.manifest, unstructure(spec)
+        was = recipe(manifest.spec) | manifest.feedback
+        now = recipe(table) | analysis_behind(table, manifest.spectra_read)
+        # Data may move: its identity is checked once it is loaded.
+        paths = {key for key, value in walk(spec.data, "data") if _holds_paths(value)}
+        was, now = ({k: v for k, v in each.items() if k not in paths} for each in (was, now))
+        if changes := "\n".join(differences(was, now)):
+            free = "the analysis" + " that no intervention reads" * bool(manifest.feedback)
+            raise InputError(
+                f"{self.folder.path} was started with another recipe:\n{changes}\n"
+                f"A resume may change only train.max_steps, the device, the threads and {free}."
+            )
+
+    def _check_code(self, spec: Spec) -> None:
+        was, now = self.manifest.launch.code, training_code(spec, self.manifest.spectra_read)
+        if changes := "\n".join(differences(now | was, was | now)):
+            raise InputError(
+                f"A plugin's code has changed since {self.folder.path} was trained:\n{changes}\n"
+                "Train afresh; or pass --allow-changed-code if the change leaves the numbers alone."
+            )
 
 
 def training_code(spec: Spec, spectra_read: list[str]) -> dict[str, str]:
@@ -57,118 +124,11 @@ def training_code(spec: Spec, spectra_read: list[str]) -> dict[str, str]:
     return code_of(*parts, *read, *fitter)
 
 
-def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"  {key}: was {show(was[key]) if key in was else 'unset'}, "
-        f"is now {show(now[key]) if key in now else 'unset'}"
-        for key in was | now
-        if was.get(key) != now.get(key)
-    ]
-
-
-def continuation(run: RunFolder, manifest: Manifest, spec: Spec, changed_code: bool) -> Spec:
-    """The spec to go on with, or a refusal. `changed_code` lets edited plugins pass."""
-    if manifest["kind"] != "training":
-        raise InputError(f"{run.path} was not trained by rg run, so it cannot be resumed.")
-    _check_recipe(run, manifest, spec)
-    spec = _with_horizon(run, manifest, spec)
-    if not changed_code:
-        _check_code(run, manifest, spec)
-    steps = _steps(manifest, spec)
-    if steps != manifest["steps"] and steps <= manifest["step"]:
-        raise InputError(
-            f"{run.path} has reached step {manifest['step']}; train.max_steps must be later."
-        )
-    return spec
-
-
-def _with_horizon(run: RunFolder, manifest: Manifest, spec: Spec) -> Spec:
-    """If the spec gives no horizon, a new `max_steps` must not rewrite the rates already used."""
-    train, per_epoch, was = spec.train, manifest["steps_per_epoch"], manifest["horizon"]
-    if (now := _horizon(train, per_epoch)) == was:
-        return spec
-    if train.steps or train.epochs:
-        raise InputError(f"{run.path} has a horizon of {was:,} steps, and this spec of {now:,}.")
-    if _horizon(one_epoch := attrs.evolve(train, epochs=1.0), per_epoch) == was:
-        return attrs.evolve(spec, train=one_epoch)  # it began with that default, and keeps it
-    old, new = (spec.schedule.build(steps, per_epoch) for steps in (was, now))
-    done = min(manifest["step"], now)
-    updates = range(done - 1, -1, -1 - done // MAX_RATES_COMPARED)
-    if any(old(update, 1.0, 0.1) != new(update, 1.0, 0.1) for update in updates):
-        raise InputError(
-            f"{run.path} has a horizon of {was:,} steps, and one of {now:,} would have given other "
-            f"rates. Add train.steps = {was} to go on at the last rate."
-        )
-    return spec
-
-
-def _horizon(train: Train, steps_per_epoch: float) -> int:
-    return train.horizon_steps or math.ceil((train.epochs or 1) * steps_per_epoch - 1e-9)
-
-
-def _steps(manifest: Manifest, spec: Spec) -> int:
-    return spec.train.max_steps or _horizon(spec.train, manifest["steps_per_epoch"])
-
-
-def _check_recipe(run: RunFolder, manifest: Manifest, spec: Spec) -> None:
-    table = unstructure(spec)
-    was, now = recipe(manifest["spec"]), recipe(table)
-    if read := feedback(manifest):
-        was, now = was | read, now | analysis_behind(table, manifest.get("spectra_read"))
-    # Data may move: its identity is checked once it is loaded.
-    paths = {key for key, value in walk(spec.data, "data") if _holds_paths(value)}
-    was, now = ({k: v for k, v in each.items() if k not in paths} for each in (was, now))
-    if changes := differences(was, now):
-        free = "what of the analysis no intervention reads" if read else "the analysis"
-        raise InputError(
-            f"{run.path} was started with another recipe:\n" + "\n".join(changes) + "\n"
-            f"A resume may change only train.max_steps, the device, the threads and {free}."
-        )
-
-
-def _holds_paths(value: object) -> bool:
-    return any(isinstance(x, Path) for x in (value if isinstance(value, tuple) else (value,)))
-
-
-def _check_code(run: RunFolder, manifest: Manifest, spec: Spec) -> None:
-    was, now = manifest.get("code", {}), training_code(spec, manifest.get("spectra_read", []))
-    if edited := [name for name in was if now.get(name, was[name]) != was[name]]:
-        changes = differences(*({name: each[name] for name in edited} for each in (was, now)))
-        raise InputError(
-            f"The code of a plugin has changed since {run.path} was trained:\n"
-            + "\n".join(changes)
-            + "\nTrain afresh; or pass --allow-changed-code if the change leaves the numbers alone."
-        )
-
-
-def data_record(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+def data_record(spec: Spec, dataset: Dataset) -> Table:
     """Loads the data set, and says what it is."""
     details = dataset.load()
     return {"use": spec.data.use, "identity": digest(details), "details": details}
 
 
-def check_identity(run: RunFolder, manifest: Manifest, part: str, now: dict[str, Any]) -> None:
-    was = manifest[part]
-    if was["identity"] != now["identity"]:
-        changes = differences(flatten(was, part), flatten(now, part))
-        raise InputError(
-            f"The {part} is not what {run.path} was started with:\n" + "\n".join(changes)
-        )
-
-
-def has_ended(manifest: Manifest, spec: Spec) -> bool:
-    """Whether this spec leaves the stored run nothing to train."""
-    steps = _steps(manifest, spec)
-    done = manifest["status"] == "complete" and manifest["steps"] == steps
-    return done or manifest["status"] == "diverged"
-
-
-def wanted_analysis(manifest: Manifest, spec: Spec) -> dict[str, Any]:
-    """For an ended run: what `rg analyze` has changed stays, unless the spec has changed it too."""
-    current, asked = manifest["spec"]["analysis"], unstructure(spec.analysis)
-    before = manifest.get("launch_analysis", current if manifest["analysis"] == 1 else asked)
-    changed = {key for key in before | asked if before.get(key) != asked.get(key)}
-    cadence = {"every", "every_epochs"}
-    changed |= cadence if changed & cadence else set()
-    kept = {key: value for key, value in current.items() if key not in changed}
-    return kept | {key: value for key, value in asked.items() if key in changed}
+def _holds_paths(value: object) -> bool:
+    return any(isinstance(x, Path) for x in (value if isinstance(value, tuple) else (value,)))

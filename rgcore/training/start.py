@@ -1,73 +1,104 @@
 """Decides what a request to run comes to: training, resuming, another analysis, or nothing."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ..base.console import note
+from ..base.console import Row, note
 from ..base.errors import InputError
 from ..plugin.registry import Registry
+from ..spec.arms import one_spec
 from ..spec.draft import Draft
-from ..spec.sections import AnalysisSpec, Spec
-from ..spec.structure import code_of, unstructure
+from ..spec.sections import Spec
+from ..spec.structure import unstructure
 from ..store.folder import RunFolder
-from .resume import check_identity, continuation, data_record, has_ended, wanted_analysis
+from ..store.recipe import deciding
+from .resume import StoredRun, data_record
+
+if TYPE_CHECKING:
+    from ..store.run import Run
 
 
-def start(
-    spec: Spec,
+@attrs.frozen(kw_only=True)
+class Permissions:
+    """What the user has allowed a launch to do."""
+
+    resume: bool = False
+    overwrite: bool = False
+    allow_large_capture: bool = False
+    allow_changed_code: bool = False
+
+    @property
+    def refusal(self) -> str | None:
+        """The advice to give if the folder holds a run."""
+        if self.resume and self.overwrite:
+            raise InputError("Choose one of --resume and --overwrite.")
+        advice = "Continue it with --resume, replace it with --overwrite, or choose another --out."
+        return None if self.resume or self.overwrite else advice
+
+
+def run(
+    spec: str | os.PathLike[str] | Mapping[str, Any],
     out: str | os.PathLike[str],
-    registry: Registry,
+    changes: Mapping[str, Any] | None = None,
     *,
+    arm: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    allow_large: bool = False,
+    allow_large_capture: bool = False,
     allow_changed_code: bool = False,
-) -> list[dict[str, Any]]:
+    plugins: Mapping[str, object] | None = None,
+) -> "Run":
+    """Train from a spec file or its tables. `changes` are dotted keys, as for --set.
+
+    `plugins` adds objects with hooks, by name, that are not installed.
+    """
+    from ..store.run import open_run
+
+    registry = Registry.discover()
+    for name, plugin in (plugins or {}).items():
+        registry.add(name, lambda plugin=plugin: plugin)  # type: ignore[misc]
+    draft = Draft(spec, "spec") if isinstance(spec, Mapping) else Draft.read(Path(spec))
+    allowed = Permissions(
+        resume=resume,
+        overwrite=overwrite,
+        allow_large_capture=allow_large_capture,
+        allow_changed_code=allow_changed_code,
+    )
+    start(one_spec(draft, dict(changes or {}), arm, registry), RunFolder(out), registry, allowed)
+    return open_run(out)
+
+
+def start(spec: Spec, folder: RunFolder, registry: Registry, allowed: Permissions) -> list[Row]:
     """Train, resume, or find that there is nothing to do. Returns the summary."""
-    if resume and overwrite:
-        raise InputError("Choose one of --resume and --overwrite.")
-    run, spec = RunFolder(out), attrs.evolve(spec, sweep=None)
-    advice = "Continue it with --resume, replace it with --overwrite, or choose another --out."
-    refusal = None if resume or overwrite else advice
-    run.check_claim(refusal)
-    if resume and run.exists():
-        spec = continuation(run, run.manifest(), spec, allow_changed_code)
+    spec = attrs.evolve(spec, sweep=None)
+    folder.check_claim(allowed.refusal)
+    if stored := StoredRun(folder) if allowed.resume and folder.exists() else None:
+        spec = stored.continuation(spec, allowed.allow_changed_code)
 
     # Only now, so that a refusal is quick.
     from ..kernels.isolation import default_settings, own_generators
     from .launch import launch
 
     with default_settings(), own_generators():
-        if resume and run.exists() and has_ended(run.manifest(), spec):
-            return _revisit(run, spec, registry)
-        choices = {"resume": resume, "allow_large": allow_large}
-        return launch(spec, run, registry, refusal, allow_changed_code, **choices)
+        if stored and stored.has_ended(spec):
+            return _revisit(stored, spec, registry)
+        return launch(spec, folder, registry, allowed)
 
 
-def pending_analysis(run: RunFolder, spec: Spec, registry: Registry) -> AnalysisSpec | None:
-    """For an ended run: the analysis that this spec asks for, unless it is there already."""
-    manifest = run.manifest()
-    table = wanted_analysis(manifest, spec)
-    wanted = Draft(unstructure(spec.for_analysis()) | {"analysis": table}, str(run.path))
-    checked = wanted.check(AnalysisSpec, registry)
-    made_by = run.analysis(manifest["analysis"]).code
-    edited = any(
-        made_by.get(name, code) != code for name, code in code_of(checked.analysis).items()
-    )
-    return checked if edited or table != manifest["spec"]["analysis"] else None
-
-
-def _revisit(run: RunFolder, spec: Spec, registry: Registry) -> list[dict[str, Any]]:
-    from ..writing.publish import final_summary
+def _revisit(stored: StoredRun, spec: Spec, registry: Registry) -> list[Row]:
     from ..writing.replay import analyze_run
 
-    manifest, asked = run.manifest(), unstructure(spec.analysis)
-    check_identity(run, manifest, "data", data_record(spec, spec.data.build()))
-    if pending := pending_analysis(run, spec, registry):
-        return analyze_run(run, pending, launch_analysis=asked)
-    note(f"{run.path} has already ended as {manifest['status']}; there is nothing to resume.")
-    if asked != manifest["spec"]["analysis"]:
+    folder, asked = stored.folder, unstructure(spec.analysis)
+    stored.check_identity("data", data_record(spec, spec.data.build()))
+    if pending := stored.pending_analysis(spec, registry):
+        return analyze_run(folder, pending, asked=asked)
+    note(
+        f"{folder.path} has already ended as {stored.manifest.status}; there is nothing to resume."
+    )
+    if deciding(asked) != deciding(stored.manifest.spec["analysis"]):
         note("It keeps the analysis that rg analyze gave it. Use rg analyze to change that.")
-    return final_summary(run)
+    return folder.summary()

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
-from ..base.console import note
 from ..base.errors import InputError, suggest
 from ..plugin.analysis import Fit
 
@@ -18,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Step:
-    """Interventions are called without autograd, so they may change tensors in place."""
+    """The step under way. Interventions run without autograd, so they may edit tensors in place."""
 
     def __init__(self, trainer: Trainer, number: int) -> None:
         self._trainer = trainer
@@ -43,11 +40,11 @@ class Step:
 
     def update(self, name: str) -> Tensor:
         """How far a trainable parameter has moved in this step, weight decay included."""
-        return self.parameter(name).detach() - self._trainer.vitals.previous(name)
+        return self.parameter(name).detach() - self._trainer.monitor.previous(name)
 
     def set_update(self, name: str, update: Tensor) -> None:
         """Replace that move. For `after_step`."""
-        self.parameter(name).detach().copy_(self._trainer.vitals.previous(name) + update)
+        self.parameter(name).detach().copy_(self._trainer.monitor.previous(name) + update)
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
         """A parameter's live buffers, such as "momentum_buffer". Empty before its first update."""
@@ -59,16 +56,14 @@ class Step:
         if spectrum not in plan.sampling.lags or all(m.name != matrix for m in plan.analysed):
             raise InputError(f"An intervention reads {spectrum} of {matrix}; add it to [analysis].")
         self._trainer.spectra_read.add(spectrum)
-        row = self._trainer.observer.latest_row(matrix, spectrum)
-        return Fit(**{key: row[key] for key in attrs.fields_dict(Fit)}) if row else None
+        return self._trainer.observer.latest_fit(matrix, spectrum)
 
     def log(self, table: str, **columns: Any) -> None:
         """Add a row to TABLE.csv in the run folder. A resume neither loses nor repeats rows."""
         if columns.get("step", self.number) != self.number:
             raise InputError(f'The column "step" of {table}.csv is taken.')
-        self._trainer.log.add_for_plugin(table, {"step": self.number, **columns})
+        self._trainer.writer.log.add_for_plugin(table, {"step": self.number, **columns})
 
     def announce(self, event: str, message: str) -> None:
         """Tell the user now, and keep it in events.csv and the report."""
-        note(f"Step {self.number}: {message}")
-        self._trainer.log.add("events", {"step": self.number, "event": event, "message": message})
+        self._trainer.writer.log.announce(self.number, event, message)

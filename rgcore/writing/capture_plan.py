@@ -7,13 +7,14 @@ from pathlib import Path
 import attrs
 import torch
 
-from ..analysis.analyzer import Described, check_analysis_memory
-from ..analysis.method import Method
+from ..analysis.limits import analysed_matrices
+from ..analysis.pipeline import Pipeline
 from ..analysis.sampling import Sampling
 from ..base.errors import InputError
+from ..base.globs import select
 from ..base.memory import in_binary_units
-from ..kernels.matrices import too_large
-from ..plugin.training import select
+from ..plugin.weights import MatrixRef
+from ..sources.source import earlier_steps
 from ..spec.sections import Capture
 
 LARGE_CAPTURE = 8 * 2**30
@@ -22,24 +23,28 @@ FILE_OVERHEAD = 4096
 
 @attrs.frozen
 class CapturePlan:
+    """Which of a live model's matrices are copied at each step, to store or to analyse."""
+
     settings: Capture
     sampling: Sampling
-    captured: list[Described]
-    analysed: list[Described]
+    captured: list[MatrixRef]
+    analysed: list[MatrixRef]
+    with_gradients: bool
 
     @classmethod
     def of(
         cls,
         settings: Capture,
-        method: Method,
+        pipeline: Pipeline,
         sampling: Sampling,
-        matrices: Mapping[str, Described],
+        matrices: Mapping[str, MatrixRef],
         *,
         runs_here: bool = True,
     ) -> "CapturePlan":
-        analysed = analysed_matrices(method, matrices, runs_here=runs_here)
+        analysed = analysed_matrices(pipeline, matrices, runs_here=runs_here)
         names = select(matrices, settings.matrices, "capture.matrices") if settings.sink else []
-        plan = cls(settings, sampling, [matrices[name] for name in names], analysed)
+        captured = [matrices[name] for name in names]
+        plan = cls(settings, sampling, captured, analysed, bool(pipeline.gradient_spectra))
         if settings.sink:
             plan._check_needs()
         return plan
@@ -70,11 +75,13 @@ class CapturePlan:
         """Bytes on disk; `sizes` has the number of entries of each tensor."""
         if self.dtype is None:
             return 0
-        tensors = {name for matrix in self.captured for name in matrix.tensors}
+        tensors = {name for matrix in self.captured for name in matrix.captured_as}
         width = self.dtype.itemsize
         total = self.count(last) * sum(sizes[name] * width + FILE_OVERHEAD for name in tensors)
-        if self.sampling.gradient_spectra:
-            dense = sum(m.entries * width + FILE_OVERHEAD for m in self.analysed if not m.factors)
+        if self.with_gradients:
+            dense = sum(
+                m.entries * width + FILE_OVERHEAD for m in self.analysed if not m.is_factored
+            )
             total += dense * (self.sampling.cadence.count(last) + 1)
         return total
 
@@ -89,28 +96,13 @@ class CapturePlan:
         if every == "analysis" or every == 1:
             return
         for step in self.sampling.cadence.steps(self.sampling.last or 100 * every):
-            for label, earlier in self.sampling.references(step).items():
+            for label, earlier in earlier_steps(range(step + 1), step, self.sampling.lags).items():
                 if missing := [at for at in (step, earlier) if at and at % every]:
                     raise InputError(
                         f"{label} at step {step} needs the weights of step {missing[0]}, which "
                         f'capture.every = {every} does not store. Set capture.every = "analysis" '
                         'to store what it needs, or capture.use = "none" to store nothing.'
                     )
-
-
-def analysed_matrices(
-    method: Method, matrices: Mapping[str, Described], *, runs_here: bool = True
-) -> list[Described]:
-    """They must be within the limits, and fit in memory if this machine is to do the work."""
-    names = select(matrices, method.settings.matrices, "analysis.matrices")
-    analysed = [matrices[name] for name in names] if method.spectra else []
-    for matrix in analysed:
-        rows = matrix.shape[0]
-        if not matrix.factors and (reason := too_large(rows, matrix.entries // rows)):
-            raise InputError(f"{matrix.name} cannot be analysed: {reason}.")
-    if runs_here:
-        check_analysis_memory(method, analysed)
-    return analysed
 
 
 def check_storage(size: int, folder: Path, *, allow_large: bool, reclaimed: int = 0) -> None:

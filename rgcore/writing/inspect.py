@@ -5,76 +5,108 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 from torch import Tensor, nn
 
-from ..base.errors import InputError
+from ..analysis.pipeline import Pipeline
+from ..analysis.pool import CPU
+from ..base.console import note
+from ..base.errors import DamagedError, InputError
 from ..base.files import user_path
 from ..kernels.isolation import default_settings
 from ..plugin.registry import Registry
-from ..sources.formats import memory_entries
-from ..sources.layouts import Checkpoint
-from ..sources.series import find_sources
+from ..plugin.weights import Checkpoint
+from ..sources.checkpoints import CheckpointSeries
+from ..sources.layouts import find_matrices
+from ..sources.series import open_checkpoints
 from ..spec.keywords import analysis_spec
 from ..store.folder import RunFolder
+from ..store.manifest import Launch, Manifest, digest
 from ..store.run import Run
 from .inspection import Inspection
-from .publish import publish
+from .writer import RunWriter
 
-Weights = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
+Inspected = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
 SERIES_SPECTRA = ("weight-esd", "update-esd", "log-flow")
 
 
 def inspect(
-    *weights: Weights,
+    *weights: Inspected | Sequence[Inspected],
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     seed: int = 1337,
     **analysis: Any,
 ) -> Run:
     """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
 
-    Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `fitter` and so on.
-    `out` keeps the tables and a report; without it, they last as long as the result does.
+    Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `device` and so on.
+    `out` keeps the tables and a report; without it, they last as long as the result does. If it
+    holds this very inspection unfinished, that goes on; with `resume`, it may be finished too.
     """
+    if resume and (overwrite or out is None):
+        raise InputError("--resume needs --out, and cannot go with --overwrite.")
     registry = Registry.discover()
     scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
     run = RunFolder(scratch.name if scratch else out or ".")
     with default_settings():
-        checkpoints = _checkpoints(weights, run)
+        checkpoints = open_checkpoints(weights)
+        _check_inputs_stay(list(checkpoints.values()), run)
         defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if len(checkpoints) > 1 else {}
         if "nulls" in analysis and not analysis["nulls"]:
             defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
-        inspection = Inspection(checkpoints, analysis_spec(defaults | analysis, seed, registry))
-        advice = "Replace it with --overwrite, or choose another --out."
-        with run.claimed(None if overwrite else advice):
-            if run.exists():
-                inspection.rehearse()
-            inspection.write(run, registry)
-            if not scratch:
-                publish(run, status="complete")
-            run.write_manifest(run.manifest() | {"status": "complete"})
+        spec = analysis_spec(defaults | analysis, seed, registry)
+        writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
+        found = [find_matrices(checkpoint) for checkpoint in checkpoints.values()]
+        series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
+        inspection = Inspection(series, writer.pipeline)
+        launch = Launch.now(spec, registry, writer.gpus[0] if writer.gpus else CPU)
+        manifest = Manifest.new("inspection", spec, inspection.matrices(), launch, window=1)
+        manifest.sources = [checkpoint.label for checkpoint in series.checkpoints]
+        manifest.fingerprint = _fingerprint(series, manifest, writer)
+        stored = None if overwrite else _same_inspection(run, manifest)
+        if stored and stored.status == "complete" and resume:
+            note(f"{run.path} is already complete; there is nothing to resume.")
+            return Run(run)
+        goes_on = stored is not None and stored.status != "complete"
+        advice = "It is of other files or settings. " * resume
+        advice += "Replace it with --overwrite, or choose another --out."
+        with writer.claimed(None if overwrite or goes_on else advice):
+            if stored and run.analyses(1):
+                writer.reopen(attrs.evolve(stored, step=series.steps()[-1]), {})
+            else:
+                writer.begin(manifest, inspection.rehearse)
+            inspection.write(writer)
+            writer.manifest.step = series.steps()[-1]
+            writer.finish("complete", report=not scratch)
     return Run(run, scratch)
 
 
-def _checkpoints(weights: Sequence[Weights], out: RunFolder) -> list[Checkpoint]:
-    if not weights:
-        raise InputError("inspect needs a module, a state dict, a path or a model id.")
-    paths = [os.fspath(each) for each in weights if isinstance(each, str | os.PathLike)]
-    if len(paths) == len(weights):
-        sources = find_sources(paths)
-        own = {user_path(out.path / name) for name in out.ledger.names()}
-        for file in (file for source in sources for file in source.files):
-            if user_path(file) in own:
-                raise InputError(
-                    f"Writing to {out.path} would remove {file}. Choose another --out."
-                )
-        return [source.open() for source in sources]
-    checkpoints = []
-    for index, each in enumerate(weights):
-        if isinstance(each, str | os.PathLike):
-            checkpoints += _checkpoints([each], out)
-        else:
-            label = type(each).__name__ + (f" {index}" if weights[1:] else "")
-            state = each.state_dict() if isinstance(each, nn.Module) else each
-            checkpoints.append(Checkpoint(label, memory_entries(state)))
-    return checkpoints
+def _check_inputs_stay(checkpoints: Sequence[Checkpoint], run: RunFolder) -> None:
+    own = {user_path(run.path / name) for name in run.ledger.names()}
+    for file in (file for checkpoint in checkpoints for file in checkpoint.files):
+        if user_path(file) in own:
+            raise InputError(f"Writing to {run.path} would remove {file}. Choose another --out.")
+
+
+def _fingerprint(series: CheckpointSeries, manifest: Manifest, writer: RunWriter) -> str | None:
+    """Of all that decides the rows. Weights in memory have none: they may have changed."""
+    if not all(checkpoint.files for checkpoint in series.checkpoints):
+        return None
+    files = [
+        (str(user_path(file)), file.stat().st_size, file.stat().st_mtime_ns)
+        for checkpoint in series.checkpoints
+        for file in checkpoint.files
+    ]
+    record, views = manifest.to_record(), [repr(matrix.view) for matrix in manifest.matrices]
+    about = [record[key] for key in ("matrices", "sources", "versions")]
+    return digest([files, about, views, manifest.spec["seed"], attrs.asdict(writer.record)])
+
+
+def _same_inspection(run: RunFolder, manifest: Manifest) -> Manifest | None:
+    try:
+        stored = run.manifest() if manifest.fingerprint and run.exists() else None
+    except DamagedError:
+        return None
+    same = stored and (stored.fingerprint, stored.analysis) == (manifest.fingerprint, 1)
+    return stored if same else None

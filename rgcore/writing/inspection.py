@@ -1,137 +1,161 @@
-"""Analyses a series of checkpoints into a run folder."""
+"""Analyses a series of checkpoints into a run folder, and goes on where that was interrupted."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
-from ..analysis.analyzer import Analyzer, Described, Job, check_analysis_memory, measure_stored
-from ..analysis.method import Method, Sample
-from ..base.console import progress
+from ..analysis.limits import check_analysis_memory
+from ..analysis.pipeline import Pipeline
+from ..analysis.pool import CPU, Job
+from ..analysis.rows import Result, Sample
+from ..base.console import Row, note, progress
 from ..base.errors import InputError
-from ..base.stopwatch import Stopwatch
-from ..plugin.registry import Registry
-from ..plugin.training import select
-from ..sources.layouts import Checkpoint
-from ..sources.series import step_numbers
-from ..spec.sections import AnalysisSpec
-from ..spec.structure import code_of
-from ..store.folder import RunFolder
-from ..store.log import Log
-from ..store.manifest import new_manifest
+from ..plugin.weights import MatrixRef
+from ..sources.checkpoints import CheckpointSeries
+from ..sources.source import Measurement, measurements
+from ..spec.sections import Analysis
+from .stored_samples import StoredSample, samples_of
+from .writer import RunWriter
+
+UNFINISHED = 0  # the number of the analysis that holds matrices until their checkpoint is done
+SECONDS_BETWEEN_SAVES = 5
+NO_FLOW = "it has no flow: the earlier checkpoint lacks it, or has another shape"
 
 
-def check_no_cadence(spec: AnalysisSpec) -> None:
-    if spec.analysis.every or spec.analysis.every_epochs:
+def check_no_cadence(settings: Analysis) -> None:
+    if settings.every or settings.every_epochs:
         raise InputError("An inspection takes every checkpoint, so analysis.every has no meaning.")
 
 
 class Inspection:
     """Making one checks everything, and writes nothing."""
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], spec: AnalysisSpec) -> None:
-        self.checkpoints, self.spec = checkpoints, spec
-        self.steps = step_numbers([checkpoint.label for checkpoint in checkpoints])
-        self.method = Method(spec.analysis, spec.seed)
-        check_no_cadence(spec)
-        if not self.method.spectra:
+    def __init__(self, series: CheckpointSeries, pipeline: Pipeline) -> None:
+        check_no_cadence(pipeline.settings)
+        if not pipeline.spectra:
             raise InputError("analysis.spectra is empty, so there is nothing to inspect.")
-        for chosen, spectrum in self.method.spectra:
-            if spectrum.needs_gradient:
-                raise InputError(f"{chosen.label} needs gradients, which checkpoints do not hold.")
-            needed = 2 if spectrum.lag == "start" else 1 + spectrum.lag
-            if len(checkpoints) < needed:
-                raise InputError(f"{chosen.label} compares checkpoints, so it needs {needed}.")
-        for checkpoint in checkpoints:
-            if not checkpoint.matrices:
-                examples = list(checkpoint.skipped.items())[:5]
-                reasons = "".join(f"\n  {name}: {reason}" for name, reason in examples)
-                raise InputError(f"{checkpoint.label} holds no weight matrix.{reasons}")
-        names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint.matrices)
-        selected = select(names, spec.analysis.matrices, "matrices")
-        for checkpoint in checkpoints:
-            checkpoint.keep(selected)
-            check_analysis_memory(self.method, checkpoint.matrices.values())
+        for label, lag in pipeline.lags.items():
+            if label in pipeline.gradient_spectra:
+                raise InputError(f"{label} needs gradients, which checkpoints do not hold.")
+            if len(series.steps()) < (needed := 2 if lag == "start" else 1 + lag):
+                raise InputError(f"{label} compares checkpoints, so it needs {needed}.")
+        check_analysis_memory(pipeline, series.selected())
+        series.narrow()
+        self.series, self._pipeline = series, pipeline
+        self._plan = {step: list(measurements(series, pipeline, step)) for step in series.steps()}
 
-    def rehearse(self) -> None:
-        """Show that the work can start: measure and fit the smallest matrix of each checkpoint."""
-        for index in range(len(self.checkpoints)):
-            if job := min(self._jobs(index), key=lambda job: job.entries, default=None):
-                for sample in job.work():
-                    self.method.fit(sample)
+    def matrices(self) -> list[MatrixRef]:
+        every = (matrix for step in self._plan for matrix in self.series.matrices(step))
+        return list({matrix.name: matrix for matrix in every}.values())
 
-    def write(self, run: RunFolder, registry: Registry) -> None:
-        """The caller holds the folder. It is left "running", for the caller to publish."""
-        stopwatch, log = Stopwatch(), Log(run)
-        matrices = {name: m for each in self.checkpoints for name, m in each.matrices.items()}
-        manifest = new_manifest("inspection", self.spec, matrices, registry, torch.device("cpu"))
-        manifest |= {"window": 1, "sources": [each.label for each in self.checkpoints]}
-        results = run.begin(manifest, code_of(self.spec.analysis), None)
-        total, done = sum(len(each.matrices) for each in self.checkpoints), 0
+    def rehearse(self, writer: RunWriter) -> None:
+        """Show that the work can start, on the smallest matrix of each checkpoint."""
+        for planned in self._plan.values():
+            possible = (each for each in planned if each.earlier)
+            if smallest := min(possible, key=lambda each: each.matrix.entries, default=None):
+                for sample in smallest.samples(CPU):
+                    self._pipeline.fit(sample)
 
-        def counted(jobs: Iterator[Job]) -> Iterator[Job]:
-            nonlocal done
-            for job in jobs:
-                yield job
-                advance(done := done + 1)
-
-        with (
-            Analyzer(self.method, results) as analyzer,
-            progress("matrices", total) as advance,
-            stopwatch.phase("analysis"),
-        ):
-            for index, step in enumerate(self.steps):
-                analyzer.submit(step, counted(self._jobs(index)))
-            analyzer.drain()
+    def write(self, writer: RunWriter) -> None:
+        """Analyse all that the writer's folder does not have yet."""
+        for row in self._metrics():
+            writer.log.add("metrics", row)
         for row in self._skipped():
-            log.add("skipped", row)
-        log.commit()
-        run.write_manifest(manifest | {"step": self.steps[-1], "seconds": stopwatch.totals({})})
+            writer.log.add("skipped", row)
+        finished = {line["step"] for line in writer.results.journal}
+        unfinished = _Unfinished(writer)
+        left = {
+            step: [each for each in planned if each.earlier]
+            for step, planned in self._plan.items()
+            if step not in finished
+        }
+        fresh = [each for planned in left.values() for each in planned if not unfinished.has(each)]
+        if finished or unfinished.stored:
+            note(f"Resuming, with {len(fresh):,} matrices to go.")
+        done = count = 0
 
-    def _earlier(self, index: int) -> dict[str, int | None]:
-        """For each spectrum that exists by then, the index of the checkpoint to compare with."""
-        places: dict[str, int | None] = {}
-        for chosen, spectrum in self.method.spectra:
-            earlier = 0 if spectrum.lag == "start" else index - spectrum.lag
-            if not spectrum.lag or 0 <= earlier < index:
-                places[chosen.label] = earlier if spectrum.lag else None
-        return places
+        def on_done(each: Measurement, results: list[Result]) -> None:
+            nonlocal done, count
+            done, count = done + _work(each), count + 1
+            advance(done, f"{count:,} of {len(fresh):,} matrices")
+            unfinished.add(results)
 
-    def _comparable(self, matrix: Described, earlier: int | None) -> bool:
-        other = matrix if earlier is None else self.checkpoints[earlier].matrices.get(matrix.name)
-        return other is not None and other.shape == matrix.shape
+        def job(each: Measurement) -> Job:
+            if unfinished.has(each):
+                return Job(0, unfinished.loader(each))
+            return Job(each.matrix.entries, each.samples, functools.partial(on_done, each))
 
-    def _jobs(self, index: int) -> Iterator[Job]:
-        for matrix in self.checkpoints[index].matrices.values():
-            references = {
-                label: None if earlier is None else self.steps[earlier]
-                for label, earlier in self._earlier(index).items()
-                if self._comparable(matrix, earlier)
-            }
-            if references:
-                yield Job(matrix.entries, functools.partial(self._work, index, matrix, references))
+        with progress("inspecting", sum(map(_work, fresh))) as advance:
+            try:
+                with writer.stopwatch.phase("analysis"):
+                    for step, planned in left.items():
+                        writer.pool.submit(step, map(job, planned))
+                    writer.pool.drain()
+            except KeyboardInterrupt:
+                unfinished.save()
+                raise
+        writer.folder.remove_analysis(UNFINISHED)
 
-    def _work(self, index: int, matrix: Described, references: dict[str, Any]) -> list[Sample]:
-        def read(step: int, name: str) -> Tensor:
-            return self.checkpoints[self.steps.index(step)].read(name)
+    def _metrics(self) -> list[Row]:
+        by_step: dict[int, Row] = defaultdict(dict)
+        for checkpoint in self.series.checkpoints:
+            for row in checkpoint.metrics:
+                by_step[row["step"]] |= row
+        return [by_step[step] for step in sorted(by_step)]
 
-        samples = measure_stored(self.method, self.steps[index], matrix, references, read)
-        for sample in samples:
-            sample.columns |= {"checkpoint": self.checkpoints[index].label}
-        return samples
-
-    def _skipped(self) -> Iterator[dict[str, Any]]:
+    def _skipped(self) -> Iterator[Row]:
         """Each tensor and reason once, at the first checkpoint that has it."""
         seen = set()
-        for index, checkpoint in enumerate(self.checkpoints):
-            unmatched = {
-                name: "it has no flow: the earlier checkpoint lacks it, or has another shape"
-                for name, matrix in checkpoint.matrices.items()
-                if not all(self._comparable(matrix, e) for e in self._earlier(index).values())
-            }
-            for name, reason in (checkpoint.skipped | unmatched).items():
+        for step, planned in self._plan.items():
+            unmatched = {each.matrix.name: NO_FLOW for each in planned if each.missing}
+            for name, reason in (self.series.skipped(step) | unmatched).items():
                 if (name, reason) not in seen:
                     seen.add((name, reason))
-                    yield {"step": self.steps[index], "tensor": name, "reason": reason}
+                    yield {"step": step, "tensor": name, "reason": reason}
+
+
+def _work(each: Measurement) -> int:
+    """In proportion to the time: a Gram matrix, its eigenvalues, and a little for any matrix."""
+    short, long = (0, 0) if each.matrix.is_factored else each.matrix.sides
+    return len(each.earlier) * (short**2 * (long + 2 * short) + 200 * short * long + 10**7)
+
+
+class _Unfinished:
+    """Saves finished matrices every few seconds, since one checkpoint may take an hour."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer, self._saved_at, self._lines = writer, time.monotonic(), 0
+        self._unsaved: dict[int, list[Result]] = defaultdict(list)  # by step
+        self.stored: dict[tuple[int, str], list[StoredSample]] = defaultdict(list)
+        self._analysis = writer.folder.analysis(UNFINISHED)
+        if UNFINISHED in writer.folder.analysis_numbers():
+            for line, rows in self._analysis.by_step():
+                self._lines = line + 1
+                for each in samples_of(self._analysis, line, rows, {}):
+                    self.stored[each.row.step, each.row.matrix].append(each)
+            self._analysis.forget_after(self._lines - 1)  # a torn last line
+
+    def has(self, each: Measurement) -> bool:
+        return (each.step, each.matrix.name) in self.stored
+
+    def loader(self, each: Measurement) -> Callable[[torch.device], list[Sample]]:
+        settings = self._writer.results.record.settings
+        samples = [stored.load(settings) for stored in self.stored[each.step, each.matrix.name]]
+        return lambda device: samples
+
+    def add(self, results: list[Result]) -> None:
+        self._unsaved[results[0][1].step] += results
+        if time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        if not self._lines:
+            self._analysis = self._writer.folder.new_analysis(UNFINISHED, self._writer.record)
+        for step in sorted(self._unsaved)[-2:]:  # any before those are finished, or very quick
+            self._analysis.append(self._lines, self._unsaved[step])
+            self._lines += 1
+        self._unsaved.clear()
+        self._saved_at = time.monotonic()

@@ -1,36 +1,24 @@
-"""Watches live weights: captures them, and hands them to the analysis. It never changes them."""
+"""Watches live weights: captures them, and hands them to the analysis."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any
-
-from torch import Tensor
-
-from ..analysis.analyzer import Analyzer, Job, measure_stored
-from ..analysis.method import Method
-from ..analysis.sampling import GRADIENT
-from ..base.stopwatch import Stopwatch
-from ..plugin.analysis import Sink
-from ..store.analyses import StoredAnalysis
+from ..analysis.pool import Job
+from ..plugin.analysis import Fit
+from ..plugin.weights import Tensors
+from ..sources.captured import Captured
+from ..sources.live import LiveWeights, Snapshot
+from ..sources.source import measurements
 from .capture_plan import CapturePlan
+from .writer import RunWriter
 
 MAX_WAITING_BYTES = 2**26
 MAX_WAITING_STEPS = 32
-Snapshot = dict[str, Tensor]
 
 
 class Observer:
-    def __init__(
-        self,
-        plan: CapturePlan,
-        method: Method,
-        sink: Sink | None,
-        results: StoredAnalysis,
-        analyzer: Analyzer,
-        stopwatch: Stopwatch,
-    ) -> None:
-        self.plan, self._method, self._sink = plan, method, sink
-        self._results, self._analyzer, self._stopwatch = results, analyzer, stopwatch
+    """Keeps a copy of each step's weights for as long as a lag needs it."""
+
+    def __init__(self, writer: RunWriter, plan: CapturePlan, tensors: Tensors) -> None:
+        self._writer, self.plan = writer, plan
+        self._live = LiveWeights(tensors, plan.dtype)
         self._kept: dict[int, Snapshot] = {}
         self._waiting: list[tuple[int, list[Job]]] = []
         self._waiting_bytes = 0
@@ -38,97 +26,62 @@ class Observer:
     def wants(self, step: int) -> bool:
         return self.plan.stores(step) or self.plan.sampling.needs(step)
 
-    def observe(self, step: int, parameters: Mapping[str, Tensor], store: bool = True) -> None:
-        plan, sampling = self.plan, self.plan.sampling
-        stored = _tensor_names(plan.captured) if store and plan.stores(step) else []
-        analysed = _tensor_names(plan.analysed) if sampling.needs(step) else []
-        with self._stopwatch.phase("capture"):
-            sources = {name: parameters[name] for name in (*stored, *analysed)}
-            gradients = {}
-            if sampling.gradient_spectra and sampling.samples(step):
-                gradients = {
-                    matrix.name + GRADIENT: gradient
-                    for matrix in plan.analysed
-                    if not matrix.factors and (gradient := parameters[matrix.name].grad) is not None
-                }
-            copies = {
-                # In two moves: MPS cannot make float64.
-                name: tensor.detach()
-                .to("cpu", copy=True)
-                .to(plan.dtype or tensor.dtype)
-                .contiguous()
-                for name, tensor in (sources | gradients).items()
-            }
-            if stored and self._sink:
-                self._sink.append(step, {name: copies[name] for name in (*stored, *gradients)})
+    def observe(self, step: int, store: bool = True) -> None:
+        plan, sampling, sink = self.plan, self.plan.sampling, self._writer.sink
+        stored = plan.captured if store and plan.stores(step) else []
+        analysed = plan.analysed if sampling.needs(step) else []
+        with self._writer.stopwatch.phase("capture"):
+            copies, gradients = self._live.copy([*stored, *analysed]), {}
+            if plan.with_gradients and sampling.samples(step):
+                gradients = self._live.copy_gradients(analysed)
+            if stored and sink:
+                sink.append(step, {n: copies[n] for m in stored for n in m.captured_as} | gradients)
         if analysed:
-            self._kept[step] = {name: copies[name] for name in (*analysed, *gradients)}
-        if sampling.samples(step) and analysed:
-            self._enqueue(step, on_cpu=all(tensor.is_cpu for tensor in sources.values()))
-        self._kept = {
-            at: kept for at, kept in self._kept.items() if sampling.needed_after(at, step)
-        }
+            self._kept[step] = {n: copies[n] for m in analysed for n in m.captured_as} | gradients
+            if sampling.samples(step):
+                self._enqueue(step)
+        self._kept = {at: x for at, x in self._kept.items() if sampling.needed_after(at, step)}
 
-    def latest_row(self, matrix: str, spectrum: str) -> dict[str, Any] | None:
-        self._finish_analysis()
-        return self._results.latest(matrix, spectrum)
+    def latest_fit(self, matrix: str, spectrum: str) -> Fit | None:
+        self._submit(wait=True)
+        row = self._writer.results.latest(matrix, spectrum)
+        return row.fit if row else None
 
-    def commit(self) -> None:
-        """Return once all that was observed is on disk."""
-        self._finish_analysis()
-        if self._sink:
-            with self._stopwatch.phase("capture"):
-                self._sink.commit()
+    def commit(self) -> dict[str, int]:
+        """As `RunWriter.commit`, with all that was observed."""
+        self._submit(wait=False)
+        return self._writer.commit()
 
     def state_dict(self) -> dict[int, Snapshot]:
         return self._kept
 
     def load_state_dict(self, state: dict[int, Snapshot], step: int) -> None:
         """Captures make up for what a changed analysis needs and the checkpoint lacks."""
-        self._kept = state
-        names = _tensor_names(self.plan.analysed)
-        for at, held in (self._sink.contents() if self._sink else {}).items():
-            if self._sink and self.plan.sampling.needed_after(at, step):
+        self._kept, sink = state, self._writer.sink
+        names = [name for matrix in self.plan.analysed for name in matrix.captured_as]
+        for at, held in (sink.contents() if sink else {}).items():
+            if sink and self.plan.sampling.needed_after(at, step):
                 kept = state.setdefault(at, {})
-                kept |= {n: self._sink.read(at, n) for n in names if n in held and n not in kept}
+                kept |= {n: sink.read(at, n) for n in names if n in held and n not in kept}
 
-    def _enqueue(self, step: int, on_cpu: bool) -> None:
-        references = self.plan.sampling.references(step)
-        steps = {step, *references.values()}
-        snapshots = {at: snapshot for at, snapshot in self._kept.items() if at in steps}
-
-        def read(at: int, name: str) -> Tensor:
-            return snapshots[at][name]
-
-        jobs = []
-        for matrix in self.plan.analysed:
-            possible = {
-                label: at
-                for label, at in references.items()
-                if at is None or matrix.tensors[0] in snapshots.get(at, ())
-            }
-            has_gradient = matrix.name + GRADIENT in snapshots[step]
-            arguments = (self._method, step, matrix, possible, matrix.narrowing(read), has_gradient)
-            jobs.append(Job(matrix.entries, functools.partial(measure_stored, *arguments)))
-        self._waiting.append((step, jobs))
-        self._waiting_bytes += sum(t.nbytes for s in snapshots.values() for t in s.values())
+    def _enqueue(self, step: int) -> None:
+        writer, kept = self._writer, dict(self._kept)
+        source = Captured(
+            range(step + 1), self.plan.analysed, kept, lambda at, name: kept[at][name]
+        )
+        found = measurements(source, writer.pipeline, step)
+        self._waiting.append((step, [Job(each.matrix.entries, each.samples) for each in found]))
+        self._waiting_bytes += sum(x.nbytes for each in kept.values() for x in each.values())
         # On the CPU, training and analysis would fight over the cores, so they take turns.
-        if not on_cpu:
-            self._submit()
+        if writer.gpus or writer.manifest.launch.device != "cpu":
+            self._submit(wait=False)
         elif self._waiting_bytes > MAX_WAITING_BYTES or len(self._waiting) >= MAX_WAITING_STEPS:
-            self._finish_analysis()
+            self._submit(wait=True)
 
-    def _submit(self) -> None:
-        with self._stopwatch.phase("analysis"):
+    def _submit(self, wait: bool) -> None:
+        with self._writer.stopwatch.phase("analysis"):
             while self._waiting:
-                self._analyzer.submit(*self._waiting.pop(0))
+                self._writer.pool.submit(*self._waiting.pop(0))
+            if wait:
+                self._writer.pool.drain()
         self._waiting_bytes = 0
-
-    def _finish_analysis(self) -> None:
-        self._submit()
-        with self._stopwatch.phase("analysis"):
-            self._analyzer.drain()
-
-
-def _tensor_names(matrices: Any) -> list[str]:
-    return list(dict.fromkeys(name for matrix in matrices for name in matrix.tensors))

@@ -1,6 +1,7 @@
 """Writes a run folder from inside someone else's training loop."""
 
 import contextlib
+import math
 import os
 import shutil
 import time
@@ -9,28 +10,24 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from ..analysis.analyzer import Analyzer
-from ..analysis.method import Method
+from ..analysis.pipeline import Pipeline
+from ..analysis.pool import CPU
 from ..analysis.sampling import Sampling
-from ..base.console import note
+from ..base.console import Row
 from ..base.errors import InputError, describe
-from ..base.stopwatch import Stopwatch
 from ..kernels.isolation import default_settings
 from ..plugin.registry import Registry
-from ..sources.formats import memory_entries
-from ..sources.layouts import Checkpoint
+from ..sources.layouts import find_matrices
+from ..sources.series import live_checkpoint
 from ..spec.keywords import analysis_spec
-from ..spec.sections import AnalysisSpec
-from ..spec.structure import code_of
 from ..store.folder import RunFolder
-from ..store.log import Log
-from ..store.manifest import new_manifest
+from ..store.manifest import Launch, Manifest
 from ..store.run import Run
 from ..store.weights import save_weights, weights_of
 from .capture_plan import LARGE_CAPTURE, CapturePlan
 from .inspect import SERIES_SPECTRA
 from .observer import Observer
-from .publish import publish
+from .writer import RunWriter, status_after
 
 SECONDS_BETWEEN_GPU_COMMITS = 30
 MAX_WAITING_ROWS = 100
@@ -39,8 +36,9 @@ NO_VALUE = ("", "-", "n/a", "na", "nan", "none", "null")
 
 
 class Recorder:
-    """Use it in a `with` block, and call `step()` after each `optimizer.step()`.
+    """Records a model from inside its training loop.
 
+    Use it in a `with` block, and call `step()` after each `optimizer.step()`.
     Other keywords are those of [analysis]. `capture` is a [capture] table, or "none". Captures
     stop, and the analysis goes on, at 8 GiB or when the disk is nearly full.
     """
@@ -62,49 +60,34 @@ class Recorder:
             names = analysis["matrices"]
             capture = {"use": capture, "matrices": [names] if isinstance(names, str) else names}
         spec = analysis_spec(analysis, seed, registry, capture)
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        found = Checkpoint("model", memory_entries(parameters))
+        found = find_matrices(live_checkpoint(model))
         if not found.matrices:
             raise InputError(f"This {type(model).__name__} holds no weight matrix.")
-        self._names = {name: found.original_name(name) for name in found.matrices}
-        method = Method(spec.analysis, spec.seed)
-        plan = CapturePlan.of(spec.capture, method, Sampling.of(method, None, None), found.matrices)
-        self._step_bytes = sum(m.entries for m in plan.captured) * getattr(
-            plan.dtype, "itemsize", 0
-        )
-        self._room = float("inf") if allow_large_capture else LARGE_CAPTURE
+        self._device = next((parameter.device for parameter in model.parameters()), CPU)
+        self._room = math.inf if allow_large_capture else LARGE_CAPTURE
         self._storing, self._closed, self._committed = True, False, time.monotonic()
-        self._rows: list[dict[str, Any]] = []
-        self._folder, self._stopwatch = RunFolder(out), Stopwatch()
-        self._log, self.steps = Log(self._folder), 0
-        self._device = next(iter(self._parameters().values())).device
-        self._manifest = new_manifest("recording", spec, found.matrices, registry, self._device)
+        self._rows: list[Row] = []
+        self.steps = 0
         with contextlib.ExitStack() as opened, default_settings():
+            pipeline, tensors = Pipeline(spec.analysis, spec.seed), found.checkpoint.tensors
+            plan = CapturePlan.of(
+                spec.capture, pipeline, Sampling.of(pipeline, None, None), found.matrices
+            )
+
+            def rehearse(trial: RunWriter) -> None:
+                Observer(trial, plan, tensors).observe(0)
+                trial.commit()
+
+            self._writer = writer = RunWriter(RunFolder(out), spec, pipeline, self._device)
             advice = "Pass overwrite=True, or choose another folder."
-            opened.enter_context(self._folder.claimed(None if overwrite else advice))
-            if self._folder.exists():
-                with self._folder.rehearsal() as scratch, contextlib.ExitStack() as rehearsing:
-                    self._begin(scratch, spec, method, plan, rehearsing)
-                    self._observer.observe(0, self._parameters())
-                    self._observer.commit()
-            self._begin(self._folder, spec, method, plan, opened)
+            opened.enter_context(writer.claimed(None if overwrite else advice))
+            launch = Launch.now(spec, registry, self._device)
+            writer.begin(Manifest.new("recording", spec, found.matrices.values(), launch), rehearse)
             for name, reason in found.skipped.items():
-                self._log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
+                writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
+            self._observer = Observer(writer, plan, tensors)
             self._observe()
             self._opened = opened.pop_all()
-
-    def _begin(
-        self,
-        folder: RunFolder,
-        spec: AnalysisSpec,
-        method: Method,
-        plan: CapturePlan,
-        opened: contextlib.ExitStack,
-    ) -> None:
-        self._sink = spec.capture.sink.build(folder.captures) if spec.capture.sink else None
-        results = folder.begin(self._manifest, code_of(spec.analysis), self._sink)
-        analyzer = opened.enter_context(Analyzer(method, results))
-        self._observer = Observer(plan, method, self._sink, results, analyzer, self._stopwatch)
 
     def step(self, **metrics: Any) -> None:
         """Count one update. Keywords become columns of metrics.csv."""
@@ -140,21 +123,17 @@ class Recorder:
 
     def close(self, error: BaseException | None = None) -> Run:
         """Finish the analysis, and write the tables and the report."""
+        writer = self._writer
         if not self._closed:
             self._closed = True
-            stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-            status = "complete" if error is None else "interrupted" if stopped else "failed"
             with self._opened, default_settings():
                 self._write_rows(keep=0)
-                self._manifest |= {"error": describe(error)} if error else {}
+                writer.manifest.error = describe(error) if error else None
                 self._commit()
-                if self._sink:
-                    self._sink.close()
-                for path in self._folder.ledger.claim_vacant(["final.safetensors"]).values():
+                for path in writer.folder.ledger.claim_vacant(["final.safetensors"]).values():
                     save_weights(path, weights_of(self._model), self.steps)
-                publish(self._folder, status=status)
-                self._folder.write_manifest(self._manifest | {"status": status})
-        return Run(self._folder)
+                writer.finish(status_after(error) if error else "complete")
+        return Run(writer.folder)
 
     def __enter__(self) -> Self:
         return self
@@ -162,34 +141,27 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
-    def _parameters(self) -> dict[str, Tensor]:
-        # Looked up anew, since a loop may replace its parameters.
-        return {name: self._model.get_parameter(path) for name, path in self._names.items()}
-
     def _observe(self) -> None:
-        if not self._observer.wants(self.steps):
-            return
-        if self._storing and self._observer.plan.stores(self.steps):
-            self._room -= self._step_bytes
-            free = shutil.disk_usage(self._folder.path).free - self._step_bytes
+        plan = self._observer.plan
+        if self._storing and plan.dtype and plan.stores(self.steps):
+            size = sum(matrix.entries for matrix in plan.captured) * plan.dtype.itemsize
+            self._room -= size
+            free = shutil.disk_usage(self._writer.folder.path).free - size
             if self._room < 0 or free < DISK_RESERVE:
                 self._storing = False
                 cause = "they would pass 8 GiB" if self._room < 0 else "the disk is nearly full"
                 message = f"Captures stop here, because {cause}. The analysis goes on."
-                note(f"Step {self.steps}: {message}")
-                self._log.add("events", {"step": self.steps, "event": "full", "message": message})
-        self._observer.observe(self.steps, self._parameters(), store=self._storing)
+                self._writer.log.announce(self.steps, "full", message)
+        self._observer.observe(self.steps, store=self._storing)
 
     def _write_rows(self, keep: int) -> None:
         while len(self._rows) > keep:
-            self._log.add("metrics", self._rows.pop(0))
+            self._writer.log.add("metrics", self._rows.pop(0))
 
     def _commit(self) -> None:
         self._write_rows(keep=1)  # `log` may still add to the last
         self._observer.commit()
-        self._log.commit()
-        self._manifest |= {"step": self.steps, "seconds": self._stopwatch.totals({})}
-        self._folder.write_manifest(self._manifest)
+        self._writer.save_manifest(step=self.steps)
         self._committed = time.monotonic()
 
 

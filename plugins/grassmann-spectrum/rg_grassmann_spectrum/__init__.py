@@ -4,6 +4,8 @@ import attrs
 
 import rgcore
 
+RG_API_VERSION = (1, 1)
+
 
 @attrs.frozen(kw_only=True)
 class CoreFlow(rgcore.Lagged):

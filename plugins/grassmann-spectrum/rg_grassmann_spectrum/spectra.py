@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rgcore import Pair, Unavailable, flows
+from rgcore import Column, Pair, Unavailable, flows
 
 from .alignment import align
 
@@ -26,6 +26,10 @@ class CoreFlow(flows.Flow):
 
 
 class GrassmannAngles(flows.Flow):
+    """How far the row space has turned."""
+
+    columns = (Column("max_angle", "largest angle, radians"),)
+
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         if pair.before.rows == pair.before.columns:
             return Unavailable("few-values", "the row space of a square matrix cannot turn")

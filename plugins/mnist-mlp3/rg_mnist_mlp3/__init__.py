@@ -7,6 +7,8 @@ import attrs
 import rgcore
 from rgcore import option
 
+RG_API_VERSION = (1, 1)
+
 
 @attrs.frozen(kw_only=True)
 class Mnist:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 2**36
 
+RG_API_VERSION = (1, 1)
+
 
 @attrs.frozen(kw_only=True)
 class Gpt:

@@ -11,6 +11,8 @@ from rgcore import option
 
 from .command import audit_retraction
 
+RG_API_VERSION = (1, 1)
+
 
 @attrs.frozen(kw_only=True)
 class NewtonSchulz:

@@ -6,20 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from ...base.console import Row
 from ...base.errors import InputError
 from ...base.files import read_csv
-from ...plugin.analysis import DIFFERS, INCONCLUSIVE
+from ...plugin.analysis import DIFFERS, INCONCLUSIVE, Column
 from ...spec.draft import flatten
 from ...spec.values import show
 from ...store.folder import RunFolder
-from ...training.resume import differences
-from ...writing.publish import final_summary
-from .gather import Member, Row
+from ...store.recipe import deciding, differences
+from .gather import CODE, Member
 from .intervals import contrast, exponential, interval
 
 MAX_ARMS_FOR_ALL_PAIRS = 20
 SELECTION = ("best", "val_loss")
-SPECTRAL = {"alpha": "alpha_last", "erg_gap": "erg_gap_last", "num_traps": "num_traps_last"}
 Quantity = tuple[str, str]  # (checkpoint, metric)
 
 
@@ -36,6 +35,8 @@ class Comparison:
         used = [member for runs in self.complete.values() for member in runs]
         _check_data(used)
         self.seeds = list(dict.fromkeys(member.seed for member in used))
+        # The plugins' columns that any of the runs summarises.
+        self.columns = list({c.name: c for member in used for c in member.record.columns}.values())
         self._outcomes = {
             name: {member.seed: outcomes(member) for member in runs}
             for name, runs in self.complete.items()
@@ -79,11 +80,11 @@ class Comparison:
         specs, codes = {}, {}
         for arm, runs in self.members.items():
             pooled = [member for member in self.complete.get(arm, ()) if member.pools_spectra]
-            if known := next((member for member in (*pooled, *runs) if member.manifest), None):
-                analysis = flatten(known.manifest["spec"]["analysis"], "analysis")
+            if known := next((member for member in (*pooled, *runs) if member.stored), None):
+                analysis = flatten(deciding(known.manifest.spec["analysis"]), "analysis")
                 specs[arm], codes[arm] = analysis | known.recipe, known.code
                 if pooled:
-                    codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith("code")}
+                    codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith(CODE)}
         for key in dict.fromkeys(key for spec in specs.values() for key in spec):
             values = {arm: show(spec[key]) if key in spec else "" for arm, spec in specs.items()}
             if len(set(values.values())) > 1:
@@ -130,23 +131,23 @@ class Comparison:
                         groups[row["spectrum"], None, None, block][at].append(row)
             for key, by_run in groups.items():
                 label = dict(zip(("spectrum", "matrix", "type", "block"), key, strict=True))
-                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()))
+                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()), self.columns)
 
 
 def _summary(run: RunFolder) -> list[Row]:
     """From summary.csv, which is far quicker to read than to derive."""
     if (file := run.path / "summary.csv").exists() and file.name in run.ledger.names():
         return read_csv(file, ("matrix", "spectrum", "type"))
-    return final_summary(run)
+    return run.summary()
 
 
 def unequal_lengths(arms: Mapping[str, Sequence[Member]]) -> str:
     """How long the arms trained, unless that is the same in steps or in epochs."""
     by_steps, epochs = defaultdict(list), []
     for name, runs in arms.items():
-        manifest = runs[0].manifest
-        by_steps[manifest["steps"]].append(name)
-        epochs.append([(manifest["steps"] - x) / manifest["steps_per_epoch"] for x in (1, 0)])
+        steps, per_epoch = runs[0].recipe["steps"], runs[0].recipe["steps_per_epoch"]
+        by_steps[steps].append(name)
+        epochs.append(((steps - 1) / per_epoch, steps / per_epoch))
     if len(by_steps) < 2 or max(low for low, _ in epochs) < min(high for _, high in epochs):
         return ""
     return "; ".join(
@@ -176,12 +177,13 @@ def _across(runs: Sequence[dict[Quantity, float]]) -> dict[Quantity, list[float]
     return {key: [run[key] for run in runs] for key in runs[0] if all(key in run for run in runs)}
 
 
-def _spectral_columns(by_run: list[list[Row]]) -> Row:
+def _spectral_columns(by_run: list[list[Row]], followed: Sequence[Column]) -> Row:
     columns: Row = {}
+    last = {name: f"{name}_last" for name in ("alpha", *(column.name for column in followed))}
     windowed = {"window_alpha": "alpha_median", "null_alpha": "null_alpha_median"}
-    for name, source in (SPECTRAL | windowed).items():
+    for name, source in (last | windowed).items():
         # A window that mostly has no fits would be judged by the few steps that have.
-        sound = ([r for r in rows if name in SPECTRAL or r["status"] == "ok"] for rows in by_run)
+        sound = ([r for r in rows if name in last or r["status"] == "ok"] for rows in by_run)
         present = ([row[source] for row in rows if row.get(source) is not None] for rows in sound)
         if means := [fmean(values) for values in present if values]:
             for key, value in interval(means).items():
@@ -198,7 +200,7 @@ def _spectral_columns(by_run: list[list[Row]]) -> Row:
 
 def _check_data(members: Sequence[Member]) -> None:
     for first, second in itertools.pairwise(members):
-        one, other = first.manifest["data"], second.manifest["data"]
+        one, other = first.manifest.data, second.manifest.data
         if one["identity"] != other["identity"]:
             changes = differences(flatten(one["details"]), flatten(other["details"]))
             raise InputError(

@@ -1,5 +1,6 @@
 """Finds the runs in some folders, and sorts them into arms."""
 
+import functools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,15 +9,18 @@ from typing import Any
 
 import attrs
 
+from ...base.console import Row
 from ...base.errors import DamagedError, InputError
 from ...base.files import user_path
 from ...spec.draft import flatten
-from ...store.folder import Manifest, RunFolder
-from ...training.resume import analysis_behind, differences, feedback, recipe
+from ...store.analyses import AnalysisRecord
+from ...store.folder import RunFolder
+from ...store.manifest import Manifest
+from ...store.recipe import captured_dtype, deciding, differences, recipe
 from ..sweep.folder import SweepFolder
 
 MAX_DEPTH = 3
-Row = dict[str, Any]
+CODE = "code of "  # before a plugin's name, in the key for its digest
 
 
 @attrs.define
@@ -28,39 +32,39 @@ class Member:
     status: str
     arm: str = ""
     sweep: Path | None = None
-    manifest: Manifest = attrs.Factory(dict)
+    stored: Manifest | None = None
     metrics: list[Row] = attrs.Factory(list)
     note: str = ""
     pools_spectra: bool = True
 
     @property
+    def manifest(self) -> Manifest:
+        assert self.stored
+        return self.stored
+
+    @functools.cached_property
+    def record(self) -> AnalysisRecord:
+        return self.run.analysis(self.manifest.analysis).record
+
+    @functools.cached_property
     def recipe(self) -> dict[str, Any]:
         """What makes two runs the same experiment, apart from their seeds, data and code."""
-        keys = recipe(self.manifest["spec"])
-        apart = ("seed", "capture.", "data.")
-        length = {key: self.manifest[key] for key in ("steps", "horizon", "steps_per_epoch")}
+        manifest = self.manifest
+        keys, apart = recipe(manifest.spec), ("seed", "capture.", "data.")
+        length = {key: getattr(manifest, key) for key in ("steps", "horizon", "steps_per_epoch")}
         kept = {key: value for key, value in keys.items() if not key.startswith(apart)}
-        return kept | length | feedback(self.manifest)
+        return kept | length | manifest.feedback
 
     @property
     def code(self) -> dict[str, str]:
-        """Each plugin's digest; several if its code changed between launches. 0.2.0 kept none."""
-        launches = [
-            each.get("code", {}) for each in (*self.manifest["earlier_launches"], self.manifest)
-        ]
-        return {
-            f"code of {name}": "+".join(dict.fromkeys(x[name] for x in launches if name in x))
-            for name in launches[-1]
-        }
+        return {CODE + name: digests for name, digests in self.manifest.code.items()}
 
-    @property
+    @functools.cached_property
     def analysis(self) -> dict[str, Any]:
         """What decides the figures of its spectra."""
-        spec, code = self.manifest["spec"], self.run.analysis(self.manifest["analysis"]).code
-        keys = flatten(spec["analysis"], "analysis") | analysis_behind(spec, None)
-        extras = ("analysis.bootstrap", "analysis.drop_largest")
-        kept = {key: value for key, value in keys.items() if key not in extras}
-        return kept | {f"code of {name}": digest for name, digest in code.items()}
+        keys = flatten(deciding(self.record.settings, ("bootstrap", "drop_largest")), "analysis")
+        keys["capture.dtype"] = captured_dtype(self.manifest.spec["capture"])
+        return keys | {CODE + name: digest for name, digest in self.record.code.items()}
 
 
 def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, list[Member]]:
@@ -74,7 +78,7 @@ def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, lis
     groups = defaultdict(list)
     for member in members.values():
         key: Any = (member.sweep, member.arm) if member.sweep else member.run.path
-        if member.manifest and not member.sweep:
+        if member.stored and not member.sweep:
             key = json.dumps(member.recipe | ({} if changed_code else member.code), sort_keys=True)
         groups[key].append(member)
     arms = dict(zip(_names(list(groups.values())), groups.values(), strict=True))
@@ -106,14 +110,12 @@ def _read(run: RunFolder) -> Member:
         manifest, metrics = run.manifest(), list(run.read_table("metrics"))
     except DamagedError as error:
         return Member(run, None, "damaged", note=str(error))
-    if manifest["kind"] != "training":
+    if manifest.kind != "training":
         return Member(run, None, "not trained by rg")
-    member = Member(
-        run, manifest["spec"]["seed"], run.status(manifest), "", None, manifest, metrics
-    )
+    member = Member(run, manifest.spec["seed"], run.status(manifest), "", None, manifest, metrics)
     if member.status != "complete":
-        member.note = manifest.get("error") or f"at step {manifest['step']:,}"
-    elif not metrics or metrics[-1]["step"] != manifest["steps"]:
+        member.note = manifest.error or f"at step {manifest.step:,}"
+    elif not metrics or metrics[-1]["step"] != manifest.steps:
         member.status, member.note = "damaged", "its metrics stop short of its last step"
     return member
 
@@ -126,7 +128,7 @@ def _names(groups: list[list[Member]]) -> list[str]:
         if first.sweep:
             return [first.arm, f"{first.sweep.name}/{first.arm}", f"{first.sweep}/{first.arm}"]
         own = path.parent.name if path.name.startswith("seed-") else path.name
-        optimizer = first.manifest["spec"]["optimizer"]["use"] if runs[1:] else own
+        optimizer = first.manifest.spec["optimizer"]["use"] if len(runs) > 1 else own
         return [optimizer, own, str(path)]
 
     options = list(map(candidates, groups))
@@ -144,7 +146,7 @@ def _check_replicates(arm: str, runs: list[Member], changed_code: bool) -> None:
             raise InputError(f"{twins} share a recipe and a seed, so they are one run. Drop one.")
     if not complete:
         return
-    newest = max(complete, key=lambda run: (run.manifest["steps"], run.manifest["started"]))
+    newest = max(complete, key=lambda run: (run.manifest.steps, run.manifest.launch.started))
     for member in complete:
         was, now = (each.recipe | each.code for each in (member, newest))
         if changed := _unlike(was, now, changed_code):
@@ -162,7 +164,7 @@ def _unlike(one: dict[str, Any], other: dict[str, Any], changed_code: bool) -> s
     """The differences in words. Code counts only where both have a digest of it."""
     known = set() if changed_code else one.keys() & other.keys()
     one, other = (
-        {k: v for k, v in each.items() if k in known or not k.startswith("code of ")}
+        {k: v for k, v in each.items() if k in known or not k.startswith(CODE)}
         for each in (one, other)
     )
     return "; ".join(map(str.strip, differences(one, other)))

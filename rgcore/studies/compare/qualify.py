@@ -12,16 +12,17 @@ from typing import Any
 import attrs
 import tomli_w
 
+from ...base.console import Row
 from ...base.errors import InputError
 from ...base.files import write_bytes
 from ...plugin.registry import Registry
 from ...spec.arms import surviving
 from ...spec.draft import Draft, dotted
 from ...spec.sections import Spec
-from ...training.resume import continuation
+from ...training.resume import StoredRun
 from ..sweep.folder import Record, SweepFolder
 from .comparison import unequal_lengths
-from .gather import Member, Row, gather
+from .gather import Member, gather
 
 NEXT_STAGE = {"screen": "rank", "rank": "replicate"}
 SEEDS = {"rank": [1337, 2027, 4099], "replicate": [1337, 2027, 4099, 5003, 6007, 7013, 8017, 9011]}
@@ -36,6 +37,8 @@ ROWS_BEFORE_A_JUMP = 3
 
 @attrs.frozen
 class Trace:
+    """All of a run that qualification may look at."""
+
     seed: int | None
     diverged: bool
     val_losses: list[float]
@@ -84,9 +87,9 @@ def qualify(
         spec = Draft(record["base"], name).override(record["arms"][name]["changes"])
         for member in runs:
             seeded = spec.override({"seed": member.seed}).check(Spec, registry)
-            continuation(member.run, member.manifest, seeded, allow_changed_code)
+            StoredRun(member.run).continuation(seeded, allow_changed_code)
     rows = [
-        {"arm": name, "optimizer": runs[0].manifest["spec"]["optimizer"]["use"]}
+        {"arm": name, "optimizer": runs[0].manifest.spec["optimizer"]["use"]}
         | judge(list(map(Trace.of, runs)), max_drift, max_jump)
         for name, runs in arms.items()
     ]
@@ -109,7 +112,7 @@ def judge(traces: Sequence[Trace], max_drift: float, max_jump: float) -> Row:
     if any(trace.diverged for trace in traces):
         return row
     bests = [min(trace.val_losses) for trace in traces]
-    spread, drift = stdev(bests) if bests[1:] else 0.0, fmean(trace.drift for trace in traces)
+    spread, drift = stdev(bests) if len(bests) > 1 else 0.0, fmean(trace.drift for trace in traces)
     return row | dict(zip(RANKED_BY, (fmean(bests), max(bests), spread, drift), strict=True))
 
 

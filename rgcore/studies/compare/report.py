@@ -1,27 +1,27 @@
 """Writes a comparison's files: its tables, and a page with curves and forest plots."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...base.console import Row
 from ...base.errors import InputError
 from ...base.files import user_path, write_csv, write_json
 from ...base.ledger import Ledger
+from ...plugin.analysis import Column
 from ...report.figures import GREY, Panel, Series, colour
 from ...report.page import Section, render
-from ...store import legacy as unmarked
+from ...store import legacy
 from . import wording
 from .comparison import Comparison
-from .gather import Member, Row
+from .gather import Member
 from .intervals import interval
 
 MAX_ARMS_DRAWN = 8
 MAX_FOREST_ROWS = 28
-MAX_SPECTRUM_PANELS = 30
+MAX_SPECTRUM_PANELS = 48
 MAX_TABLE_ROWS = 400
-CURVES = ("val_loss", "train_loss", "val_accuracy", "test_loss", "test_bleu", "update_ratio")
-FORESTS = ("val_loss", "test_loss", "test_accuracy")
 # With the columns that say what a row is about, so that an empty table has a header too.
 TABLES = {
     "runs": ("arm", "seed"),
@@ -36,7 +36,7 @@ FILES = ("comparison.json", "report.html", *(f"{name}.csv" for name in TABLES))
 
 def check_out(out: Path) -> Ledger:
     """The folder must be empty, or hold a comparison whose files these will replace."""
-    ledger = Ledger(out := user_path(out), lambda: unmarked.files_of_comparison(out))
+    ledger = Ledger(out := user_path(out), lambda: legacy.files_of_comparison(out))
     if out.is_file() or (any(out.glob("[!.]*")) and "comparison.json" not in ledger.names()):
         raise InputError(f"{out} holds something other than a comparison. Choose another --out.")
     ledger.check(FILES)
@@ -76,19 +76,30 @@ def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) 
             "Figures are of the last sampled step, and the dotted line is alpha = 2. Verdicts are "
             "of each run's last ten sampled steps; the table counts those that leave the null.",
             wording.spectrum_table(
-                [r for r in result["blocks"] or result["spectra"] if r["arm"] in drawn]
+                [r for r in result["blocks"] or result["spectra"] if r["arm"] in drawn],
+                comparison.columns,
             ),
-            panels=list(_spectra(result["spectra"], drawn))[:MAX_SPECTRUM_PANELS],
+            panels=list(_spectra(result["spectra"], drawn, comparison.columns))[
+                :MAX_SPECTRUM_PANELS
+            ],
         ),
         Section(
             "Spectra by matrix",
             "spectra.csv has every row.",
-            wording.spectrum_table(result["spectra"])[:MAX_TABLE_ROWS] if result["blocks"] else [],
+            wording.spectrum_table(result["spectra"], comparison.columns)[:MAX_TABLE_ROWS]
+            if result["blocks"]
+            else [],
             folded=True,
         ),
     ]
     subtitle = f"{len(comparison.members)} arms · seeds {', '.join(map(str, comparison.seeds))}"
     render("Comparison", subtitle, result["findings"], sections).write(ledger)
+
+
+def _shown(metrics: Iterable[str], prefixes: Sequence[str]) -> list[str]:
+    """In the order of the prefixes. A perplexity says nothing that its loss does not."""
+    names = [name for name in dict.fromkeys(metrics) if "_perplexity" not in name]
+    return [name for prefix in prefixes for name in names if name.startswith(prefix)]
 
 
 def _band(label: str, x: Sequence[Any], rows: Sequence[Row], shade: str, key: str = "") -> Series:
@@ -98,7 +109,8 @@ def _band(label: str, x: Sequence[Any], rows: Sequence[Row], shade: str, key: st
 
 
 def _curves(arms: dict[str, list[Member]]) -> Iterator[Panel]:
-    for metric in CURVES:
+    keys = (key for runs in arms.values() for key in runs[0].metrics[-1])
+    for metric in [*_shown(keys, ("val_", "train_", "test_")), "update_ratio"]:
         series = []
         for index, (arm, runs) in enumerate(arms.items()):
             by_step = defaultdict(list)
@@ -112,7 +124,9 @@ def _curves(arms: dict[str, list[Member]]) -> Iterator[Panel]:
             yield Panel(metric, series, log_y=metric == "update_ratio")
 
 
-def _forest(title: str, labels: list[str], rows: list[Row], level: float, key: str = "") -> Panel:
+def _forest(
+    title: str, labels: list[str], rows: list[Row], level: float | None, key: str = ""
+) -> Panel:
     band = _band("", range(len(rows)), rows, colour(0), key)
     series = [Series("", band.y, band.x, "intervals", band.colour, band.low, band.high)]
     if key == "alpha" and any(nulls := [row.get("null_alpha") for row in rows]):
@@ -121,7 +135,7 @@ def _forest(title: str, labels: list[str], rows: list[Row], level: float, key: s
 
 
 def _forests(contrasts: Sequence[Row]) -> Iterator[Panel]:
-    for metric in FORESTS:
+    for metric in _shown((row["metric"] for row in contrasts), ("val_loss", "test_")):
         for checkpoint in ("best", "final"):
             rows = [r for r in contrasts if (r["checkpoint"], r["metric"]) == (checkpoint, metric)]
             if rows := rows[:MAX_FOREST_ROWS]:
@@ -129,15 +143,17 @@ def _forests(contrasts: Sequence[Row]) -> Iterator[Panel]:
                 yield _forest(f"{checkpoint} {metric}", labels, rows, 0)
 
 
-def _spectra(rows: Sequence[Row], arms: Sequence[str]) -> Iterator[Panel]:
+def _spectra(
+    rows: Sequence[Row], arms: Sequence[str], columns: Sequence[Column]
+) -> Iterator[Panel]:
     groups = defaultdict(list)
-    for key in ("alpha", "erg_gap"):
+    for column in (Column("alpha", level=2), *columns):
         for row in rows:
-            if row["arm"] in arms and key in row:
+            if row["arm"] in arms and column.name in row:
                 place = row["matrix"] if row["block"] is None else row["type"]
-                groups[key, row["spectrum"], place].append(row)
-    for (key, spectrum, place), members in groups.items():
-        title, level = f"{place} {spectrum}: {key}", 2 if key == "alpha" else 0
+                groups[column, row["spectrum"], place].append(row)
+    for (column, spectrum, place), members in groups.items():
+        title, level, key = f"{place} {spectrum}: {column.title}", column.level, column.name
         if len({row["block"] for row in members}) == 1:
             yield _forest(title, [row["arm"] for row in members], members, level, key)
             continue

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from ...base.console import cell
+from ...base.console import Row, cell
+from ...plugin.analysis import Column
 from .comparison import SELECTION, Comparison, unequal_lengths
-from .gather import Row
+from .gather import CODE
 from .intervals import UNDETECTABLE
 
 Tables = Mapping[str, list[Row]]
@@ -31,7 +32,7 @@ def findings(comparison: Comparison, tables: Tables) -> list[str]:
     if not comparison.ranking:
         return ["No run is complete, so there is nothing to compare.", *sentences]
     keys = dict.fromkeys(row["key"] for row in tables["differences"])
-    if edited := [key for key in keys if key.startswith("code of ")]:
+    if edited := [key for key in keys if key.startswith(CODE)]:
         sentences.append(f"The arms differ in the {_some(edited)}.")
     if any(key.startswith("analysis.fitter") for key in keys):
         sentences.append(
@@ -114,7 +115,7 @@ def outcome_table(tables: Tables, brief: bool = False) -> list[Row]:
                 with_interval(row),
             )
             for row in tables["arms"]
-            if not brief or row["metric"] in ("val_loss", "val_accuracy")
+            if not brief or row["metric"].startswith("val_")
         ]
     )
 
@@ -132,11 +133,11 @@ def contrast_table(tables: Tables, metrics: Sequence[str]) -> list[Row]:
     ]
 
 
-def spectrum_table(rows: Sequence[Row]) -> list[Row]:
+def spectrum_table(rows: Sequence[Row], columns: Sequence[Column]) -> list[Row]:
     return [
         {key: row.get(key) for key in ("spectrum", "matrix" if "matrix" in row else "block", "arm")}
         | {"status": row["status"], "final alpha": with_interval(row, "alpha")}
-        | {"ERG gap": with_interval(row, "erg_gap"), "traps": with_interval(row, "num_traps")}
+        | {column.title: with_interval(row, column.name) for column in columns}
         | {"window alpha": row.get("window_alpha"), "null": row.get("null_alpha")}
         | {"exponent": row["verdict"], "shape and scale": row["spectrum_verdict"]}
         for row in sorted(

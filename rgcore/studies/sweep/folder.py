@@ -15,7 +15,7 @@ from ...base.lease import LEASE_FILE, LOCK_FILE, Lease
 from ...spec.arms import Study
 from ...spec.structure import unstructure
 from ...store.folder import FORMAT_VERSION, check_version
-from ...training.resume import FREE_KEYS
+from ...store.recipe import FREE_KEYS
 from .task import Task
 
 Record = dict[str, Any]
@@ -23,6 +23,8 @@ _OWN_NAMES = ("comparison", "slurm", "sweep.json", "rank.toml", "replicate.toml"
 
 
 class SweepFolder:
+    """The record of a sweep, and the places of its runs."""
+
     def __init__(self, path: Path) -> None:
         self.path = user_path(path)
         self._file = self.path / "sweep.json"

@@ -46,6 +46,8 @@ def run_locally(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[set[Task], s
 
 
 class _Worker:
+    """A process that runs one task after another."""
+
     def __init__(self, slot: int, threads: int) -> None:
         self._arguments, self._interrupted = (slot, threads), False
         self.task: Task | None = None

@@ -13,8 +13,7 @@ from ...spec.arms import Study
 from ...spec.sections import Spec
 from ...spec.structure import unstructure
 from ...store.folder import RunFolder
-from ...training.resume import check_identity, continuation, data_record, has_ended
-from ...training.start import pending_analysis
+from ...training.resume import StoredRun, data_record
 from .board import watch
 from .folder import SweepFolder
 from .local import run_locally
@@ -29,7 +28,7 @@ def run_sweep(
     *,
     executor: str,
     jobs: int | None,
-    allow_large: bool,
+    allow_large_capture: bool,
     allow_changed_code: bool,
 ) -> list[dict[str, Any]]:
     """Returns the state of each run. Whatever can be refused is refused before any run starts."""
@@ -43,9 +42,8 @@ def run_sweep(
             task = folder.task(arm.name, seed, unstructure(spec))
             tasks.append(task := attrs.evolve(task, allow_changed_code=allow_changed_code))
             specs[task] = spec
-            if not _has_ended(task, spec) or pending_analysis(
-                RunFolder(task.folder), spec, registry
-            ):
+            ended = _ended(task, spec, allow_changed_code)
+            if not ended or ended.pending_analysis(spec, registry):
                 todo.append(task)
     seeds = {arm.name: list(study.seeds) for arm in study.arms}
     for task, spec in _earlier_runs(folder, study, allow_changed_code).items():
@@ -56,7 +54,7 @@ def run_sweep(
         threads = max(arm.spec.train.threads or 1 for arm in study.arms)
         slurm = make_executor(folder, study.settings.slurm, jobs, threads)
     if todo:
-        _check_plan(study, todo, out, allow_large, on_cluster=slurm is not None)
+        _check_plan(study, todo, out, allow_large_capture, on_cluster=slurm is not None)
     _prepare_data(specs)
     with folder.claimed(study, seeds):
         for task in tasks:
@@ -68,12 +66,12 @@ def run_sweep(
     return [task.state() | {"run": task.folder} for task in tasks]
 
 
-def _has_ended(task: Task, spec: Spec) -> bool:
-    """Refuses a run that this spec would not have made."""
-    if not (run := RunFolder(task.folder)).exists():
-        return False
-    manifest = run.manifest()
-    return has_ended(manifest, continuation(run, manifest, spec, task.allow_changed_code))
+def _ended(task: Task, spec: Spec, changed_code: bool) -> StoredRun | None:
+    """The task's run, if it has ended. Refuses one that this spec would not have made."""
+    if not (folder := RunFolder(task.folder)).exists():
+        return None
+    stored = StoredRun(folder)
+    return stored if stored.has_ended(stored.continuation(spec, changed_code)) else None
 
 
 def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict[Task, Spec]:
@@ -82,7 +80,7 @@ def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict
     for task in folder.tasks() if folder.exists() else ():
         if task.arm in arms and task.seed not in study.seeds:
             spec = attrs.evolve(arms[task.arm], seed=task.seed, sweep=None)
-            if _has_ended(attrs.evolve(task, allow_changed_code=changed_code), spec):
+            if _ended(task, spec, changed_code):
                 kept[task] = spec
             else:
                 note(f"{task.arm}, seed {task.seed}, has not ended, and leaves the sweep.")
@@ -96,7 +94,7 @@ def _prepare_data(specs: dict[Task, Spec]) -> None:
         if (key := json.dumps(unstructure(spec.data))) not in records:
             records[key] = data_record(spec, spec.data.build())
         if (run := RunFolder(task.folder)).exists():
-            check_identity(run, run.manifest(), "data", records[key])
+            StoredRun(run).check_identity("data", records[key])
 
 
 def _check_plan(

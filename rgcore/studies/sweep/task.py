@@ -14,11 +14,13 @@ from ...plugin.registry import Registry
 from ...spec.draft import Draft
 from ...spec.sections import Spec
 from ...store.folder import RunFolder
-from ...training.start import start
+from ...training.start import Permissions, start
 
 
 @attrs.frozen
 class Task:
+    """One arm on one seed."""
+
     arm: str
     seed: int
     folder: Path
@@ -48,8 +50,12 @@ class Task:
                     changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
                 registry = Registry.discover()
                 spec = Draft(self.table, "").override(changes).check(Spec, registry)
-                choices = {"allow_large": True, "allow_changed_code": self.allow_changed_code}
-                start(spec, self.folder, registry, resume=True, **choices)
+                allowed = Permissions(
+                    resume=True,
+                    allow_large_capture=True,
+                    allow_changed_code=self.allow_changed_code,
+                )
+                start(spec, RunFolder(self.folder), registry, allowed)
             except Exception as error:
                 self.fail(str(explain(error)))
 
@@ -64,8 +70,8 @@ class Task:
         row: dict[str, Any] = {"arm": self.arm, "seed": self.seed, "status": "missing"}
         if run.exists():
             manifest, latest = run.manifest(), run.table("metrics").last() or {}
-            step = max(manifest["step"], latest.get("step", 0))
-            row |= {"status": run.status(manifest), "step": step, "steps": manifest["steps"]}
+            step = max(manifest.step, latest.get("step", 0))
+            row |= {"status": run.status(manifest), "step": step, "steps": manifest.steps}
             row |= {key: latest.get(key) for key in ("val_loss", "val_accuracy")}
         if self.error_file.exists():
             row |= {"status": "failed", "error": self.error_file.read_text(encoding="utf-8")}

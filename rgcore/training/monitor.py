@@ -10,7 +10,9 @@ from torch import Tensor, nn
 COLUMNS = ("batch_loss", "grad_norm", "update_ratio", "clip_fraction", "max_update_ratio")
 
 
-class Vitals:
+class StepMonitor:
+    """Sees each step's loss, gradient and update, and can undo the step that diverged."""
+
     def __init__(self, module: nn.Module, step: int) -> None:
         parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         # Buffers such as running means belong to the last good state too.

@@ -1,75 +1,49 @@
 """One matrix at one step: first its spectra and their null draws, then the fits of both."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.errors import InputError, RgError, describe, is_out_of_memory
+from ..base.console import Row
+from ..base.errors import InputError, PluginError
 from ..kernels.matrices import Matrix, Pair, seeded_rng
-from ..plugin.analysis import Fit, Metric, Null, Spectrum, Unavailable
+from ..plugin.analysis import Column, Fit, Lag, Metric, Null, Spectrum, Unavailable
 from ..plugin.options import Component
+from ..plugin.weights import Weights
 from ..spec.sections import Analysis
 from . import factored, verdicts
-from .columns import collision
-from .fitting import Fitting, fit_columns, usable
-
-Stored = Tensor | Sequence[Tensor]  # a matrix, or its factors
-
-
-@attrs.define
-class Sample:
-    """One spectrum of one matrix at one step, before any fit."""
-
-    step: int
-    matrix: str
-    spectrum: str
-    columns: dict[str, Any] = attrs.Factory(dict)
-    values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
-    draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
-    owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
-
-
-class PluginError(RgError):
-    """A plugin has failed on one row."""
+from .fitting import Fitting, usable
+from .rows import FitRow, NullTest, Sample, collision
 
 
 class ColumnTakenError(PluginError):
     """A plugin's column would overwrite another."""
 
 
-def blame(component: Component, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:
-        if isinstance(error, PluginError) or is_out_of_memory(error):
-            raise
-        raise PluginError(f"{component} failed: {describe(error)}") from error
-
-
-class Method:
-    """The components that an [analysis] table names, built."""
+class Pipeline:
+    """The components that an [analysis] table names, built: weights to `Sample` to `FitRow`."""
 
     def __init__(self, settings: Analysis, seed: int) -> None:
         self.settings, self.seed = settings, seed
         self.spectra: list[tuple[Component, Spectrum]] = _build(settings.spectra)
         self.nulls: list[tuple[Component, Null]] = _build(settings.nulls)
         self.metrics: list[tuple[Component, Metric]] = _build(settings.metrics)
-        fitter = blame(settings.fitter, settings.fitter.build)
-        self.fitting = Fitting(
-            lambda values: blame(settings.fitter, fitter, values),
-            settings.drop_largest,
-            settings.bootstrap,
+        fitter = functools.partial(
+            settings.fitter.call, settings.fitter.call(settings.fitter.build)
         )
-        self._refuse_collisions()
+        self.fitting = Fitting(fitter, settings.drop_largest, settings.bootstrap)
+        self.lags: dict[str, Lag] = {chosen.label: each.lag for chosen, each in self.spectra}
+        self.gradient_spectra = {c.label for c, each in self.spectra if each.needs_gradient}
+        self.columns = list({column.name: column for column in self._try_columns()}.values())
 
-    def _refuse_collisions(self) -> None:
-        """Learn the plugins' columns from a small matrix, so that a clash stops a run at once."""
+    def _try_columns(self) -> Iterator[Column]:
+        """The columns to follow. A small matrix shows them all, so a clash stops a run at once."""
         entries = torch.from_numpy(seeded_rng().standard_normal((3, 16, 24)))
         before, after, gradient = map(
             Matrix, (entries[0], entries[0] + entries[1] / 99, entries[2])
@@ -77,7 +51,7 @@ class Method:
         pair, values = Pair(after, before, gradient), usable(after.singular_values**2)
         fit = Fit("ok", len(values), 3.0, float(values[-8]), 0.1, 8)
         for chosen, spectrum in self.spectra:
-            columns: dict[str, Any] = {}
+            columns: Row = {}
             owners: dict[str, str] = {}
             metrics = list(self._metrics_of(chosen))
             calls: list[tuple[Any, ...]] = [(chosen, spectrum.describe, pair)]
@@ -90,13 +64,17 @@ class Method:
                         columns |= _claim(owners, *call)
                     except ColumnTakenError as error:
                         raise InputError(f"{error}. Rename the column in the plugin.") from None
+            yield from spectrum.columns
+            for owner, metric in metrics:
+                given = (Column(name) for name in owners if owners[name] == str(owner))
+                yield from given if metric.columns is None else metric.columns
 
     def measure(
         self,
         step: int,
         name: str,
-        after: Stored,
-        earlier: Mapping[str, Stored | None],
+        after: Weights,
+        earlier: Mapping[str, Weights | None],
         gradient: Tensor | None = None,
     ) -> list[Sample]:
         """The spectra named in `earlier`, which holds the matrix that each is compared with."""
@@ -127,7 +105,7 @@ class Method:
             sample.values = problem
             return
         try:
-            sample.values = blame(chosen, _compute, spectrum, pair)
+            sample.values = chosen.call(_compute, spectrum, pair)
             sample.columns |= _claim(sample.owners, chosen, spectrum.describe, pair)
             for metric_chosen, metric in self._metrics_of(chosen):
                 sample.columns |= _claim(sample.owners, metric_chosen, metric.of_matrix, pair)
@@ -163,8 +141,8 @@ class Method:
                     if isinstance(sample.values, Unavailable) or len(sample.values) == 0:
                         continue
                     try:
-                        drawn = drawn or blame(null_chosen, null.draw, pair, index)
-                        values = blame(chosen, _compute, spectrum, drawn)
+                        drawn = drawn or null_chosen.call(null.draw, pair, index)
+                        values = chosen.call(_compute, spectrum, drawn)
                     except PluginError as error:
                         sample.values = Unavailable("error", str(error))
                         continue
@@ -173,35 +151,33 @@ class Method:
                     if not verdicts.unchanged(sample.values, values):
                         sample.draws.setdefault(null_chosen.label, []).append(values)
 
-    def fit(self, sample: Sample) -> dict[str, Any]:
-        """The sample's row. "measured" and "nulls" are nested; see `summary.flat`."""
-        row = {"step": sample.step, "matrix": sample.matrix, "spectrum": sample.spectrum}
+    def fit(self, sample: Sample) -> FitRow:
+        place, measured = (sample.step, sample.matrix, sample.spectrum), tuple(sample.columns)
         problem = sample.values
         if not isinstance(problem, Unavailable):
             try:
-                return row | self._fit_values(sample, problem) | {"measured": sample.columns}
+                fit, columns, nulls = self._fit_values(sample, problem)
+                return FitRow(*place, fit, columns | sample.columns, measured, nulls)
             except PluginError as error:
                 problem = Unavailable("error", str(error))
-        failed = fit_columns(Fit(problem.status, reason=problem.reason))
-        return row | failed | {"measured": sample.columns}
+        return FitRow(*place, Fit(problem.status, reason=problem.reason), sample.columns, measured)
 
-    def _fit_values(self, sample: Sample, values: np.ndarray) -> dict[str, Any]:
-        fit = self.fitting(values)
+    def _fit_values(
+        self, sample: Sample, values: np.ndarray
+    ) -> tuple[Fit, Row, dict[str, NullTest]]:
+        fit, nulls = self.fitting(values), {}
         rng = seeded_rng(self.seed, sample.step, sample.matrix, sample.spectrum)
-        row = fit_columns(fit) | self.fitting.extras(values, fit, rng)
+        columns = self.fitting.extras(values, fit, rng)
         if fit.alpha is not None:
+            source = next(c for c, _ in self.spectra if c.label == sample.spectrum)
             # A sample that was read back from disk no longer knows who gave its columns.
             owners = dict.fromkeys(sample.columns, "the stored spectrum") | sample.owners
-            source = next(c for c, _ in self.spectra if c.label == sample.spectrum)
             for chosen, metric in self._metrics_of(source):
-                row |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
-        if fit.status in ("ok", "at-bound"):
-            row["nulls"] = {
-                null: verdicts.compare_spectra(values, draws)
-                | {"alphas": [f.alpha for f in map(self.fitting, draws) if f.alpha is not None]}
-                for null, draws in sample.draws.items()
-            }
-        return row
+                columns |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
+        for null, draws in sample.draws.items() if fit.status in ("ok", "at-bound") else ():
+            alphas = [each.alpha for each in map(self.fitting, draws) if each.alpha is not None]
+            nulls[null] = verdicts.null_test(values, draws, alphas)
+        return fit, columns, nulls
 
     def _metrics_of(self, spectrum: Component) -> Iterator[tuple[Component, Metric]]:
         name = spectrum.use.rpartition(":")[2]
@@ -209,7 +185,7 @@ class Method:
 
 
 def _build(components: Sequence[Component]) -> list[tuple[Component, Any]]:
-    return [(chosen, blame(chosen, chosen.build)) for chosen in components]
+    return [(chosen, chosen.call(chosen.build)) for chosen in components]
 
 
 def _views(
@@ -232,7 +208,7 @@ def _claim(
     owners: dict[str, str], chosen: Component, function: Callable[..., Any], *arguments: Any
 ) -> dict[str, Any]:
     """A plugin's columns, which are entered in `owners` as its own, unless one is taken."""
-    columns: dict[str, Any] = blame(chosen, _numbers, function, *arguments)
+    columns: dict[str, Any] = chosen.call(_numbers, function, *arguments)
     if problem := collision(columns, owners):
         raise ColumnTakenError(f"{chosen}: its {problem}")
     owners |= dict.fromkeys(columns, str(chosen))
@@ -241,4 +217,5 @@ def _claim(
 
 def _numbers(function: Callable[..., Mapping[str, Any]], *arguments: Any) -> dict[str, Any]:
     """A plugin's columns as plain numbers, whether it gave those, numpy's or torch's."""
-    return {key: np.asarray(value).item() for key, value in function(*arguments).items()}
+    found = function(*arguments).items()
+    return {key: (x if isinstance(x, Tensor) else np.asarray(x)).item() for key, x in found}

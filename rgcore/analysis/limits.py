@@ -1,0 +1,48 @@
+"""Which matrices are analysed, and whether that can be done here."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from ..base.errors import InputError
+from ..base.globs import select
+from ..base.memory import check_memory
+from ..kernels.matrices import too_large
+from ..plugin.weights import MatrixRef
+from .pipeline import Pipeline
+
+
+def analysed_matrices(
+    pipeline: Pipeline, matrices: Mapping[str, MatrixRef], *, runs_here: bool = True
+) -> list[MatrixRef]:
+    """They must be within the limits, and fit in memory if this machine is to do the work."""
+    names = select(matrices, pipeline.settings.matrices, "analysis.matrices")
+    analysed = [matrices[name] for name in names] if pipeline.spectra else []
+    for matrix in analysed:
+        if not matrix.is_factored and (reason := too_large(*matrix.sides)):
+            raise InputError(f"{matrix.name} cannot be analysed: {reason}.")
+    if runs_here:
+        check_analysis_memory(pipeline, analysed)
+    return analysed
+
+
+def check_analysis_memory(pipeline: Pipeline, matrices: Iterable[MatrixRef]) -> None:
+    spectra = [spectrum for _, spectrum in pipeline.spectra]
+    tested = [s for s in spectra if any(s.subject in null.subjects for _, null in pipeline.nulls)]
+
+    def least_bytes(matrix: MatrixRef) -> int:
+        width = getattr(torch, matrix.dtype).itemsize
+        # The weights, two shuffled copies for a null, and a Gram matrix in the making.
+        alone = matrix.entries * width * (3 if tested else 1) + 12 * matrix.sides[0] ** 2
+        if not any(spectrum.lag for spectrum in spectra):
+            return int(alone)
+        # Both matrices and their difference in float64; for a null, two more.
+        doubles = 5 if any(spectrum.lag for spectrum in tested) else 3
+        return int(max(alone, matrix.entries * (2 * width + 8 * doubles)))
+
+    if largest := max((m for m in matrices if not m.is_factored), key=least_bytes, default=None):
+        check_memory(
+            least_bytes(largest),
+            f"Analysing {largest.name} ({'x'.join(map(str, largest.shape))})",
+            "Leave it out of the matrices to analyse, or give rg more memory.",
+        )

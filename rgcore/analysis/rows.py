@@ -1,0 +1,124 @@
+"""A spectrum on its way to a row of fits.csv, and the columns that rg itself gives that row."""
+
+import math
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ..base.console import Row
+from ..plugin.analysis import Fit, Unavailable
+
+FIT_COLUMNS = (
+    *("step", "matrix", "spectrum", "status", "alpha", "xmin", "ks"),
+    *("n_tail", "n_values", "tail_fraction", "null_alpha"),
+)
+TRIMMED = ("status", "alpha", "xmin", "ks", "n_tail")  # repeated for the fit without the largest
+RESERVED = frozenset(
+    (
+        *FIT_COLUMNS,
+        *(f"trimmed_{name}" for name in TRIMMED),
+        *("bootstrap_fits", "alpha_low", "alpha_high", "xmin_low", "xmin_high", "gof_p"),
+        *("lr_lognormal", "lr_exponential", "lr_truncated_power_law"),
+        *("lr_lognormal_p", "lr_exponential_p", "lr_truncated_power_law_p"),
+        *("type", "block", "shape", "dtype", "step_before", "checkpoint", "rounding_share"),
+        *("reason", "measured", "nulls"),
+    )
+)
+
+
+def collision(names: Iterable[str], owners: Mapping[str, str]) -> str | None:
+    """Why a row cannot take these columns. `owners` says who gave it each of its others."""
+    for name in names:
+        if name in RESERVED or name in owners:
+            owner = "rg itself" if name in RESERVED else owners[name]
+            return f'column "{name}" is taken by {owner}'
+    return None
+
+
+@attrs.define
+class Sample:
+    """One spectrum of one matrix at one step, with its null draws, before any fit."""
+
+    step: int
+    matrix: str
+    spectrum: str
+    columns: Row = attrs.Factory(dict)
+    values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
+    draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
+    owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
+
+
+@attrs.frozen
+class NullTest:
+    """How a spectrum stands to one null's draws, at one step."""
+
+    alphas: list[float]  # of the draws that have one
+    distance: float | None = None  # the mean abs(log ratio) to the draws, matched by rank
+    log_scale: float | None = None  # the median log ratio
+    null_distances: list[float] | None = None  # the same distance for each draw
+
+
+@attrs.frozen
+class FitRow:
+    """The fit of one spectrum of one matrix at one step."""
+
+    step: int
+    matrix: str
+    spectrum: str
+    fit: Fit
+    columns: Row = attrs.Factory(dict)  # all others, the plugins' among them
+    measured: tuple[str, ...] = ()  # those of them that needed the weights; a refit keeps these
+    nulls: dict[str, NullTest] = attrs.Factory(dict)
+
+    def flat(self) -> Row:
+        """As in fits.csv: of the first null's draws, only their central alpha."""
+        alphas = next((test.alphas for test in self.nulls.values()), [])
+        logs = [math.log(alpha - 1) for alpha in alphas]
+        centre = {"null_alpha": 1 + math.exp(fmean(logs)) if logs else None}
+        return dict.fromkeys(FIT_COLUMNS) | self._head() | self.columns | centre
+
+    def to_record(self) -> dict[str, Any]:
+        """As in fits.jsonl."""
+        fitted = {key: x for key, x in self.columns.items() if key not in self.measured}
+        nulls = {
+            name: attrs.asdict(test, filter=lambda _, value: value is not None)
+            for name, test in self.nulls.items()
+        }
+        measured = {key: self.columns[key] for key in self.measured}
+        return self._head() | fitted | {"nulls": nulls, "measured": measured}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "FitRow":
+        rest = dict(record)
+        place = [rest.pop(key) for key in ("step", "matrix", "spectrum")]
+        fit = Fit(**{key: rest.pop(key) for key in _FIT_FIELDS})
+        nulls = {name: NullTest(**test) for name, test in rest.pop("nulls", {}).items()}
+        measured = {k: x for k, x in rest.pop("measured").items() if k not in _OWN_KEYS}
+        del rest["tail_fraction"]
+        step, matrix, spectrum = place
+        return cls(step, matrix, spectrum, fit, rest | measured, tuple(measured), nulls)
+
+    def _head(self) -> Row:
+        place = {"step": self.step, "matrix": self.matrix, "spectrum": self.spectrum}
+        return place | fit_columns(self.fit)
+
+
+Result = tuple[Sample, FitRow]
+_FIT_FIELDS = tuple(attrs.fields_dict(Fit))
+_OWN_KEYS = frozenset((*FIT_COLUMNS, "reason"))
+
+
+def fit_columns(fit: Fit) -> dict[str, Any]:
+    return {
+        "status": fit.status,
+        "alpha": fit.alpha,
+        "xmin": fit.xmin,
+        "ks": fit.ks,
+        "n_tail": fit.n_tail,
+        "n_values": fit.n_values,
+        "tail_fraction": fit.n_tail / fit.n_values if fit.n_tail else None,
+        "reason": fit.reason,
+    }

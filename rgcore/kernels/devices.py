@@ -1,0 +1,56 @@
+"""From a spec's name for a device to torch's."""
+
+import re
+
+import torch
+
+from ..base.errors import InputError
+
+# Earlier ones give wrong products (pytorch/pytorch#193487), and some of them let half-precision
+# causal attention see the future (pytorch/pytorch#195910).
+FIRST_TORCH_FOR_MPS = (2, 14)
+
+
+def parse_device(name: str) -> tuple[str, int]:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise InputError(f'train.device must be auto, cpu, mps, cuda or cuda:N, not "{name}".')
+    kind, _, index = name.partition(":")
+    return kind, int(index or 0)
+
+
+def choose_device(name: str, key: str = "train.device") -> torch.device:
+    """`auto` never takes MPS, where rg is untested."""
+    kind, index = parse_device(name)
+    # device_count() alone also counts a GPU whose driver is too old to use.
+    if kind == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if kind == "cuda" and not (torch.cuda.is_available() and index < torch.cuda.device_count()):
+        advice = " Its driver may be too old for this torch." * (index < torch.cuda.device_count())
+        raise InputError(f'{key} is "{name}", and torch can use no such device.{advice}')
+    if kind == "mps":
+        _check_mps()
+    return torch.device(name)
+
+
+def _check_mps() -> None:
+    if not torch.backends.mps.is_available():
+        raise InputError('train.device is "mps", and torch can use no such device.')
+    if tuple(map(int, torch.__version__.split(".")[:2])) < FIRST_TORCH_FOR_MPS:
+        raise InputError(
+            f'train.device is "mps", where torch {torch.__version__} can give wrong matrix '
+            'products without an error. Set train.device = "cpu", or install torch 2.14 or later.'
+        )
+
+
+def analysis_gpus(name: str, home: torch.device | None = None) -> list[torch.device]:
+    """Those to share the matrices among. A model on a GPU keeps to it: others may be in use."""
+    device = choose_device(name, "analysis.device")
+    if device.type != "cuda":
+        return []
+    if device.index is not None:
+        return [device]
+    if home and home.type == "cuda":
+        return [
+            torch.device("cuda", torch.cuda.current_device() if home.index is None else home.index)
+        ]
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

@@ -1,0 +1,136 @@
+"""Stored tensors, and the matrices that are seen through them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import attrs
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+# A matrix, or factors (left, scales, right) that stand for left diag(scales) right^T.
+Weights: TypeAlias = Union["Tensor", Sequence["Tensor"]]
+Index = tuple[int | slice, ...]
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@attrs.frozen
+class StoredTensor:
+    """A tensor in a file or a module, which has not been read yet."""
+
+    shape: tuple[int, ...]
+    dtype: str  # torch's name for it
+    read: Callable[[Index], Tensor]  # that part of it, or with () all; the caller changes nothing
+    memory: Hashable = None  # equal for two names of one tensor
+    problem: str = ""  # why it is no weight, if its reader can tell
+    gradient: Callable[[], Tensor | None] = lambda: None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> StoredTensor:
+        """Reads the tensor as it is at that moment."""
+        return cls(
+            tuple(tensor.shape),
+            dtype_name(tensor.dtype),
+            lambda index: tensor.detach()[index],
+            gradient=lambda: tensor.grad,
+        )
+
+
+Tensors = Mapping[str, StoredTensor]
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """One state of a model."""
+
+    label: str
+    tensors: Tensors
+    files: tuple[Path, ...] = ()  # all that it is read from
+    step: int | None = None
+    config: Mapping[str, Any] = attrs.Factory(dict)  # what was saved with it, by file name
+    metrics: Sequence[Mapping[str, Any]] = ()  # rows of metrics.csv, each with a "step"
+    module: nn.Module | None = None  # if it is live
+
+
+class View(ABC):
+    """How a matrix is got from stored tensors."""
+
+    @property
+    def factor_names(self) -> tuple[str, ...]:
+        """For a view that reads as factors, the three names that they are captured under."""
+        return ()
+
+    @abstractmethod
+    def read(self, tensors: Tensors) -> Weights: ...
+
+    def gradient(self, tensors: Tensors) -> Tensor | None:
+        return None
+
+
+@attrs.frozen
+class Whole(View):
+    """A tensor as it is stored."""
+
+    name: str
+
+    def read(self, tensors: Tensors) -> Tensor:
+        return tensors[self.name].read(())
+
+    def gradient(self, tensors: Tensors) -> Tensor | None:
+        return tensors[self.name].gradient()
+
+
+@attrs.frozen
+class Factors(View):
+    """Three tensors that stand for left diag(scales) right^T, which is never multiplied out."""
+
+    left: str
+    scales: str
+    right: str
+
+    @property
+    def factor_names(self) -> tuple[str, ...]:
+        return self.left, self.scales, self.right
+
+    def read(self, tensors: Tensors) -> Sequence[Tensor]:
+        return [tensors[name].read(()) for name in self.factor_names]
+
+
+@attrs.frozen
+class MatrixRef:
+    """A matrix that a layer applies: what it is called, what it is, and how to read it."""
+
+    name: str
+    shape: tuple[int, ...]  # [out, ...]; the analysis flattens all but the first axis
+    dtype: str  # that its numbers were rounded to
+    view: View
+    role: str | None = None
+    type: str | None = None  # what it has in common with its like in other blocks
+    block: int | None = None
+    encoding: str = ""  # how it is stored, if `dtype` does not say
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The shorter and the longer."""
+        rows, columns = self.shape[0], math.prod(self.shape[1:])
+        return min(rows, columns), max(rows, columns)
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_factored(self) -> bool:
+        return bool(self.view.factor_names)
+
+    @property
+    def captured_as(self) -> tuple[str, ...]:
+        return self.view.factor_names or (self.name,)

@@ -1,0 +1,45 @@
+"""Weights that were copied step by step, into memory or into a sink."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..plugin.weights import MatrixRef, Weights
+from .source import WeightSource
+
+GRADIENT = ":grad"  # after a matrix's name
+
+
+@attrs.frozen
+class Captured(WeightSource):
+    """Each matrix is there as its view gave it: whole, or as factors."""
+
+    timeline: Sequence[int]
+    analysed: Sequence[MatrixRef]
+    contents: Mapping[int, Container[str]]  # the names held at each step
+    read_tensor: Callable[[int, str], Tensor]
+
+    def steps(self) -> Sequence[int]:
+        return self.timeline
+
+    def matrices(self, step: int) -> Sequence[MatrixRef]:
+        return self.analysed
+
+    def holds(self, step: int, matrix: MatrixRef) -> bool:
+        return all(name in self.contents.get(step, ()) for name in matrix.captured_as)
+
+    def read(self, step: int, matrix: MatrixRef) -> Weights:
+        own = getattr(torch, matrix.dtype)
+        tensors = (self.read_tensor(step, name) for name in matrix.captured_as)
+        # Back to the weights' own precision, which decides what is rounding.
+        narrowed = [x.to(own) if x.dtype.itemsize > own.itemsize else x for x in tensors]
+        return narrowed if matrix.is_factored else narrowed[0]
+
+    def has_gradient(self, step: int, matrix: MatrixRef) -> bool:
+        return matrix.name + GRADIENT in self.contents.get(step, ())
+
+    def gradient(self, step: int, matrix: MatrixRef) -> Tensor | None:
+        held = self.has_gradient(step, matrix)
+        return self.read_tensor(step, matrix.name + GRADIENT) if held else None

@@ -1,0 +1,37 @@
+"""The weights of a module that is being trained."""
+
+from collections.abc import Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..plugin.weights import MatrixRef, Tensors
+from .captured import GRADIENT
+
+Snapshot = dict[str, Tensor]  # by the names that captures have
+
+
+@attrs.frozen
+class LiveWeights:
+    """Copies matrices out of a module, one at a time, and never changes it."""
+
+    tensors: Tensors
+    dtype: torch.dtype | None  # of the copies, if not the weights' own
+
+    def copy(self, matrices: Iterable[MatrixRef]) -> Snapshot:
+        copies: Snapshot = {}
+        for matrix in matrices:
+            if any(name not in copies for name in matrix.captured_as):
+                weights = matrix.view.read(self.tensors)
+                parts = [weights] if isinstance(weights, Tensor) else weights
+                copies |= zip(matrix.captured_as, map(self._copy, parts), strict=True)
+        return copies
+
+    def copy_gradients(self, matrices: Iterable[MatrixRef]) -> Snapshot:
+        found = ((matrix.name, matrix.view.gradient(self.tensors)) for matrix in matrices)
+        return {name + GRADIENT: self._copy(each) for name, each in found if each is not None}
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        # In two moves: MPS cannot make float64.
+        return tensor.detach().to("cpu", copy=True).to(self.dtype or tensor.dtype).contiguous()
