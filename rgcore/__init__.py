@@ -13,7 +13,9 @@ from .base.extras import require
 from .base.globs import select
 from .plugin.analysis import Column, Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
 from .plugin.hooks import API_VERSION, hookimpl
+from .plugin.layouts import Layout, Skipped
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
+from .plugin.readers import Reader
 from .plugin.registry import installed
 from .plugin.training import (
     Batch,
@@ -29,6 +31,7 @@ from .plugin.training import (
     Schedule,
     Split,
 )
+from .plugin.weights import Checkpoint, Factors, MatrixRef, StoredTensor, View, Whole
 from .spec.structure import choose
 from .training.step import Step
 
@@ -56,23 +59,28 @@ __all__ = [
     "REQUIRED",
     "Batch",
     "Chart",
+    "Checkpoint",
     "Column",
     "Component",
     "DamagedError",
     "DataInfo",
     "Dataset",
+    "Factors",
     "Fit",
     "Fitter",
     "InputError",
     "Intervention",
     "Lagged",
+    "Layout",
     "Matrix",
     "MatrixInfo",
+    "MatrixRef",
     "Metric",
     "Model",
     "Null",
     "Optimizer",
     "Pair",
+    "Reader",
     "Recorder",
     "Retraction",
     "RetractionError",
@@ -80,10 +88,14 @@ __all__ = [
     "Run",
     "Schedule",
     "Sink",
+    "Skipped",
     "Spectrum",
     "Split",
     "Step",
+    "StoredTensor",
     "Unavailable",
+    "View",
+    "Whole",
     "check_floor",
     "choose",
     "component",

@@ -9,7 +9,7 @@ import click
 from ..base.console import note
 from ..base.errors import explain
 from ..base.process import tune_process
-from . import fitting, plugins, runs, studies
+from . import fitting, inspecting, plugins, runs, studies
 from .shared import registry
 
 
@@ -53,7 +53,7 @@ for _command in (
     studies.sweep,
     studies.compare,
     studies.qualify,
-    fitting.inspect,
+    inspecting.inspect,
     fitting.fit,
     plugins.list_plugins,
     plugins.new_plugin,

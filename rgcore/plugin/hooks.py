@@ -58,6 +58,14 @@ class Hooks:
         """`build() -> Metric`"""
 
     @hookspec
+    def rg_readers(self) -> dict[str, type] | None:
+        """`build() -> Reader`"""
+
+    @hookspec
+    def rg_layouts(self) -> dict[str, type] | None:
+        """`build() -> Layout`"""
+
+    @hookspec
     def rg_commands(self) -> dict[str, click.Command] | None:
         """Subcommands of `rg`."""
 
@@ -74,6 +82,8 @@ HOOK_OF_KIND = {
     "null": "rg_nulls",
     "fitter": "rg_fitters",
     "metric": "rg_metrics",
+    "reader": "rg_readers",
+    "layout": "rg_layouts",
     "command": "rg_commands",
 }
 COMPONENT_KINDS = tuple(kind for kind in HOOK_OF_KIND if kind != "command")

@@ -14,6 +14,7 @@ from torch import nn
 from ..base.console import note
 from ..base.errors import InputError, first_line
 from ..base.extras import require
+from ..plugin.registry import Registry
 from ..plugin.weights import Checkpoint, StoredTensor
 from ..store.folder import RunFolder
 from .formats import memory_entries, named, read_entries
@@ -38,7 +39,7 @@ class Source:
         return Checkpoint(self.label, named(entries), self.files)
 
 
-def open_checkpoints(weights: Sequence[Any]) -> dict[int, Checkpoint]:
+def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Checkpoint]:
     """By step, from modules, state dicts, paths and model ids."""
     checkpoints = _open(weights)
     return dict(zip(step_numbers([each.label for each in checkpoints]), checkpoints, strict=True))

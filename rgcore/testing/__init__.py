@@ -10,7 +10,7 @@ from typing import Any
 from ..base.errors import InputError, suggest
 from ..plugin.options import Component
 from ..spec.structure import choose
-from . import analysis, storage, training
+from . import analysis, layouts, readers, storage, training
 from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
@@ -27,6 +27,8 @@ _SUITES: dict[str, Callable[..., None]] = {
     "null": analysis.check_null,
     "fitter": analysis.check_fitter,
     "metric": analysis.check_metric,
+    "reader": readers.check_reader,
+    "layout": layouts.check_layout,
 }
 
 

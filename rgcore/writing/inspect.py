@@ -50,7 +50,7 @@ def inspect(
     scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
     run = RunFolder(scratch.name if scratch else out or ".")
     with default_settings():
-        checkpoints = open_checkpoints(weights)
+        checkpoints = open_checkpoints(weights, registry)
         _check_inputs_stay(list(checkpoints.values()), run)
         defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if len(checkpoints) > 1 else {}
         if "nulls" in analysis and not analysis["nulls"]:

@@ -1,0 +1,3 @@
+"""Readers of checkpoint files, folders and hub models."""
+
+RG_API_VERSION = (1, 1)

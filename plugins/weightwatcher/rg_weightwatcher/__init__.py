@@ -1,0 +1,3 @@
+"""WeightWatcher's per-layer metrics."""
+
+RG_API_VERSION = (1, 1)

@@ -1,0 +1,5 @@
+"""What rg asks of a file format."""
+
+
+class Reader:
+    """Opens the checkpoints of one format."""
