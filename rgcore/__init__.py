@@ -8,9 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .base.console import note, print_json, print_table, progress
-from .base.errors import DamagedError, InputError, RgError, first_line, suggest
+from .base.errors import DamagedError, InputError, RgError, first_line, is_out_of_memory, suggest
 from .base.extras import require
 from .base.globs import select
+from .base.memory import check_memory
 from .plugin.analysis import Column, Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
 from .plugin.hooks import API_VERSION, hookimpl
 from .plugin.layouts import Layout, Skipped
@@ -31,7 +32,17 @@ from .plugin.training import (
     Schedule,
     Split,
 )
-from .plugin.weights import Checkpoint, Factors, MatrixRef, StoredTensor, View, Whole
+from .plugin.weights import (
+    Checkpoint,
+    Factors,
+    MatrixRef,
+    StoredTensor,
+    Tensors,
+    View,
+    Weights,
+    Whole,
+    dtype_name,
+)
 from .spec.structure import choose
 from .training.step import Step
 
@@ -93,17 +104,22 @@ __all__ = [
     "Split",
     "Step",
     "StoredTensor",
+    "Tensors",
     "Unavailable",
     "View",
+    "Weights",
     "Whole",
     "check_floor",
+    "check_memory",
     "choose",
     "component",
+    "dtype_name",
     "first_line",
     "fit",
     "hookimpl",
     "inspect",
     "installed",
+    "is_out_of_memory",
     "note",
     "open_run",
     "option",
