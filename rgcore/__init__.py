@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from .base.console import note, print_json, print_table, progress
 from .base.errors import DamagedError, InputError, RgError, first_line, is_out_of_memory, suggest
 from .base.extras import require
+from .base.files import safe_name, sync_folder, write_bytes
 from .base.globs import select
+from .base.journal import Journal
 from .base.memory import check_memory
 from .plugin.analysis import Column, Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
 from .plugin.hooks import API_VERSION, hookimpl
@@ -81,6 +83,7 @@ __all__ = [
     "Fitter",
     "InputError",
     "Intervention",
+    "Journal",
     "Lagged",
     "Layout",
     "Matrix",
@@ -128,8 +131,11 @@ __all__ = [
     "progress",
     "require",
     "run",
+    "safe_name",
     "select",
     "suggest",
+    "sync_folder",
+    "write_bytes",
 ]
 
 

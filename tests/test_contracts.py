@@ -1,6 +1,7 @@
 """Every first-party component passes its suite and runs from a spec. Every suite can fail."""
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import attrs
@@ -10,8 +11,6 @@ import torch
 from support import plugin
 
 import rgcore
-from rgcore.builtin import clauset
-from rgcore.builtin.zarr_sink import ZarrSink
 from rgcore.plugin.hooks import COMPONENT_KINDS
 from rgcore.plugin.registry import Registry
 from rgcore.testing import ContractError, check, toy
@@ -95,6 +94,9 @@ def sink(cls):
     return attrs.make_class("Config", [], class_body={"build": lambda _, folder: cls(folder)})
 
 
+ZarrSink = type(rgcore.choose("sink", "tensorstore").build(Path("unused")))
+
+
 class Lossy(ZarrSink):
     def read(self, step, name):
         return super().read(step, name).float()
@@ -125,6 +127,10 @@ class Mislabelled:
         return rgcore.Model(torch.nn.Linear(data.input_size, 6), {"w": rgcore.MatrixInfo("head")})
 
 
+def clauset(**options):
+    return rgcore.choose("fitter", {"use": "clauset"} | options).build()
+
+
 def qr(factors):
     return rgcore.choose("retraction", "householder").build()(factors)
 
@@ -144,15 +150,15 @@ FAULTS = [
         "global generator",
     ),
     ("null", null(lambda p, i: p.with_weights(p.after.values.roll(i + 1, 0))), "tests nothing"),
-    ("fitter", lambda values: clauset.fit(values, alpha_max=3), "Exponent 5.0"),
+    ("fitter", lambda values: clauset(alpha_max=3)(values), "Exponent 5.0"),
     (
         "fitter",
-        lambda values: clauset.fit(values) if values[0] > 1e-5 else rgcore.Fit("few-values"),
+        lambda values: clauset()(values) if values[0] > 1e-5 else rgcore.Fit("few-values"),
         "other units",
     ),
     (
         "fitter",
-        lambda values: attrs.evolve(clauset.fit(values, alpha_max=10), status="ok"),
+        lambda values: attrs.evolve(clauset(alpha_max=10)(values), status="ok"),
         "Exponent 20",
     ),
     ("metric", type("M", (rgcore.Metric,), {"of_matrix": lambda *_: {"alpha": 1}})(), "taken"),

@@ -16,11 +16,6 @@ def rg_schedules() -> dict[str, type]:
 
 
 @hookimpl
-def rg_sinks() -> dict[str, type]:
-    return {"tensorstore": training.Tensorstore}
-
-
-@hookimpl
 def rg_spectra() -> dict[str, type]:
     return {
         "weight-esd": analysis.WeightEsd,
@@ -45,8 +40,3 @@ def rg_nulls() -> dict[str, type]:
 @hookimpl
 def rg_fitters() -> dict[str, type]:
     return {"clauset": analysis.Clauset, "powerlaw": analysis.Powerlaw}
-
-
-@hookimpl
-def rg_metrics() -> dict[str, type]:
-    return {"weightwatcher": analysis.WeightWatcher, "traps": analysis.Traps}

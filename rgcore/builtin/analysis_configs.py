@@ -4,7 +4,7 @@ import functools
 
 import attrs
 
-from ..plugin.analysis import Fitter, Metric, Null, Spectrum
+from ..plugin.analysis import Fitter, Null, Spectrum
 from ..plugin.options import Lagged, option
 
 
@@ -140,23 +140,3 @@ class Powerlaw(_AlphaRange):
         from .powerlaw_fitter import fit
 
         return functools.partial(fit, alpha_min=self.alpha_min, alpha_max=self.alpha_max)
-
-
-@attrs.frozen(kw_only=True)
-class WeightWatcher:
-    """For weight-esd: WeightWatcher's norms, stable rank, entropy, rank loss and ERG gap."""
-
-    def build(self) -> Metric:
-        from . import metrics
-
-        return metrics.WeightWatcher()
-
-
-@attrs.frozen(kw_only=True)
-class Traps:
-    """For weight-esd: num_traps, mp_softrank and rand_distance, from one seeded shuffle."""
-
-    def build(self) -> Metric:
-        from . import metrics
-
-        return metrics.Traps()

@@ -1,13 +1,11 @@
-"""Optimizers, schedules and the sink."""
+"""Optimizers and schedules."""
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
 
 from ..base.errors import InputError
-from ..plugin.analysis import Sink
 from ..plugin.options import check_floor, option
 from ..plugin.training import Model, Optimizer, Schedule
 
@@ -100,13 +98,3 @@ class Constant:
 
     def build(self, steps: int, steps_per_epoch: float) -> Schedule:
         return lambda update, peak, floor: peak
-
-
-@attrs.frozen(kw_only=True)
-class Tensorstore:
-    """One Zarr v3 array for each matrix, behind an append-only index with checksums."""
-
-    def build(self, folder: Path) -> Sink:
-        from .zarr_sink import ZarrSink
-
-        return ZarrSink(folder)

@@ -5,22 +5,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..kernels.matrices import Matrix, Pair
-from ..plugin.analysis import Column, Fit, Metric
-from .nulls import shuffled_weights
+from rgcore import Column, Fit, Matrix, Metric, Null, Pair
 
 TRACY_WIDOM_99 = 2.02
 
 
 def _eigenvalues(matrix: Matrix) -> np.ndarray:
     """Descending."""
-    return np.square(matrix.singular_values.numpy())
+    return np.square(matrix.singular_values.cpu().double().numpy())
 
 
 class WeightWatcher(Metric):
     """The columns that need no shuffle."""
 
-    columns = (Column("erg_gap", "ERG gap", level=0),)
+    columns = (Column("erg_gap", "ERG gap", level=0), Column("effective_rank", "effective rank"))
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         values, rank = _eigenvalues(pair.after), pair.after.rank
@@ -35,6 +33,7 @@ class WeightWatcher(Metric):
             "log_spectral_norm": math.log10(values[0]),
             "stable_rank": float(values.sum() / values[0]),
             "entropy": float(-shares @ np.log(shares) / math.log(rank)) if rank > 1 else 0.0,
+            "effective_rank": _effective_rank(np.sqrt(values)),
             "detx_num": int(below_one[0]) + 1 if len(below_one) else len(values),
         }
 
@@ -55,11 +54,14 @@ class Traps(Metric):
 
     columns = (Column("num_traps", "traps"),)
 
+    def __init__(self, shuffle: Null) -> None:
+        self._shuffle = shuffle  # its first draw is made once, for the null's test and for this
+
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         matrix = pair.after
         if matrix.norm == 0:
             return {}
-        real, shuffled = _eigenvalues(matrix), _eigenvalues(pair.shared(shuffled_weights, 0).after)
+        real, shuffled = _eigenvalues(matrix), _eigenvalues(self._shuffle.draw(pair, 0).after)
         root_m, root_n = math.sqrt(matrix.rows), math.sqrt(matrix.columns)
         bulk = root_m + root_n
         edge = bulk**2 + TRACY_WIDOM_99 * bulk * (1 / root_m + 1 / root_n) ** (1 / 3)
@@ -69,6 +71,11 @@ class Traps(Metric):
             "mp_softrank": float(edge / real[0]),
             "rand_distance": _jensen_shannon(real / real.sum(), shuffled / shuffled.sum()),
         }
+
+
+def _effective_rank(singular_values: np.ndarray) -> float:
+    shares = singular_values[singular_values > 0] / singular_values.sum()
+    return math.exp(-shares @ np.log(shares))
 
 
 def _jensen_shannon(p: np.ndarray, q: np.ndarray) -> float:

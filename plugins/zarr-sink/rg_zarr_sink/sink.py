@@ -4,6 +4,7 @@ The index is the only truth. A step enters it once all its chunks are on disk, w
 so a chunk that is intact but in the wrong place is caught as well.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -20,10 +21,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..base.errors import DamagedError, InputError, RgError
-from ..base.files import remove_if_empty, safe_name, sync_folder, uncache, write_json
-from ..base.journal import Journal
-from ..plugin.analysis import Sink
+from rgcore import (
+    DamagedError,
+    InputError,
+    Journal,
+    RgError,
+    Sink,
+    safe_name,
+    sync_folder,
+    write_bytes,
+)
 
 MAX_PENDING_BYTES = 2**26
 MAX_PENDING_STEPS = 64
@@ -46,6 +53,8 @@ _DAMAGE = {
 
 
 class ZarrSink(Sink):
+    """Writes chunks in the background, and enters each step in the index once it is whole."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()  # tensorstore takes no ".."
         if re.search(r"[\\\ud800-\udfff]|\.__lock/", f"{self._folder.as_posix()}/"):
@@ -120,7 +129,8 @@ class ZarrSink(Sink):
                     file.unlink()
             if step < 0:
                 array.unlink()
-                remove_if_empty(array.parent)
+                with contextlib.suppress(OSError):  # it holds a user's files, or is a link
+                    array.parent.rmdir()
         if step < 0:
             self._arrays = {}
             self._index.path.unlink(missing_ok=True)
@@ -154,10 +164,6 @@ class ZarrSink(Sink):
                     os.fsync(chunk.fileno())
         if records:
             self._index.append(*records)
-        # Gigabytes that nobody is about to read would crowd the cache, and fresh pages are slow.
-        for record in records:
-            for name in record["hashes"]:
-                uncache(self._chunk(name, record["step"]))
 
     def _chunk(self, name: str, step: int) -> str:
         array = self._arrays[name]
@@ -172,7 +178,7 @@ class ZarrSink(Sink):
     def _array_for(self, name: str, step: int, data: np.ndarray) -> Any:
         if name not in self._arrays:
             if not (self._folder / "zarr.json").exists():
-                write_json(self._folder / "zarr.json", _GROUP)
+                write_bytes(self._folder / "zarr.json", json.dumps(_GROUP).encode())
             self._syncs = sync_folder(self._folder)
             self._arrays[name] = self._open(name, _layout(data), create=True, open=True)
             sync_folder(self._folder)
