@@ -4,7 +4,7 @@ import numpy as np
 from measuring import alone, median_seconds, versus
 
 import rgcore
-from rgcore.analysis.uncertainty import intervals
+from _rg_bundled.rg_power_laws.uncertainty import intervals
 
 
 def fits(repeat):

@@ -14,7 +14,17 @@ from .base.files import safe_name, sync_folder, write_bytes
 from .base.globs import select
 from .base.journal import Journal
 from .base.memory import check_memory
-from .plugin.analysis import Column, Fit, Fitter, Metric, Null, Sink, Spectrum, Unavailable
+from .plugin.analysis import (
+    Column,
+    Fit,
+    Fitter,
+    LawFitter,
+    Metric,
+    Null,
+    Sink,
+    Spectrum,
+    Unavailable,
+)
 from .plugin.hooks import API_VERSION, hookimpl
 from .plugin.layouts import Layout, Skipped
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
@@ -85,6 +95,7 @@ __all__ = [
     "Intervention",
     "Journal",
     "Lagged",
+    "LawFitter",
     "Layout",
     "Matrix",
     "MatrixInfo",

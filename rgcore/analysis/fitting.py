@@ -1,18 +1,22 @@
 """One array of values to the columns of a fit."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 
-from ..base.errors import InputError
-from ..plugin.analysis import Fit, Fitter
-from .laws import Law
-from .rows import TRIMMED, fit_columns
+from ..base.console import Row
+from ..base.errors import InputError, PluginError
+from ..plugin.analysis import Fit, Fitter, LawFitter
+from ..spec.sections import DEFAULT_FITTER, Analysis
+from ..spec.structure import choose
+from .rows import BOOTSTRAP, TRIMMED, fit_columns
 
 MIN_VALUES = 5
 MAX_VALUES = 10**7
 EQUAL = 1e-12
+OUTLIER_COUNTS = range(2, 10)  # what drop_largest = "auto" tries, in this order
 
 
 def usable(values: Any) -> np.ndarray:
@@ -25,8 +29,8 @@ def usable(values: Any) -> np.ndarray:
     return array[(array > 0) | ~np.isfinite(array)]
 
 
-def fit_values(values: np.ndarray, fitter: Fitter) -> Fit:
-    """Screen `usable` values, so that no fitter has to."""
+def unfittable(values: np.ndarray) -> Fit | None:
+    """Screens `usable` values, so that no fitter has to."""
     count = len(values)
     if count > MAX_VALUES:
         raise InputError(f"{count:,} values are more than a fit takes ({MAX_VALUES:,}).")
@@ -36,34 +40,52 @@ def fit_values(values: np.ndarray, fitter: Fitter) -> Fit:
         return Fit("few-values", count, reason=f"{count} positive values; a fit needs {MIN_VALUES}")
     if values[-1] - values[0] <= EQUAL * values[-1]:
         return Fit("degenerate", count, reason="all values are equal")
-    return fitter(values)
+    return None
 
 
-@attrs.frozen
+def law_fitter(fitter: Fitter) -> LawFitter:
+    """That fitter, or the default one to answer for a plain one."""
+    if isinstance(fitter, LawFitter):
+        return fitter
+    return choose("fitter", f"builtin:{DEFAULT_FITTER}").build()
+
+
 class Fitting:
-    """A fitter and the extras that were asked of it."""
+    """A fitter, and the extras that the settings ask of it. `call` runs its code."""
 
-    fitter: Fitter
-    drop_largest: int = 0
-    bootstrap: int = 0
-    law: Law = attrs.Factory(Law)  # the one that the fitter fits
+    def __init__(
+        self, fitter: Fitter, settings: Analysis, call: Callable[..., Any] = operator.call
+    ) -> None:
+        self._fitter, self._settings, self._call = fitter, settings, call
+        self._uncertainty = law_fitter(fitter).uncertainty if settings.bootstrap else None
 
     def __call__(self, values: np.ndarray) -> Fit:
-        return fit_values(values, self.fitter)
+        return unfittable(values) or self._call(self._fitter, values)
 
-    def extras(self, values: np.ndarray, fit: Fit, rng: np.random.Generator) -> dict[str, Any]:
-        columns: dict[str, Any] = {}
-        if self.drop_largest:
-            trimmed = fit_columns(self(values[: -self.drop_largest]))
-            columns |= {f"trimmed_{key}": trimmed[key] for key in TRIMMED}
-        if self.bootstrap and fit.xmin and fit.n_tail:
-            from .likelihood_ratios import likelihood_ratios
-            from .uncertainty import goodness_of_fit, intervals
-
-            columns |= intervals(values, self, self.bootstrap, rng)
-            columns |= goodness_of_fit(values, fit, self.law, self, self.bootstrap, rng)
-            if self.law.is_plain:
-                columns |= likelihood_ratios(values[-fit.n_tail :], fit.xmin)
-            else:
-                columns["lr_refused"] = "likelihood ratios need a continuous law with no xmax"
+    def extras(self, values: np.ndarray, fit: Fit, rng: np.random.Generator) -> Row:
+        columns: Row = {}
+        if asked := self._settings.drop_largest:
+            count = self._outliers(values, fit) if asked == "auto" else min(asked, len(values))
+            trimmed = fit_columns(self(values[:-count]) if count else fit)
+            columns |= {f"trimmed_{key}": trimmed[key] for key in TRIMMED} | {"n_trimmed": count}
+        if self._uncertainty and fit.xmin and fit.n_tail:
+            found = self._call(self._uncertainty, values, fit, self, self._settings.bootstrap, rng)
+            if others := found.keys() - BOOTSTRAP:
+                raise PluginError(f'The fitter gave "{min(others)}", no column of the bootstrap.')
+            columns |= found
         return columns
+
+    def _outliers(self, values: np.ndarray, fit: Fit) -> int:
+        """The fewest top values whose loss lowers alpha by more than 1, or else 0.
+
+        The search ends once alpha is down to 2. This is WeightWatcher's `clip_xmax`.
+        """
+        if fit.alpha is None:
+            return 0
+        for count in OUTLIER_COUNTS:
+            alpha = self(values[:-count]).alpha
+            if alpha is not None and alpha + 1 < fit.alpha:
+                return count
+            if alpha is not None and alpha <= 2:
+                break
+        return 0

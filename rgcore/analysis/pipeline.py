@@ -1,7 +1,6 @@
 """One matrix at one step: first its spectra and their null draws, then the fits of both."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from ..plugin.weights import Weights
 from ..spec.sections import Analysis
 from . import factored, verdicts
 from .fitting import Fitting, usable
-from .rows import FitRow, NullTest, Sample, collision
+from .rows import TRIMMED_ALPHA, FitRow, NullTest, Sample, collision
 
 
 class ColumnTakenError(PluginError):
@@ -34,16 +33,16 @@ class Pipeline:
         self.spectra: list[tuple[Component, Spectrum]] = _build(settings.spectra)
         self.nulls: list[tuple[Component, Null]] = _build(settings.nulls)
         self.metrics: list[tuple[Component, Metric]] = _build(settings.metrics)
-        fitter = functools.partial(
-            settings.fitter.call, settings.fitter.call(settings.fitter.build)
-        )
-        self.fitting = Fitting(fitter, settings.drop_largest, settings.bootstrap)
+        fitter = settings.fitter
+        self.fitting = Fitting(fitter.call(fitter.build), settings, fitter.call)
         self.lags: dict[str, Lag] = {chosen.label: each.lag for chosen, each in self.spectra}
         self.gradient_spectra = {c.label for c, each in self.spectra if each.needs_gradient}
         self.columns = list({column.name: column for column in self._try_columns()}.values())
 
     def _try_columns(self) -> Iterator[Column]:
         """The columns to follow. A small matrix shows them all, so a clash stops a run at once."""
+        if self.settings.drop_largest:
+            yield TRIMMED_ALPHA
         entries = torch.from_numpy(seeded_rng().standard_normal((3, 16, 24)))
         before, after, gradient = map(
             Matrix, (entries[0], entries[0] + entries[1] / 99, entries[2])

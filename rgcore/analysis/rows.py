@@ -9,20 +9,25 @@ import attrs
 import numpy as np
 
 from ..base.console import Row
-from ..plugin.analysis import Fit, Unavailable
+from ..plugin.analysis import Column, Fit, Unavailable
 
 FIT_COLUMNS = (
     *("step", "matrix", "spectrum", "status", "alpha", "xmin", "ks"),
     *("n_tail", "n_values", "tail_fraction", "null_alpha"),
 )
 TRIMMED = ("status", "alpha", "xmin", "ks", "n_tail")  # repeated for the fit without the largest
+TRIMMED_ALPHA = Column("trimmed_alpha", "trimmed alpha", level=2)
+BOOTSTRAP = (
+    *("bootstrap_fits", "alpha_low", "alpha_high", "xmin_low", "xmin_high", "gof_p"),
+    *("lr_lognormal", "lr_exponential", "lr_truncated_power_law"),
+    *("lr_lognormal_p", "lr_exponential_p", "lr_truncated_power_law_p", "lr_refused"),
+)
 RESERVED = frozenset(
     (
         *FIT_COLUMNS,
         *(f"trimmed_{name}" for name in TRIMMED),
-        *("bootstrap_fits", "alpha_low", "alpha_high", "xmin_low", "xmin_high", "gof_p"),
-        *("lr_lognormal", "lr_exponential", "lr_truncated_power_law"),
-        *("lr_lognormal_p", "lr_exponential_p", "lr_truncated_power_law_p"),
+        "n_trimmed",
+        *BOOTSTRAP,
         *("type", "block", "shape", "dtype", "step_before", "checkpoint", "rounding_share"),
         *("reason", "measured", "nulls"),
     )

@@ -35,8 +35,3 @@ def rg_nulls() -> dict[str, type]:
         "shuffled-weights": analysis.ShuffledWeights,
         "shuffled-gradient": analysis.ShuffledGradient,
     }
-
-
-@hookimpl
-def rg_fitters() -> dict[str, type]:
-    return {"clauset": analysis.Clauset, "powerlaw": analysis.Powerlaw}

@@ -1,11 +1,9 @@
-"""Spectra, nulls, fitters and metrics."""
-
-import functools
+"""Spectra and nulls."""
 
 import attrs
 
-from ..plugin.analysis import Fitter, Null, Spectrum
-from ..plugin.options import Lagged, option
+from ..plugin.analysis import Null, Spectrum
+from ..plugin.options import Lagged
 
 
 @attrs.frozen(kw_only=True)
@@ -106,37 +104,3 @@ class ShuffledGradient:
         from . import nulls
 
         return nulls.ShuffledGradient()
-
-
-@attrs.frozen(kw_only=True)
-class _AlphaRange:
-    """The options of a fitter that can be held to a range of exponents."""
-
-    alpha_min: float | None = option(
-        None, "If the best fit's alpha is smaller, keep the best in range, as at-bound.", ge=1
-    )
-    alpha_max: float | None = option(None, "The same for a larger alpha.", gt=1)
-
-    def __attrs_post_init__(self) -> None:
-        if self.alpha_min and self.alpha_max and self.alpha_min >= self.alpha_max:
-            raise ValueError(f"alpha_min ({self.alpha_min}) must be below alpha_max.")
-
-
-@attrs.frozen(kw_only=True)
-class Clauset(_AlphaRange):
-    """Maximum likelihood, with the xmin of least KS distance (Clauset, Shalizi and Newman)."""
-
-    def build(self) -> Fitter:
-        from .clauset import fit
-
-        return functools.partial(fit, alpha_min=self.alpha_min, alpha_max=self.alpha_max)
-
-
-@attrs.frozen(kw_only=True)
-class Powerlaw(_AlphaRange):
-    """The same method as the `powerlaw` library implements it. Much slower; for cross-checks."""
-
-    def build(self) -> Fitter:
-        from .powerlaw_fitter import fit
-
-        return functools.partial(fit, alpha_min=self.alpha_min, alpha_max=self.alpha_max)

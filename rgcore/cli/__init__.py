@@ -9,7 +9,7 @@ import click
 from ..base.console import note
 from ..base.errors import explain
 from ..base.process import tune_process
-from . import fitting, inspecting, plugins, runs, studies
+from . import inspecting, plugins, runs, studies
 from .shared import registry
 
 
@@ -54,7 +54,6 @@ for _command in (
     studies.compare,
     studies.qualify,
     inspecting.inspect,
-    fitting.fit,
     plugins.list_plugins,
     plugins.new_plugin,
 ):

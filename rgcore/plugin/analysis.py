@@ -13,6 +13,7 @@ import attrs
 
 if TYPE_CHECKING:
     from numpy import ndarray
+    from numpy.random import Generator
     from torch import Tensor
 
     from ..kernels.matrices import Pair
@@ -135,6 +136,31 @@ class Fitter(Protocol):
 
     def __call__(self, values: ndarray) -> Fit:
         """Fit float64 values that are ascending, positive, finite and not all equal."""
+
+
+class LawFitter(ABC):
+    """A fitter that also has the discrete and the truncated law, and can bootstrap a fit.
+
+    For a plain `Fitter`, rg takes `needs_discrete` and `uncertainty` from its default fitter.
+    """
+
+    @abstractmethod
+    def __call__(self, values: ndarray) -> Fit:
+        """As a `Fitter`. As built, it fits the continuous law with no upper end."""
+
+    @abstractmethod
+    def for_law(self, discrete: bool, xmax: float) -> LawFitter:
+        """The same fitter, for a law on the whole numbers or one that ends at a finite `xmax`."""
+
+    @abstractmethod
+    def needs_discrete(self, values: ndarray, xmax: float) -> bool:
+        """Whether these whole numbers are too coarse for a continuous law."""
+
+    @abstractmethod
+    def uncertainty(
+        self, values: ndarray, fit: Fit, refit: Fitter, resamples: int, rng: Generator
+    ) -> dict[str, float | str]:
+        """Any of the bootstrap's columns of fits.csv. `refit` gave `fit`, and takes any sample."""
 
 
 class Metric:

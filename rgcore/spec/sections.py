@@ -10,6 +10,7 @@ from ..plugin.options import REQUIRED, Component, component, option
 
 MAX_STEPS = 10**9
 MAX_SEED = 2**32 - 1
+DEFAULT_FITTER = "clauset"
 
 
 @attrs.frozen(kw_only=True)
@@ -77,11 +78,13 @@ class Analysis:
         "Each spectrum meets every null that applies to it; the first gives its verdict.",
     )
     null_draws: int = option(3, "Draws of each null at each sampled step.", ge=1, le=1000)
-    fitter: Component = component("fitter", "clauset", "How to fit.")
+    fitter: Component = component("fitter", DEFAULT_FITTER, "How to fit.")
     metrics: tuple[Component, ...] = component(
         "metric", ("weightwatcher", "traps"), "Further columns of fits.csv."
     )
-    drop_largest: int = option(0, "Also fit without this many of the largest values.", ge=0)
+    drop_largest: int | Literal["auto"] = option(
+        0, 'Also fit without this many of the largest values; "auto" finds the outliers.', ge=0
+    )
     bootstrap: int = option(
         0,
         "Resamples for intervals and goodness of fit; above 0, likelihood ratios come too.",

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from ..analysis.fitting import usable
-from ..analysis.rows import collision
+from ..analysis.rows import BOOTSTRAP, collision
 from ..base.errors import describe
-from ..builtin import clauset
 from ..kernels.matrices import Matrix, Pair
-from ..plugin.analysis import Fit, Unavailable
+from ..plugin.analysis import Fit, LawFitter, Unavailable
 from ..plugin.options import Component
+from ..spec.sections import DEFAULT_FITTER
+from ..spec.structure import choose
 from ..training.device import rng_state
 from .expect import ContractError, expect, gaussian, same_bits
 
@@ -134,15 +135,33 @@ def check_fitter(chosen: Component) -> None:
         any(allowed.get(flat.status, [not any(given)])),
         f"An ok fit has all four numbers, an at-bound one all or none, and others none: {flat}",
     )
+    if isinstance(fitter, LawFitter):
+        _check_laws(fitter)
+
+
+def _check_laws(fitter: LawFitter) -> None:
+    rng = np.random.default_rng(0)
+    counts, reals = usable(rng.zipf(2.5, 3000)), usable(1 + rng.pareto(1.5, 3000))
+    expect(fitter.needs_discrete(counts, math.inf), "It takes small counts for continuous values.")
+    for law, values in (((True, math.inf), counts), ((False, 4.0), reals[reals <= 4])):
+        fit = fitter.for_law(*law)(values)
+        close = fit.alpha is not None and abs(fit.alpha - 2.5) < 0.2
+        expect(close, f"With (discrete, xmax) = {law}, exponent 2.5 was fitted as {fit.alpha}.")
+    first, again = (
+        fitter.uncertainty(reals, fitter(reals), fitter, 3, np.random.default_rng(1)) for _ in "12"
+    )
+    expect(first.keys() <= set(BOOTSTRAP), f"uncertainty() may give only {BOOTSTRAP}.")
+    expect(first == again, "Two bootstraps differ. Take all randomness from `rng`.")
 
 
 def check_metric(chosen: Component) -> None:
     metric, names = chosen.build(), set[str]()
+    fitter = choose("fitter", DEFAULT_FITTER).build()
     for case in (*SHAPES, DEFICIENT):
         with _untouched(case) as pair:
             columns, values = metric.of_matrix(pair), usable(pair.after.singular_values**2)
             expect(columns == metric.of_matrix(_pair(case)), "Two calls on one matrix differ.")
-            if (fit := clauset.fit(values)).status == "ok":
+            if (fit := fitter(values)).status == "ok":
                 fitted = metric.of_fit(values, fit, columns)
                 _check_columns(fitted, dict.fromkeys(columns, "of_matrix"))
                 columns = columns | fitted

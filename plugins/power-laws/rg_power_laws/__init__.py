@@ -1,3 +1,57 @@
-"""Power-law fitters and their uncertainty, and rg fit."""
+"""Power-law fitters with their bootstrap, and the command that fits the numbers in a file."""
+
+import functools
+
+import attrs
+import click
+
+import rgcore
+from rgcore import option
+
+from . import command
 
 RG_API_VERSION = (1, 1)
+
+
+@attrs.frozen(kw_only=True)
+class _AlphaRange:
+    """The options of a fitter that can be held to a range of exponents."""
+
+    alpha_min: float | None = option(
+        None, "If the best fit's alpha is smaller, keep the best in range, as at-bound.", ge=1
+    )
+    alpha_max: float | None = option(None, "The same for a larger alpha.", gt=1)
+
+    def __attrs_post_init__(self) -> None:
+        if self.alpha_min and self.alpha_max and self.alpha_min >= self.alpha_max:
+            raise ValueError(f"alpha_min ({self.alpha_min}) must be below alpha_max.")
+
+
+@attrs.frozen(kw_only=True)
+class Clauset(_AlphaRange):
+    """Maximum likelihood, with the xmin of least KS distance (Clauset, Shalizi and Newman)."""
+
+    def build(self) -> rgcore.Fitter:
+        from .fitter import ClausetFitter
+
+        return ClausetFitter(self.alpha_min, self.alpha_max)
+
+
+@attrs.frozen(kw_only=True)
+class Powerlaw(_AlphaRange):
+    """The same method as the `powerlaw` library implements it. Much slower; for cross-checks."""
+
+    def build(self) -> rgcore.Fitter:
+        from .powerlaw_fitter import fit
+
+        return functools.partial(fit, alpha_min=self.alpha_min, alpha_max=self.alpha_max)
+
+
+@rgcore.hookimpl
+def rg_fitters() -> dict[str, type]:
+    return {"clauset": Clauset, "powerlaw": Powerlaw}
+
+
+@rgcore.hookimpl
+def rg_commands() -> dict[str, click.Command]:
+    return {"fit": command.fit}

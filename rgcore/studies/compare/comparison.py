@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ...base.console import Row
+from ...analysis.rows import TRIMMED_ALPHA
+from ...base.console import Row, note
 from ...base.errors import InputError
 from ...base.files import read_csv
 from ...plugin.analysis import DIFFERS, INCONCLUSIVE, Column
@@ -129,9 +130,18 @@ class Comparison:
                     groups[row["spectrum"], row["matrix"], row.get("type"), block][at].append(row)
                     if block is not None:
                         groups[row["spectrum"], None, None, block][at].append(row)
+            followed = self._followed(arm)
             for key, by_run in groups.items():
                 label = dict(zip(("spectrum", "matrix", "type", "block"), key, strict=True))
-                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()), self.columns)
+                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()), followed)
+
+    def _followed(self, arm: str) -> list[Column]:
+        """Runs that were trimmed differently share all their figures but the trimmed one."""
+        pooled = (member.record.settings for member in self.complete[arm] if member.pools_spectra)
+        if len({settings["drop_largest"] for settings in pooled} - {0}) < 2:
+            return self.columns
+        note(f"The runs of {arm} differ in analysis.drop_largest, so it has no trimmed alpha.")
+        return [column for column in self.columns if column.name != TRIMMED_ALPHA.name]
 
 
 def _summary(run: RunFolder) -> list[Row]:

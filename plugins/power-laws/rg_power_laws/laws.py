@@ -23,7 +23,7 @@ class Law:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is the continuous, unlimited law, which is the one that fitters fit."""
+        """Whether it is the continuous, unlimited law, whose alpha has a closed form."""
         return not self.discrete and self.xmax == math.inf
 
     def log_total(self, alpha: Numbers, xmin: Numbers) -> np.ndarray:

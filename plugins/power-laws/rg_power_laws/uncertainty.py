@@ -6,7 +6,8 @@ intervals are too wide and the goodness-of-fit p too kind; the nulls make no suc
 
 import numpy as np
 
-from ..plugin.analysis import Fit, Fitter
+from rgcore import Fit, Fitter
+
 from .laws import Law
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..plugin.analysis import Fit
+from rgcore import Fit
 
 FIRST_PROBES = 8
 BLOCK = 2**16  # array elements at a time: stays in cache

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ..analysis.laws import Law
-from ..plugin.analysis import Fit
+from rgcore import Fit
+
 from .clauset import BLOCK, best_fit, candidates
+from .laws import Law
 
 
 def fit(

@@ -5,7 +5,8 @@ import warnings
 
 import numpy as np
 
-from ..plugin.analysis import Fit
+from rgcore import Fit
+
 from .clauset import at_bound, binds, candidates, in_range
 
 _ONE_AT_A_TIME = threading.Lock()  # warning filters belong to the whole process

@@ -19,9 +19,9 @@ import attrs
 import numpy as np
 import pandas as pd
 
-from ..analysis.fitting import MAX_VALUES
-from ..base.errors import InputError, suggest
+from rgcore import InputError, suggest
 
+MAX_VALUES = 10**7  # rgcore.fit's own limit, here held before the values are in memory
 MAX_BYTES = 2**29
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 MAX_COLUMNS = 10_000
