@@ -7,6 +7,9 @@ import pytest
 from support import ROOT, refusal, rg, rg_json, sets
 
 import rgcore
+from rgcore.plugin.registry import Registry
+from rgcore.spec.draft import Draft
+from rgcore.spec.sections import Spec
 
 
 def test_every_mistake_is_reported_at_once_before_any_work(spec):
@@ -27,8 +30,12 @@ def test_every_mistake_is_reported_at_once_before_any_work(spec):
         ("analysis.matrices=fc1", "must be a list"),
         ("analysis.matrices=[fc9.weight]", 'nothing matches "fc9.weight"'),
         ("analysis.spectra=[core_flow]", 'Did you mean "core-flow"'),
+        ("model.hidden=[8,2.9]", "must be a list of 2 (each a whole number), not [8, 2.9]"),
+        ("model.hidden=[8]", "must be a list of 2"),
+        ("analysis.matrices=[1]", "must be a list (each text)"),
+        ("sweep.arms.a=1", "must be a table of tables"),
         ("optimizer.lr=nan", "must be a number"),
-        ("optimizer.lr=1e-4", "min_lr (0.002) is above lr"),
+        ("optimizer.lr=1e-4", "optimizer: min_lr (0.002) is above lr"),
         ("train.batch_size=true", "whole number"),
         ("train.steps=0", "at least 1"),
         ("train.device=gpu", "auto, cpu, mps"),
@@ -68,6 +75,35 @@ def test_an_unreadable_spec_is_named(content, cause):
     assert cause in refusal("run", "bad.toml")
 
 
+def test_mistakes_in_a_table_do_not_hide_each_other():
+    table = {
+        "data": "mnist",
+        "optimizer": {"use": "adamw", "lrr": 1, "min_lr": 0.5},
+        "train": {"steps": 5, "epochs": 1, "batch_size": 0, "accumulate": 0},
+        "capture": {"use": "none", "evry": 2},
+        "analysis": {"spectra": ["log-flow", {"use": "log-flow", "lag": 0}]},
+    }
+    with pytest.raises(rgcore.InputError) as caught:
+        Draft(table, "a.toml").check(Spec, Registry.discover())
+    missing, *others = str(caught.value).splitlines()
+    assert missing.startswith("a.toml: model is missing. Choose from: ")
+    assert others == [
+        'a.toml: optimizer.lrr is not an option of "adamw". Did you mean "lr"?',
+        "a.toml: train: give only one of epochs and steps.",
+        "a.toml: train.batch_size must be at least 1, not 0.",
+        "a.toml: train.accumulate must be at least 1, not 0.",
+        'a.toml: capture.evry is not an option. Did you mean "every"?',
+        "a.toml: analysis.spectra.1.lag must be at least 1, not 0.",
+        'a.toml: analysis.spectra lists "log-flow" twice. Drop one, or give it a `label`.',
+    ]
+
+
+def test_a_second_spec_generates_no_hook(spec, monkeypatch):
+    Draft.read(spec).check(Spec, Registry.discover())
+    monkeypatch.delattr("rgcore.spec.structure.make_dict_structure_fn")
+    assert Draft.read(spec).override({"seed": 2}).check(Spec, Registry.discover()).seed == 2
+
+
 def test_a_spec_saved_on_windows_is_the_same_spec(spec):
     Path("win.toml").write_bytes(b"\xef\xbb\xbf" + spec.read_bytes().replace(b"\n", b"\r\n"))
     assert rg_json("check", "win.toml") == rg_json("check", spec)
@@ -84,7 +120,13 @@ def test_the_stored_spec_has_every_default_and_runs_as_it_is(spec):
     assert rgcore.run(first.path / "spec.toml", "second").fits.equals(first.fits)
 
 
-@pytest.mark.parametrize("name", sorted(file.name for file in ROOT.glob("specs/*.toml")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(file.name, marks=[pytest.mark.slow] if "screen" in file.name else [])
+        for file in sorted(ROOT.glob("specs/*.toml"))
+    ],
+)
 def test_every_shipped_spec_passes_from_any_folder(name):
     assert "ships with rg" in rg("check", f"specs/{name}").stderr
 

@@ -1,16 +1,25 @@
-"""Turns nested tables into config objects, reporting every problem at once, and back again."""
+"""Turns nested tables into config objects, reporting every problem at once, and back again.
 
+cattrs generates a hook for each config class, which gathers the errors of its fields. The code
+here chooses a component's class by its name, and puts those errors into words.
+"""
+
+import functools
+import textwrap
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
+from cattrs import ClassValidationError, override
+from cattrs.gen import make_dict_structure_fn
 
 from ..base.errors import InputError, suggest
-from ..plugin.options import Component
+from ..plugin.options import REQUIRED, Component
 from ..plugin.registry import Registry
-from .values import convert, members, show
+from .values import convert, converter, members, show
 
 T = TypeVar("T")
 Table = dict[str, Any]
@@ -21,19 +30,15 @@ def structure(
     cls: type[T], table: Table, registry: Registry, source: str, layers: Mapping[str, int]
 ) -> T:
     """`layers` has the layer of overrides that set each key. Among alternatives the last wins."""
-    reader = _Reader(registry, layers)
-    result = reader.config(cls, table, "", "a spec")
-    reader.finish(source)
-    return typing.cast(T, result)
+    try:
+        return _config(cls, _Entry(table, "", registry, layers), "a spec")
+    except InputError as error:
+        raise InputError(textwrap.indent(str(error), f"{source}: " if source else "")) from None
 
 
 def choose(kind: str, value: str | Table, registry: Registry | None = None) -> Component:
     """One component from its name, or from a table with `use`."""
-    reader = _Reader(registry or Registry.discover(), {})
-    result = reader.component(kind, value, kind)
-    reader.finish("")
-    assert result is not None
-    return result
+    return _component(kind, _Entry(value, kind, registry or Registry.discover(), {}))
 
 
 def unstructure(value: Any) -> Any:
@@ -78,123 +83,141 @@ def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
-class _Reader:
-    def __init__(self, registry: Registry, layers: Mapping[str, int]) -> None:
-        self.registry, self.layers = registry, layers
-        self.problems: list[str] = []
+class _Entry(NamedTuple):
+    """A value with its place in a spec. Hooks take these, so that one hook serves every spec."""
 
-    def finish(self, source: str) -> None:
-        if self.problems:
-            prefix = f"{source}: " if source else ""
-            raise InputError("\n".join(prefix + problem for problem in self.problems))
+    value: Any
+    path: str
+    registry: Registry
+    layers: Mapping[str, int]
 
-    def config(
-        self, cls: type, table: Any, path: str, owner: str, other_keys: Sequence[str] = ()
-    ) -> Any:
-        if not isinstance(table, dict):
-            self.problems.append(f"{path} must be a table, not {show(table)}.")
-            return None
-        known = len(self.problems)
-        fields = {field.name: field for field in attrs.fields(attrs.resolve_types(cls))}
-        given = {key: value for key, value in table.items() if key in fields}
-        rest = {key: value for key, value in table.items() if key not in fields}
-        values = {}
-        for name, field in list(fields.items()):
-            if kind := field.metadata.get("inline"):
-                del fields[name]
-                rest |= {name: given.pop(name)} if name in given else {}
-                values[name], rest = self.inline(kind, rest, path, list(fields)), {}
-        for key in rest:
-            advice = suggest(key, [*fields, *other_keys])
-            self.problems.append(f"{_join(path, key)} is not an option of {owner}. {advice}")
-        self.settle_alternatives(fields, given, path)
-        for name, field in fields.items():
-            values |= self.field(field, given, _join(path, name))
-        if len(self.problems) > known:
-            return None
+    def at(self, key: object, value: Any) -> "_Entry":
+        return _Entry(value, _join(self.path, str(key)), self.registry, self.layers)
+
+
+@functools.cache
+def _hook(cls: type) -> Any:
+    fields = attrs.fields_dict(cls)
+    hooks: Table = {
+        name: override(struct_hook=functools.partial(_field, field, fields.keys() - {name}))
+        for name, field in fields.items()
+    }
+    return make_dict_structure_fn(cls, converter, **hooks)
+
+
+def _config(cls: type[T], entry: _Entry, owner: str, other_keys: Iterable[str] = ()) -> T:
+    if not isinstance(entry.value, dict):
+        raise InputError(f"{entry.path} must be a table, not {show(entry.value)}.")
+    fields = attrs.fields_dict(attrs.resolve_types(cls))
+    entries, problems = _entries(fields, entry)
+    try:
+        config: T = _hook(cls)(entries)
+    except ClassValidationError as errors:
+        of_fields, of_class = errors.group_exceptions()
+        unknown = [
+            f"{each.path} is not an option of {owner}. {suggest(key, [*fields, *other_keys])}"
+            for key, each in entries.items()
+            if key not in fields
+        ]
+        problems = unknown + problems + [_words(error) for error, _ in of_fields]
+        problems = problems or [f"{entry.path}: {_words(of_class[0])}"]
+    if problems:
+        raise InputError("\n".join(problems))
+    return config
+
+
+def _entries(fields: Table, entry: _Entry) -> tuple[dict[str, _Entry], list[str]]:
+    """What a class's hook takes, and the ties among keys that are ways to say one thing."""
+    entries = {key: entry.at(key, value) for key, value in entry.value.items()}
+    alternatives: dict[str, dict[str, int]] = {}
+    for name, field in fields.items():
+        if "inline" in field.metadata:  # a component whose keys share this table
+            keys = [key for key in entries if key == name or key not in fields]
+            entries[name] = entry._replace(value={key: entries.pop(key).value for key in keys})
+        elif name in entries and (label := field.metadata.get("one_of")):
+            alternatives.setdefault(label, {})[name] = entry.layers.get(entries[name].path, 0)
+        elif field.default is REQUIRED or ("kind" in field.metadata and field.default is not None):
+            entries.setdefault(name, entry.at(name, field.default))
+    ties = []
+    for layer in alternatives.values():
+        last = [key for key in entry.value if layer.get(key) == max(layer.values())]
+        if len(last) > 1:
+            ties.append(f"{entry.path}: give only one of {' and '.join(sorted(last))}.")
+        for key in layer.keys() - {last[-1]}:
+            del entries[key]
+    return entries, ties
+
+
+def _field(field: Any, siblings: Iterable[str], entry: _Entry, annotation: Any) -> Any:
+    value, path, kind = entry.value, entry.path, field.metadata.get("kind")
+    if "inline" in field.metadata:
+        return _inline(field.metadata["inline"], entry, siblings)
+    if not kind and (section := next(filter(attrs.has, members(annotation)), None)):
+        table = {} if value is REQUIRED else value
+        return _config(section, entry._replace(value=table), f"[{path}]")
+    if value is REQUIRED:
+        choices = f" {suggest('', entry.registry.names(kind))}" if kind else ""
+        raise InputError(f"{path} is missing.{choices}")
+    if kind and typing.get_origin(annotation) is tuple:
+        return _components(kind, entry)
+    if kind and isinstance(value, dict) and isinstance(field.default, str):
+        entry = entry._replace(value={"use": field.default} | value)  # the default's options
+    if kind and value is not None:
+        return _component(kind, entry)
+    try:
+        return convert(value, field)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} {_words(error).removeprefix(f'{field.name!r} ')}.") from None
+
+
+def _components(kind: str, entry: _Entry) -> tuple[Component, ...]:
+    if not isinstance(entry.value, list | tuple):
+        raise InputError(f"{entry.path} must be a list, such as [{show(entry.value)}].")
+    found, problems = [], []
+    for index, item in enumerate(entry.value):
         try:
-            return cls(**values)
-        except (ValueError, TypeError, InputError) as error:
-            self.problems.append(f"{path}: {error.args[0] if error.args else error!r}")
-            return None
-
-    def settle_alternatives(self, fields: dict[str, Any], given: Table, path: str) -> None:
-        groups: dict[str, list[str]] = {}
-        for key in given:
-            if label := fields[key].metadata.get("one_of"):
-                groups.setdefault(label, []).append(key)
-        for keys in groups.values():
-            layer = {key: self.layers.get(_join(path, key), 0) for key in keys}
-            *losers, winner = sorted(keys, key=layer.__getitem__)
-            if tied := [key for key in losers if layer[key] == layer[winner]]:
-                choices = " and ".join(sorted([*tied, winner]))
-                self.problems.append(f"{path}: give only one of {choices}.")
-            for key in losers:
-                del given[key]
-
-    def field(self, field: Any, given: Table, path: str) -> Table:
-        """`{name: value}`, or nothing where the class's default applies or the value is wrong."""
-        name, kind = field.name, field.metadata.get("kind")
-        section = next((k for k in members(field.type) if attrs.has(k)), None)
-        required = field.default is attrs.NOTHING
-        if section and not kind and (name in given or required):
-            return {name: self.config(section, given.get(name, {}), path, f"[{path}]")}
-        if name not in given and required:
-            choices = f" {suggest('', self.registry.names(kind))}" if kind else ""
-            self.problems.append(f"{path} is missing.{choices}")
-            return {}
-        value = given.get(name, field.default)
-        if kind and typing.get_origin(field.type) is tuple:
-            return {name: self.components(kind, value, path)}
-        if kind and isinstance(value, dict) and isinstance(field.default, str):
-            value = {"use": field.default} | value  # options alone are the default component's
-        if kind and value is not None:
-            return {name: self.component(kind, value, path)}
-        if name not in given:
-            return {}
-        try:
-            value = convert(value, field.type or Any)
-            if field.validator:
-                field.validator(None, field, value)
-        except (ValueError, TypeError) as error:
-            self.problems.append(f"{path} {str(error.args[0]).removeprefix(f'{name!r} ')}.")
-            return {}
-        except AttributeError:
-            pass  # a validator that reads other fields: it runs when the object is made
-        return {name: value}
-
-    def components(self, kind: str, value: Any, path: str) -> tuple[Component, ...]:
-        if not isinstance(value, list | tuple):
-            self.problems.append(f"{path} must be a list, such as [{show(value)}].")
-            return ()
-        found = [self.component(kind, item, f"{path}.{i}") for i, item in enumerate(value)]
-        labels = [item.label for item in found if item]
-        for label in sorted({label for label in labels if labels.count(label) > 1}):
-            self.problems.append(f'{path} lists "{label}" twice. Drop one, or give it a `label`.')
-        return tuple(item for item in found if item)
-
-    def component(
-        self, kind: str, value: Any, path: str, other_keys: Sequence[str] = ()
-    ) -> Component | None:
-        options = dict(value) if isinstance(value, dict) else {"use": value}
-        use, label = options.pop("use", None), options.pop("label", None)
-        if not isinstance(use, str) or not isinstance(label, str | None):
-            choices = suggest("", self.registry.names(kind))
-            self.problems.append(f'{path} needs a name: use = "...". {choices}')
-            return None
-        try:
-            plugin, cls = self.registry.find(kind, use)
+            found.append(_component(kind, entry.at(index, item)))
         except InputError as error:
-            self.problems.append(f"{path}: {error}")
-            return None
-        config = self.config(cls, options, path, f'"{use}"', other_keys)
-        label = label or use.rpartition(":")[2]
-        return Component(kind, use, plugin.name, config, label, plugin.code)
+            problems.append(str(error))
+    tables = [item if isinstance(item, dict) else {"use": item} for item in entry.value]
+    labels = Counter(_label(table) for table in tables if isinstance(table.get("use"), str))
+    for label in sorted(label for label, count in labels.items() if count > 1):
+        problems.append(f'{entry.path} lists "{label}" twice. Drop one, or give it a `label`.')
+    if problems:
+        raise InputError("\n".join(problems))
+    return tuple(found)
 
-    def inline(self, kind: str, table: Table, path: str, siblings: list[str]) -> Component | None:
-        """A component whose keys share a table with the host's own."""
-        if table.get("use") != "none":
-            return self.component(kind, {"use": DEFAULT_SINK} | table, path, siblings)
-        for key in table.keys() - {"use"}:
-            self.problems.append(f"{path}.{key} is not an option. {suggest(key, siblings)}")
-        return None
+
+def _component(kind: str, entry: _Entry, other_keys: Iterable[str] = ()) -> Component:
+    options = dict(entry.value) if isinstance(entry.value, dict) else {"use": entry.value}
+    use, label = options.pop("use", None), options.pop("label", None)
+    if not isinstance(use, str) or not isinstance(label, str | None):
+        choices = suggest("", entry.registry.names(kind))
+        raise InputError(f'{entry.path} needs a name: use = "...". {choices}')
+    try:
+        plugin, cls = entry.registry.find(kind, use)
+    except InputError as error:
+        raise InputError(f"{entry.path}: {error}") from None
+    config = _config(cls, entry._replace(value=options), f'"{use}"', other_keys)
+    label = _label({"use": use, "label": label})
+    return Component(kind, use, plugin.name, config, label, plugin.code)
+
+
+def _label(table: Table) -> str:
+    return str(table.get("label") or table["use"].rpartition(":")[2])
+
+
+def _inline(kind: str, entry: _Entry, siblings: Iterable[str]) -> Component | None:
+    if entry.value.get("use") != "none":
+        return _component(kind, entry._replace(value={"use": DEFAULT_SINK} | entry.value), siblings)
+    if keys := [key for key in entry.value if key != "use"]:
+        lines = (f"{entry.path}.{key} is not an option. {suggest(key, siblings)}" for key in keys)
+        raise InputError("\n".join(lines))
+    return None
+
+
+def _words(error: Exception) -> str:
+    """The message of a refusal. Any other exception is a bug, and goes on."""
+    if not isinstance(error, ValueError | TypeError | InputError):
+        raise error
+    return str(error.args[0]) if error.args else repr(error)

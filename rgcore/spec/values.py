@@ -1,6 +1,6 @@
 """Strict conversion of single values. By default cattrs would make 2 of 2.9 and True of "false"."""
 
-import functools
+import contextlib
 import json
 import math
 import types
@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import cattrs
+from cattrs.cols import list_structure_factory, mapping_structure_factory
 
+Hook = Callable[[Any, Any], Any]
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -21,12 +23,16 @@ _WORDS = {
 }
 
 
-def convert(value: Any, kind: Any) -> Any:
-    """`value` as the annotation `kind`, or a ValueError that reads on from the key's name."""
+def convert(value: Any, field: Any) -> Any:
+    """`value` for an attrs field, or a ValueError that reads on from the key's name."""
     try:
-        return _converter().structure(value, kind)
-    except (ValueError, TypeError, OverflowError, cattrs.errors.StructureHandlerNotFoundError):
-        raise ValueError(f"must be {type_in_words(kind)}, not {show(value)}") from None
+        value = converter.structure(value, field.type or Any)
+    except Exception:
+        raise ValueError(f"must be {type_in_words(field.type)}, not {show(value)}") from None
+    if field.validator:  # now, since attrs would stop at the first
+        with contextlib.suppress(AttributeError):  # one that reads other fields runs later
+            field.validator(None, field, value)
+    return value
 
 
 def show(value: Any) -> str:
@@ -62,23 +68,13 @@ def _has_fixed_length(kind: Any) -> bool:
     return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
 
 
-def _only(*allowed: type, then: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def hook(value: Any, kind: Any) -> Any:
-        if type(value) not in allowed:
+def _only(allowed: tuple[type, ...], hook: Hook = lambda value, _: value) -> Hook:
+    def strict(value: Any, kind: Any) -> Any:
+        if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
             raise TypeError
-        return then(value, kind)
+        return hook(value, kind)
 
-    return hook
-
-
-def _has_origin(*origins: object) -> Callable[[Any], bool]:
-    return lambda kind: typing.get_origin(kind) in origins
-
-
-def _finite(value: float, _: Any) -> float:
-    if not math.isfinite(value):
-        raise ValueError
-    return float(value)
+    return strict
 
 
 def _literal(value: Any, kind: Any) -> Any:
@@ -89,37 +85,32 @@ def _literal(value: Any, kind: Any) -> Any:
 
 def _first_member(value: Any, kind: Any) -> Any:
     for member in members(kind):
-        try:
-            return convert(value, member)
-        except ValueError:
-            continue
+        with contextlib.suppress(Exception):
+            return converter.structure(value, member)
     raise ValueError
 
 
-def _sequence(value: Any, kind: Any) -> Any:
-    arguments = typing.get_args(kind)
-    kinds = arguments if _has_fixed_length(kind) else arguments[:1] * len(value)
-    return typing.get_origin(kind)(convert(*item) for item in zip(value, kinds, strict=True))
+def _fixed_tuple(value: Any, kind: Any) -> Any:
+    return (converter.structure(*pair) for pair in zip(value, typing.get_args(kind), strict=True))
 
 
-def _table(value: dict[str, Any], kind: Any) -> dict[str, Any]:
-    return {key: convert(item, typing.get_args(kind)[1]) for key, item in value.items()}
+def _container(kind: Any) -> Hook:
+    """cattrs' own hook, which by itself takes anything that it can iterate over."""
+    if (origin := typing.get_origin(kind)) is dict:
+        return _only((dict,), mapping_structure_factory(kind, converter))
+    hook = _fixed_tuple if _has_fixed_length(kind) else list_structure_factory(kind, converter)
+    return _only((list, tuple), lambda value, _: origin(hook(value, kind)))
 
 
-@functools.cache
-def _converter() -> cattrs.Converter:
-    converter = cattrs.Converter(detailed_validation=False, forbid_extra_keys=True)
-    register, register_if = (
-        converter.register_structure_hook,
-        converter.register_structure_hook_func,
-    )
-    for plain in (bool, int, str):
-        register(plain, _only(plain, then=lambda value, _: value))
-    register(float, _only(int, float, then=_finite))
-    # Absolute, so that the stored spec runs from any folder.
-    register(Path, _only(str, then=lambda value, _: Path(value).expanduser().absolute()))
-    register_if(_has_origin(Literal), _literal)
-    register_if(_is_union, _first_member)
-    register_if(_has_origin(tuple, list), _only(list, tuple, then=_sequence))
-    register_if(_has_origin(dict), _only(dict, then=_table))
-    return converter
+converter = cattrs.Converter(forbid_extra_keys=True)
+for _plain in (bool, int, str):
+    converter.register_structure_hook(_plain, _only((_plain,)))
+converter.register_structure_hook(float, _only((int, float), lambda value, _: float(value)))
+converter.register_structure_hook(  # absolute, so that the stored spec runs from any folder
+    Path, _only((str,), lambda value, _: Path(value).expanduser().absolute())
+)
+converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _literal)
+converter.register_structure_hook_func(_is_union, _first_member)
+converter.register_structure_hook_factory(
+    lambda kind: typing.get_origin(kind) in (tuple, list, dict), _container
+)
