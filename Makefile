@@ -12,7 +12,7 @@ ifeq ($(origin PYTHON),command line)
 KEPT := $(filter $(call version,$(PYTHON)),$(KEPT))
 endif
 
-.PHONY: install demo test lint docs benchmark $(if $(KEPT),,.venv/installed)
+.PHONY: install demo test test-slow test-wheels lint docs benchmark $(if $(KEPT),,.venv/installed)
 
 install: .venv/installed
 
@@ -35,11 +35,18 @@ demo: install
 	$(BIN)/rg run specs/mnist_muon.toml --resume
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --quiet --numprocesses 2 -m slow
+
+test-wheels: install
+	$(BIN)/python tools/wheels.py
 
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	PYTHONPATH=$$(printf '%s:' plugins/*/ examples/*/). $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 docs: install

@@ -1,8 +1,11 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
+sys.path.append(str(Path(__file__).parent / "tools"))
 
 
 @pytest.fixture(autouse=True)

@@ -73,6 +73,7 @@ def test_mistakes_raise_input_error():
             mistake()
 
 
+@pytest.mark.slow
 def test_the_notebook_plots_alpha_against_step():
     import nbclient
     import nbformat

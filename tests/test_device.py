@@ -64,6 +64,7 @@ def test_every_setting_is_put_back(monkeypatch, request, deterministic, mode, va
     assert settings() == before
 
 
+@pytest.mark.slow
 def test_a_compiler_loaded_during_a_run_is_deterministic_until_it_ends():
     program = """
         import contextlib, sys, torch

@@ -85,6 +85,7 @@ def test_a_writer_that_was_taken_for_dead_stops_and_a_copy_is_not_live():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+@pytest.mark.slow
 def test_a_file_system_without_locks_or_folder_sync(spec):
     Path("shim.c").write_text(NO_LOCKS_OR_FOLDER_SYNC)
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "shim.so", "shim.c", "-ldl"], check=True)

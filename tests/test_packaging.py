@@ -1,23 +1,20 @@
 """Wheels, in an environment that borrows this one's libraries but not its rg."""
 
-import ast
 import json
 import shutil
-import site
 import subprocess
 import sys
 import tomllib
-import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from support import ROOT, refusal, rg
+from wheels import Environment
 
-from rgcore.plugin.hooks import HOOK_OF_KIND
+from rgcore.plugin.hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
-PUBLIC = {"rgcore", *(f"rgcore.{x}" for x in ("factors", "flows", "kernels", "optim", "testing"))}
-NOT_SOURCE = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
 pytestmark = pytest.mark.xdist_group("packaging")
 
 
@@ -31,7 +28,8 @@ def test_the_root_lists_every_plugin_and_package():
         k: v for p in PLUGINS for k, v in project(p)["project"]["entry-points"]["rgcore"].items()
     }
     bundled = root["project"]["entry-points"]["rgcore.bundled"]
-    assert len(own) == 6 and bundled == {name: f"_rg_bundled.{x}" for name, x in own.items()}
+    assert len(own) == len(PLUGINS)
+    assert bundled == {name: f"_rg_bundled.{x}" for name, x in own.items()}
     expected = {
         ".".join(p.parent.relative_to(ROOT).parts) for p in ROOT.glob("rgcore/**/__init__.py")
     }
@@ -40,47 +38,23 @@ def test_the_root_lists_every_plugin_and_package():
     }
     assert set(root["tool"]["setuptools"]["packages"]) == expected | {"_rg_bundled.specs"}
     needs = {need for p in PLUGINS for need in project(p)["project"]["dependencies"]}
-    assert needs == set(root["project"]["optional-dependencies"]["gpt"])
+    extras = root["project"]["optional-dependencies"].values()
+    assert needs <= set(root["project"]["dependencies"]).union(*extras)
 
 
-def test_plugins_and_examples_use_only_the_public_api():
-    imported = set()
-    for file in (*ROOT.glob("plugins/*/rg_*/*.py"), *ROOT.glob("examples/*/rg_*/*.py")):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module)
-    assert "rgcore" in imported
-    assert {name for name in imported if name.lstrip("_").startswith("rg")} <= PUBLIC
+def test_every_shipped_plugin_declares_the_api_that_it_needs():
+    points = metadata.entry_points(group="rgcore.bundled")
+    assert points.names == {plugin.name for plugin in PLUGINS}
+    for point in points:
+        version, additions = point.load().RG_API_VERSION
+        assert version == API_VERSION and additions <= API_ADDITIONS, point.name
 
 
-class Environment:
-    def __init__(self, folder):
-        self.source = shutil.copytree(ROOT, folder / "source", ignore=NOT_SOURCE)
-        venv.create(folder / "env")
-        self.bin = folder / "env" / "bin"
-        (packages,) = folder.glob("env/lib/*/site-packages")
-        (libraries := folder / "libraries").mkdir()
-        for item in Path(site.getsitepackages()[0]).iterdir():
-            if "rgcore" not in item.name and not item.name.startswith(("rg_", "__")):
-                (libraries / item.name).symlink_to(item)
-        (packages / "libraries.pth").write_text(f"{libraries}\n")
-        self.install(self.source)
-
-    def run(self, program, *arguments, cwd=None):
-        command = [self.bin / program, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    def install(self, *folders):
-        self.run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", *folders)
-
-    def providers(self):
-        listed = json.loads(self.run("rg", "list-plugins", "--json"))
-        assert {plugin["status"] for plugin in listed} == {"ok"}
-        return {plugin["name"]: plugin["provider"] for plugin in listed}
+@pytest.mark.parametrize("kind", HOOK_OF_KIND)
+def test_a_new_plugin_declares_the_current_api(kind):
+    rg("new-plugin", kind, "mine")
+    front = Path("mine/rg_mine/__init__.py").read_text()
+    assert f"\nRG_API_VERSION = ({API_VERSION}, {API_ADDITIONS})\n" in front
 
 
 @pytest.fixture(scope="module")
@@ -88,29 +62,30 @@ def environment(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("packaging"))
 
 
+@pytest.mark.slow
 def test_each_plugin_replaces_its_bundled_copy_and_uninstalls_cleanly(environment):
     bundled = environment.providers()
     environment.install(*(environment.source / "plugins" / plugin.name for plugin in PLUGINS))
     assert environment.providers() == bundled | {p.name: f"rg-{p.name}" for p in PLUGINS}
     short = ("run", "specs/mnist_sct.toml", "--set", "train.max_steps=3", "--set", "optimizer=muon")
     first = json.loads(environment.run("rg", *short, "--json"))
-    environment.run("python", "-m", "pip", "uninstall", "--yes", *(f"rg-{p.name}" for p in PLUGINS))
+    environment.uninstall(*(f"rg-{p.name}" for p in PLUGINS))
     assert environment.providers() == bundled
     assert json.loads(environment.run("rgcore", *short, "--json", "--overwrite")) == first
 
 
+@pytest.mark.slow
 def test_new_plugins_of_every_kind_and_the_examples_work_unedited(environment):
     for kind in HOOK_OF_KIND:
-        environment.run("rg", "new-plugin", kind, f"my-{kind}")
+        environment.run("rg", "new-plugin", kind, f"my-{kind}", cwd=Path.cwd())
     folders = [*Path.cwd().glob("my-*"), *environment.source.glob("examples/*/")]
     environment.install(*folders)
-    assert (
-        len(folders) == 14 and {folder.name for folder in folders} <= environment.providers().keys()
-    )
+    assert {f"my-{kind}" for kind in HOOK_OF_KIND} < {folder.name for folder in folders}
+    assert {folder.name for folder in folders} <= environment.providers().keys()
     copies = [shutil.copytree(folder, Path("copies", folder.name)) for folder in folders]
-    environment.run("python", "-m", "pytest", "--quiet", *copies)
+    environment.run("python", "-m", "pytest", "--quiet", *copies, cwd=Path.cwd())
     environment.run("rg", "run", "spec.toml", cwd="my-spectrum")
-    assert "my-spectrum" in environment.run("rg", "my-command", "my-spectrum/runs/spec")
+    assert "my-spectrum" in environment.run("rg", "my-command", "runs/spec", cwd="my-spectrum")
 
 
 def test_new_plugin_refuses_bad_names():

@@ -64,6 +64,7 @@ def test_resume_may_change_the_analysis(spec):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_checkpoints_and_readers_work_meanwhile(spec, number):
     arguments = ("run", spec, "--out", "run", *sets("train.steps=100000", "capture.every=analysis"))
     process = spawn(*arguments)
@@ -87,10 +88,12 @@ def test_a_signal_checkpoints_and_readers_work_meanwhile(spec, number):
     assert run.status == "complete" and set(run.fits.spectrum) == {"weight-esd", "core-flow"}
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments(spec, tmp_path):
     assert len(kills.survive([spec, "--set", "train.steps=150"], 3, 0, tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_of_eight_launches_one_runs(spec):
     processes = [spawn("run", spec, "--out", "run") for _ in range(8)]
     messages = [process.communicate(timeout=200)[1] for process in processes]

@@ -108,6 +108,7 @@ def test_a_value_that_cannot_be_used_is_refused(parameters, table, cause):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_slurm_gives_the_same_bits_through_a_cancel_and_a_requeue(study):
     out = Path("exp%C3%A9rience %j %a it's")
     changes = sets("train.steps=1500", "analysis.every=500", "capture.every=analysis")
@@ -148,6 +149,7 @@ def test_slurm_gives_the_same_bits_through_a_cancel_and_a_requeue(study):
 
 
 @needs_slurm
+@pytest.mark.slow
 def test_one_limit_holds_across_arrays_and_resources_reach_slurm(spec, monkeypatch):
     monkeypatch.setattr(slurm, "MAX_ARRAY", 2)
     monkeypatch.setenv("SBATCH_TIMELIMIT", "5")

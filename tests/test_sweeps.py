@@ -45,6 +45,7 @@ def test_the_data_is_ready_before_any_job_starts(study, monkeypatch):
     assert statuses(study, *changes, status=1) == ["missing"] * 4
 
 
+@pytest.mark.slow
 def test_a_sweep_matches_seeds_skips_resumes_and_grows(study):
     assert statuses(study, "--jobs", 2, *ONE_THREAD) == ["complete"] * 4
     muon, adamw = (rgcore.open_run(f"sw/{arm}/seed-1") for arm in ("muon", "%2E.%2Fadamw"))
@@ -67,6 +68,7 @@ def test_a_sweep_matches_seeds_skips_resumes_and_grows(study):
     assert "muon seed 3" in rg("compare", "sw").stdout
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_workers_at_a_checkpoint(study):
     long = sets("train.steps=100000", "capture=none")
     process = spawn("sweep", study, "--out", "sw", "--json", *long)

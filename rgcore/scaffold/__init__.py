@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from ..base.errors import InputError
-from ..plugin.hooks import API_VERSION, HOOK_OF_KIND
+from ..plugin.hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND
 from ..plugin.registry import Registry
 
 _RESERVED = ("none", "builtin")
@@ -29,7 +29,7 @@ def write_plugin(kind: str, name: str, registry: Registry, commands: list[str]) 
         "module": module,
         "cls": "".join(map(str.capitalize, words)) + "Config",
         "hook": HOOK_OF_KIND[kind],
-        "api": API_VERSION,
+        "api": (API_VERSION, API_ADDITIONS),
     }
     loader = jinja2.PackageLoader(__name__)
     environment = jinja2.Environment(
