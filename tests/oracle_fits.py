@@ -27,6 +27,16 @@ def fit(values, alpha_max=math.inf):
     return row
 
 
+def outliers(values, alpha_max=math.inf):
+    """How many values drop_largest = "auto" drops."""
+    whole = fit(values, alpha_max)["alpha"]
+    alphas = {count: fit(values[:-count], alpha_max)["alpha"] for count in range(2, 10)}
+    ends = [
+        k for k, alpha in alphas.items() if whole and alpha and (alpha < whole - 1 or alpha <= 2)
+    ]
+    return ends[0] if ends and alphas[ends[0]] < whole - 1 else 0
+
+
 def uncertainty(values, found, count, rng):
     """`rng` is in the state that rg's own starts in, so these are the very same resamples."""
     refits = [fit(np.sort(rng.choice(values, len(values)))) for _ in range(count)]

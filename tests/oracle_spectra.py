@@ -94,6 +94,7 @@ def weightwatcher(weight, shuffled, fit):
         "log_spectral_norm": math.log10(values[0]),
         "stable_rank": values.sum() / values[0],
         "entropy": stats.entropy(values[:rank]) / math.log(rank),
+        "effective_rank": math.exp(stats.entropy(np.sqrt(values))),
         "detx_num": next((k for k in range(1, len(logs)) if logs[:k].sum() < 0), len(logs)),
         "num_traps": int((shuffled > edge).sum()),
         "mp_softrank": edge / values[0],
@@ -129,7 +130,8 @@ def fit_row(label, settings, seed, stored, before, after, gradient=None):
     if name == "weight-esd":
         row |= weightwatcher(after, stored[matrix, name, "shuffled-weights", "0"], fit)
     if dropped := settings.get("drop_largest"):
-        trimmed = oracle_fits.fit(values[:-dropped], alpha_max)
+        row["n_trimmed"] = oracle_fits.outliers(values, alpha_max) if dropped == "auto" else dropped
+        trimmed = oracle_fits.fit(values[: len(values) - row["n_trimmed"]], alpha_max)
         row |= {f"trimmed_{k}": trimmed[k] for k in ("status", "alpha", "xmin", "ks", "n_tail")}
     if count := settings.get("bootstrap"):
         digest = hashlib.sha256(repr((seed, label["step"], matrix, name)).encode()).digest()

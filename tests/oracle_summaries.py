@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 DIFFERS, SAME, INCONCLUSIVE = "differs-from-null", "same-as-null", "inconclusive"
+FOLLOWED = ("erg_gap", "effective_rank", "num_traps", "max_angle", "trimmed_alpha")
 JUDGED = (
     *("null", "null_alpha_median", "null_alpha_low", "null_alpha_high"),
     *("spectrum_effect", "null_effect", "scale_ratio"),
@@ -59,9 +60,9 @@ def _describe(rows):
         "alpha_mean": np.mean(alphas) if alphas else None,
         "alpha_std": np.std(alphas, ddof=1) if len(alphas) > 1 else None,
     }
-    for key in ("alpha", "ks", "n_tail", "n_values", "erg_gap", "num_traps"):
+    for key in ("alpha", "ks", "n_tail", "n_values", *FOLLOWED):
         described[f"{key}_median"] = np.median(found) if (found := present(rows, key)) else None
-    return described | {f"{k}_last": rows[-1].get(k) for k in ("alpha", "erg_gap", "num_traps")}
+    return described | {f"{k}_last": rows[-1].get(k) for k in ("alpha", *FOLLOWED)}
 
 
 def _limit(groups):
@@ -189,7 +190,7 @@ def comparison(arms, perplexities):
 def _pooled(rows):
     """Rows of summary.csv, averaged within each run and then over the runs."""
     fitted = [row for row in rows if row["status"] == "ok"]
-    sources = {key: (rows, f"{key}_last") for key in ("alpha", "erg_gap", "num_traps")}
+    sources = {key: (rows, f"{key}_last") for key in ("alpha", *FOLLOWED)}
     sources["window_alpha"] = fitted, "alpha_median"
     sources["null_alpha"] = fitted, "null_alpha_median"
     columns = {}

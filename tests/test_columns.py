@@ -128,11 +128,14 @@ def perceptron(digits):
     }
 
 
+@pytest.mark.slow
 def test_a_run_with_every_spectrum_and_null(digits):
     spectra = ["weight-esd", "update-esd", "gradient-esd", *FLOWS]
     spec = base_spec(23, every=1, matrices=["fc1.weight", "fc2.weight"], spectra=spectra)
     spec["analysis"]["drop_largest"] = 2
     tables = train_and_check(spec | perceptron(digits), "run")
+    rg("compare", "run", "--out", "comparison")
+    check(Path("comparison"), comparison({"run": {spec["seed"]: tables}}, perplexities=False))
     assert {row["n_steps"] for row in tables["verdicts"]} == {3, 10}
     assert 0 < tables["metrics"][-1]["clip_fraction"] < 1
     assert max(present(tables["fits"], "alpha")) > 10
@@ -181,7 +184,7 @@ def test_an_inspection_with_a_bootstrap():
 
 def gpt_spec(seed, lr):
     matrices = [f"blocks.{b}.{kind}.weight" for b in (0, 1) for kind in ("attn.v", "mlp.up")]
-    spec = base_spec(6, seed, every=3, matrices=matrices)
+    spec = base_spec(6, seed, every=3, matrices=matrices, drop_largest="auto")
     spec["optimizer"]["lr"] = lr
     spec["train"]["batch_size"] = 4
     spec["model"] = {"use": "gpt", "blocks": 2, "heads": 2, "width": 16}
@@ -191,6 +194,7 @@ def gpt_spec(seed, lr):
     return spec
 
 
+@pytest.mark.slow
 def test_gpt_runs_and_their_comparison():
     Path("corpus").mkdir()
     for index in range(3):
@@ -212,6 +216,7 @@ def test_gpt_runs_and_their_comparison():
     check(Path("comparison"), tables)
     assert any(0 < bleu < 100 for bleu in present(tables["runs"], "final_test_bleu"))
     assert any(present(tables["runs"], "run_drift"))
+    assert any(row["trimmed_alpha"] != row["alpha"] for row in tables["spectra"])
     assert set(present(tables["contrasts"], "n")) == {1, 2}
     assert len(set(present(tables["contrasts"], "reading"))) == 4
 

@@ -135,6 +135,16 @@ def qr(factors):
     return rgcore.choose("retraction", "householder").build()(factors)
 
 
+class IgnoresXmax(type(clauset())):
+    def for_law(self, discrete, xmax):
+        return super().for_law(discrete, np.inf)
+
+
+class Unseeded(type(clauset())):
+    def uncertainty(self, values, fit, refit, resamples, rng):
+        return super().uncertainty(values, fit, refit, resamples, np.random.default_rng())
+
+
 FAULTS = [
     ("spectrum", spectrum(lambda p: p.after.values.abs_()[0]), "changed its wide input"),
     ("spectrum", spectrum(lambda p: p.after.values.inverse()[0].abs()), "raised on a wide"),
@@ -161,6 +171,8 @@ FAULTS = [
         lambda values: attrs.evolve(clauset(alpha_max=10)(values), status="ok"),
         "Exponent 20",
     ),
+    ("fitter", IgnoresXmax(), "exponent 2.5 was fitted as"),
+    ("fitter", Unseeded(), "Two bootstraps differ"),
     ("metric", type("M", (rgcore.Metric,), {"of_matrix": lambda *_: {"alpha": 1}})(), "taken"),
     ("metric", type("M", (rgcore.Metric,), {"of_fit": lambda *_: {"gof_p": 1}})(), "gof_p"),
     ("optimizer", optimizer(torch.optim.SGD, maximize=True), "the loss went"),

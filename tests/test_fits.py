@@ -1,24 +1,18 @@
-from pathlib import Path
+"""What the host adds around any fitter. The fitters' own tests are in their plugin."""
+
+import math
 
 import numpy as np
+import oracle_fits
 import pandas as pd
 import plain_spectra as plain
-import powerlaw
 import pytest
 import torch
-from support import refusal, rg_json
+from support import plugin, refusal, train_toy
 
 import rgcore
+from rgcore.plugin.registry import Registry
 
-REFERENCE = Path(powerlaw.__file__).parent / "reference_data"
-CLAUSET = {
-    "blackouts": (230_000, 2.2726, 59),
-    "cities": (52_457, 2.3700, 580),
-    "fires": (6_324, 2.1636, 521),
-    "flares": (323, 1.7884, 1_711),
-    "quakes": (794.33, 1.6398, 11_697),
-    "surnames": (111_919, 2.4932, 239),
-}
 PUBLISHED = {"use": "clauset", "alpha_min": 1.01, "alpha_max": 10}
 
 
@@ -26,44 +20,7 @@ def pareto(alpha, count, seed=0):
     return 1 + np.random.default_rng(seed).pareto(alpha - 1, count)
 
 
-def by_definition(values, low=1, high=np.inf):
-    values, fits = np.sort(values), []
-    for xmin in np.unique(values)[:-2]:
-        tail = values[values >= xmin]
-        alpha = 1 + len(tail) / np.log(tail / xmin).sum()
-        ks = np.abs(1 - (tail / xmin) ** (1 - alpha) - np.arange(len(tail)) / len(tail)).max()
-        if low <= alpha <= high:
-            fits.append((ks, xmin, alpha))
-    return min(fits, default=None)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_pruning_is_exact(seed):
-    rng = np.random.default_rng(seed)
-    count = rng.integers(8, 900)
-    values = [rng.lognormal(size=count), pareto(2.5, count, seed), rng.zipf(1.7, count)][seed % 3]
-    ks, xmin, alpha = by_definition(values.astype(float))
-    fit = rgcore.fit(values, discrete=False)
-    assert (fit["xmin"], fit["alpha"], fit["ks"]) == pytest.approx((xmin, alpha, ks), rel=1e-9)
-
-
-@pytest.mark.parametrize("name", CLAUSET)
-def test_clauset_table(name):
-    fit, (xmin, alpha, tail) = rg_json("fit", REFERENCE / f"{name}.txt"), CLAUSET[name]
-    assert fit["xmin"] == pytest.approx(xmin, rel=1e-5)
-    assert fit["alpha"] == pytest.approx(alpha, abs=6e-5)
-    assert (fit["n_tail"], fit["law"]) == (tail, "continuous")
-
-
-@pytest.mark.parametrize(
-    ("name", "plausible"),
-    [("blackouts", True), ("cities", True), ("flares", True), ("quakes", False)],
-)
-def test_goodness_of_fit_reaches_the_published_conclusion(name, plausible):
-    fit = rg_json("fit", REFERENCE / f"{name}.txt", "--bootstrap", 50)
-    assert (fit["gof_p"] > 0.1) == plausible
-
-
+@pytest.mark.slow
 def test_the_same_xmin_as_powerlaw_on_real_spectra(spec):
     changes = {"model.hidden": [96, 96], "analysis.nulls": [], "analysis.fitter": PUBLISHED}
     run = rgcore.run(spec, "run", changes)
@@ -76,78 +33,103 @@ def test_the_same_xmin_as_powerlaw_on_real_spectra(spec):
         )
 
 
-@pytest.mark.parametrize("fitter", ["clauset", "powerlaw"])
-def test_no_hidden_cap_and_no_preferred_unit(fitter):
-    fit, tiny = (rgcore.fit(scale * pareto(5, 1000), fitter=fitter) for scale in (1, 1e-9))
-    assert fit["alpha"] == pytest.approx(5, abs=0.35)
-    assert (tiny["alpha"], tiny["n_tail"]) == (pytest.approx(fit["alpha"]), fit["n_tail"])
-
-
-@pytest.mark.parametrize(("fitter", "count"), [("clauset", 5000), ("powerlaw", 150)])
-def test_a_steep_law_is_not_swapped_for_a_worse_tail(fitter, count):
-    values = pareto(15, count)
-    fit, (_, xmin, alpha) = rgcore.fit(values, fitter=fitter), by_definition(values)
-    assert (fit["status"], fit["xmin"]) == ("ok", xmin) and alpha > 11
-    assert fit["alpha"] == pytest.approx(alpha, rel=1e-4)
-
-
-@pytest.mark.parametrize("fitter", ["clauset", "powerlaw"])
-@pytest.mark.parametrize("bound", ["alpha_min", "alpha_max"])
-def test_a_range_that_binds_says_so(fitter, bound):
-    values = np.random.default_rng(0).lognormal(size=120)
-    free = by_definition(values)[2]
-    step = 0.3 if bound == "alpha_min" else -0.3
-    loose = rgcore.fit(values, fitter={"use": fitter, bound: free - step})
-    assert (loose["status"], loose["alpha"]) == ("ok", pytest.approx(free, rel=1e-4))
-    fit = rgcore.fit(values, fitter={"use": fitter, bound: free + step})
-    inside = by_definition(values, **{"low" if step > 0 else "high": free + step})
-    assert (fit["ks"], fit["xmin"], fit["alpha"]) == pytest.approx(inside, rel=1e-3)
-    assert fit["status"] == "at-bound"
-    assert f"alpha {loose['alpha']:.5g}" in fit["reason"] and bound in fit["reason"]
-    empty = rgcore.fit(1 + 1e-3 * np.arange(50), fitter={"use": fitter, "alpha_max": 10})
-    assert (empty["status"], empty["alpha"], empty["n_tail"]) == ("at-bound", None, None)
-
-
-def test_values_a_rounding_apart_give_a_finite_alpha():
-    crowd = 1e300 * (1 + np.arange(4) * np.finfo(float).eps)
-    fit = rgcore.fit(np.append(pareto(3, 100), crowd))
-    assert fit["status"] == "ok" and np.isfinite([fit["alpha"], fit["ks"]]).all()
-
-
-def test_a_hundred_thousand_values():
-    assert rgcore.fit(pareto(2.5, 100_000))["alpha"] == pytest.approx(2.5, abs=0.02)
-
-
-@pytest.mark.parametrize("fitter", ["clauset", "powerlaw"])
-@pytest.mark.parametrize(
-    ("values", "status"),
-    [
-        ([1, 2, 3], "few-values"),
-        ([2.0] * 50, "degenerate"),
-        ([*range(1, 50), np.inf], "non-finite"),
-        ([1.5, 2.5] * 25, "degenerate"),
-    ],
-)
-def test_a_failed_fit_has_a_status_and_no_number(values, status, fitter):
-    fit = rgcore.fit(values, fitter=fitter)
-    assert (fit["status"], fit["alpha"], fit["xmin"]) == (status, None, None)
-
-
-def test_uncertainty():
-    fit = rgcore.fit(pareto(2.5, 2000), bootstrap=200)
-    assert 2.35 < fit["alpha_low"] < 2.5 < fit["alpha_high"] < 2.8
-    assert fit["xmin_low"] <= fit["xmin"] <= fit["xmin_high"]
-    assert fit["lr_exponential"] > 0 and fit["lr_exponential_p"] < 0.01
-    values = 1 + np.random.default_rng(0).exponential(size=5000)
-    light = rgcore.fit(values, bootstrap=50, fitter={"use": "clauset", "alpha_max": 3})
-    assert light["gof_p"] < 0.1 and light["lr_exponential"] < 0
-    assert (light["status"], light["bootstrap_fits"]) == ("at-bound", 50)
-
-
 def test_dropping_the_largest_reports_both_fits():
     values = np.append(pareto(3, 300), [1e6, 1e7])
     fit = rgcore.fit(values, drop_largest=2)
     assert fit["trimmed_alpha"] == rgcore.fit(values[:-2])["alpha"] != fit["alpha"]
+    assert fit["n_trimmed"] == 2
+    nothing_left = rgcore.fit(values, drop_largest=400)
+    assert (nothing_left["n_trimmed"], nothing_left["trimmed_status"]) == (302, "few-values")
+
+
+def test_auto_drops_the_fewest_values_that_lower_alpha_by_one():
+    counts = set()
+    for seed in range(40):
+        values = np.sort(np.random.default_rng(seed).lognormal(0, (0.3, 0.6, 2)[seed % 3], 60))
+        fit, count = rgcore.fit(values, drop_largest="auto"), oracle_fits.outliers(values)
+        assert fit["n_trimmed"] == count
+        assert fit["trimmed_alpha"] == pytest.approx(oracle_fits.fit(values[: 60 - count])["alpha"])
+        counts.add(count)
+    assert {0, 2} < counts
+    assert rgcore.fit([1, 2, 3], drop_largest="auto")["trimmed_status"] == "few-values"
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes a fitter known as "mine"."""
+
+    def add(fitter):
+        registry = Registry.discover()
+        registry.add("extra", lambda: plugin(fitter={"mine": fitter}))
+        monkeypatch.setattr(Registry, "discover", lambda: registry)
+
+    return add
+
+
+def top_half(values):
+    tail = values[len(values) // 2 :]
+    alpha = 1 + 1 / np.log(tail / tail[0]).mean()
+    return rgcore.Fit("ok", len(values), float(alpha), float(tail[0]), 0.1, len(tail))
+
+
+@pytest.mark.parametrize(
+    ("alphas", "count"),
+    [
+        ({1: 1.5}, 0),
+        ({9: 1.5}, 9),
+        ({10: 1.5}, 0),
+        ({3: 1.8, 5: 1.5}, 0),
+        ({3: 2.1, 5: 1.5}, 5),
+    ],
+)
+def test_auto_tries_two_to_nine_values_and_stops_at_alpha_two(install, alphas, count):
+    install(lambda x: rgcore.Fit("ok", len(x), alphas.get(50 - len(x), 2.75), x[0], 0.1, len(x)))
+    assert rgcore.fit(pareto(3, 50), fitter="mine", drop_largest="auto")["n_trimmed"] == count
+
+
+def test_a_plain_fitter_gets_the_whole_bootstrap_of_its_own_fits(install):
+    install(top_half)
+    values, rng = np.sort(pareto(3, 200)), np.random.default_rng(5)
+    fit = rgcore.fit(values, fitter="mine", bootstrap=9, seed=5)
+    alphas = [top_half(np.sort(rng.choice(values, 200))).alpha for _ in range(9)]
+    assert (fit["alpha_low"], fit["alpha_high"]) == pytest.approx(
+        np.percentile(alphas, [2.5, 97.5])
+    )
+    assert fit["gof_p"] == 1 and fit["lr_exponential"] > 0
+    fits = train_toy("run", {"analysis.fitter": "mine", "analysis.bootstrap": 3}).fits
+    assert set(fits.bootstrap_fits) == {3} and fits.lr_lognormal.notna().all()
+
+
+class Echo(rgcore.LawFitter):
+    """Gives the law that it was asked for as its reason."""
+
+    def __init__(self, law=(False, math.inf), column="gof_p"):
+        self.law, self.column = law, column
+
+    def __call__(self, values):
+        return rgcore.Fit("ok", len(values), 2.0, values[0], 0.1, len(values), str(self.law))
+
+    def for_law(self, discrete, xmax):
+        return Echo((discrete, xmax))
+
+    def needs_discrete(self, values, xmax):
+        return True
+
+    def uncertainty(self, values, fit, refit, resamples, rng):
+        return {self.column: 1 / resamples}
+
+
+def test_any_fitter_can_offer_the_laws_and_the_bootstrap(install):
+    install(Echo())
+    fit = rgcore.fit(np.arange(1, 30), fitter="mine", xmax=20, bootstrap=4)
+    assert (fit["reason"], fit["law"], fit["n_values"]) == ("(True, 20.0)", "discrete", 20)
+    assert fit["gof_p"] == 0.25 and "alpha_low" not in fit
+
+
+def test_a_bootstrap_cannot_overwrite_the_fit(install):
+    install(Echo(column="alpha"))
+    with pytest.raises(rgcore.RgError, match='"alpha", no column of the bootstrap'):
+        rgcore.fit(pareto(3, 50), fitter="mine", bootstrap=4)
 
 
 COUNTS = np.random.default_rng(0).integers(1, 120, 60)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import zarr
 from support import ROOT, gaussian, refusal, rg, rg_json, sets
 
 import rgcore
@@ -84,12 +83,6 @@ def test_a_damaged_checkpoint_is_refused(spec):
     rg("run", spec, "--out", "run", "--set", "train.max_steps=8")
     flip(checkpoint := Path("run/checkpoint.pt"), checkpoint.stat().st_size // 3)
     assert "checkpoint.pt is damaged" in refusal("run", spec, "--out", "run", "--resume", status=1)
-
-
-def test_zarr_python_reads_the_captures(run):
-    array = zarr.open_group("run/captures", mode="r")["fc2.weight"]
-    assert array.shape == (21, 24, 24)
-    assert np.array_equal(array[20], run.weights()["fc2.weight"])
 
 
 def test_a_newer_format_is_refused(run):

@@ -1,17 +1,19 @@
 """Fits with an xmax or of whole numbers, and likelihood ratios, against their plain formulas."""
 
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import powerlaw
 import pytest
 from scipy import integrate, optimize, special, stats
-from support import refusal, rg_json
 
 import rgcore
-from rgcore.analysis.laws import Law
-from rgcore.analysis.likelihood_ratios import likelihood_ratios
 
+# The plugin's package has one name when it is bundled with rg, and another on its own.
+PACKAGE = type(rgcore.choose("fitter", "clauset").config).__module__
+Law = import_module(f"{PACKAGE}.laws").Law
+likelihood_ratios = import_module(f"{PACKAGE}.likelihood_ratios").likelihood_ratios
 REFERENCE = Path(powerlaw.__file__).parent / "reference_data"
 
 
@@ -84,8 +86,8 @@ def test_samples_follow_their_law(law, alpha):
 
 
 @pytest.mark.parametrize(("name", "xmin", "alpha"), [("words", 7, 1.95), ("terrorism", 12, 2.37)])
-def test_clausets_discrete_rows(name, xmin, alpha):
-    fit = rg_json("fit", REFERENCE / f"{name}.txt")
+def test_clausets_discrete_rows(name, xmin, alpha, rg_fit):
+    fit = rg_fit(REFERENCE / f"{name}.txt")
     assert (fit["law"], fit["xmin"]) == ("discrete", xmin)
     assert fit["alpha"] == pytest.approx(alpha, abs=0.005)
 
@@ -95,13 +97,13 @@ def test_counts_give_their_exponent():
     assert [fit["alpha"] for fit in fits] == pytest.approx([2.5] * 10, abs=0.2)
 
 
-def test_either_law_can_be_forced():
+def test_either_law_can_be_forced(rg_fit, refusal):
     np.save("counts.npy", np.random.default_rng(0).zipf(2.5, 60))
-    assert rg_json("fit", "counts.npy", "--continuous")["law"] == "continuous"
-    assert "--continuous" in refusal("fit", "counts.npy", "--fitter", "powerlaw")
-    large = rg_json("fit", REFERENCE / "blackouts.txt", "--discrete")
+    assert rg_fit("counts.npy", "--continuous")["law"] == "continuous"
+    assert "--continuous" in refusal("counts.npy", "--fitter", "powerlaw")
+    large = rg_fit(REFERENCE / "blackouts.txt", "--discrete")
     assert (large["law"], large["alpha"]) == ("discrete", pytest.approx(2.2726, abs=1e-4))
-    assert "whole numbers, not 0.1" in refusal("fit", REFERENCE / "fires.txt", "--discrete")
+    assert "whole numbers, not 0.1" in refusal(REFERENCE / "fires.txt", "--discrete")
 
 
 def test_a_spectrum_of_whole_numbers_is_continuous():
@@ -111,14 +113,14 @@ def test_a_spectrum_of_whole_numbers_is_continuous():
     assert alpha != pytest.approx(rgcore.fit(sigma**2)["alpha"], abs=0.01)
 
 
-def test_xmax_leaves_out_and_counts_what_is_above():
+def test_xmax_leaves_out_and_counts_what_is_above(rg_fit, refusal):
     np.save("x.npy", values := 1 + np.random.default_rng(0).pareto(1, 20_000))
-    fit = rg_json("fit", "x.npy", "--xmax", 10)
+    fit = rg_fit("x.npy", "--xmax", 10)
     assert fit["alpha"] == pytest.approx(2, abs=0.05)
     assert (fit["n_above_xmax"], fit["n_values"]) == ((values > 10).sum(), (values <= 10).sum())
-    assert "cannot take an xmax" in refusal("fit", "x.npy", "--xmax", 10, "--fitter", "powerlaw")
+    assert "cannot take an xmax" in refusal("x.npy", "--xmax", 10, "--fitter", "powerlaw")
     for wrong in ("0", "nan"):
-        assert "xmax must be" in refusal("fit", "x.npy", "--xmax", wrong)
+        assert "xmax must be" in refusal("x.npy", "--xmax", wrong)
 
 
 @pytest.mark.parametrize("options", [{"xmax": 6}, {"discrete": True}])

@@ -3,16 +3,18 @@
 import os
 import re
 import tracemalloc
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import refusal, rg_json
 
 import rgcore
-from rgcore.cli.values_file import read_values
 
+# The plugin's package has one name when it is bundled with rg, and another on its own.
+PACKAGE = type(rgcore.choose("fitter", "clauset").config).__module__
+read_values = import_module(f"{PACKAGE}.values_file").read_values
 VALUES = np.round(10 * (1 + np.random.default_rng(0).pareto(1.5, 300)), 3)
 COUNTS = np.round(40 * VALUES)
 FRAME = pd.DataFrame({"value": VALUES, "other col": VALUES[::-1]})
@@ -155,20 +157,20 @@ def test_a_random_table_is_read_exactly_and_a_spoilt_cell_is_named(seed):
 
 
 def test_lines_are_counted_across_blocks(monkeypatch):
-    monkeypatch.setattr("rgcore.cli.values_file.BLOCK_CELLS", 100)
+    monkeypatch.setattr(f"{PACKAGE}.tables.BLOCK_CELLS", 100)
     assert read(rows("step,value", "{i},{x}"), "value") == VALUES.tolist()
     with pytest.raises(rgcore.InputError, match="line 252"):
         read(rows("step,value", "{i},{x}", line_252="1,2,3"), "value")
 
 
-def test_the_command_fits_a_column_or_an_array():
+def test_the_command_fits_a_column_or_an_array(rg_fit, refusal):
     Path("two.csv").write_text(rows("Step,Value", "{i},{x}"))
     np.save("values.npy", VALUES)
     np.save("table.npy", FRAME.to_numpy())
-    assert "--column: Step, Value" in refusal("fit", "two.csv")
-    assert 'Did you mean "Value"' in refusal("fit", "two.csv", "--column", "valeu")
+    assert "--column: Step, Value" in refusal("two.csv")
+    assert 'Did you mean "Value"' in refusal("two.csv", "--column", "valeu")
     for arguments in (["two.csv", "--column=value"], ["values.npy"], ["table.npy", "--column=1"]):
-        assert rg_json("fit", *arguments) == rgcore.fit(VALUES)
+        assert rg_fit(*arguments) == rgcore.fit(VALUES)
 
 
 def test_a_pipe_is_read():
@@ -188,20 +190,20 @@ def test_a_pipe_is_read():
         ("1\n2\n".encode("utf-16-le"), "not UTF-8"),
     ],
 )
-def test_what_is_no_table_of_numbers_is_refused(data, cause):
+def test_what_is_no_table_of_numbers_is_refused(data, cause, refusal):
     Path("values.txt").write_bytes(data)
-    assert cause in refusal("fit", "values.txt")
+    assert cause in refusal("values.txt")
 
 
-def test_a_pickle_a_matrix_or_a_cut_array_is_refused():
+def test_a_pickle_a_matrix_or_a_cut_array_is_refused(refusal):
     np.save("objects.npy", np.array([{}], dtype=object))
     np.save("matrix.npy", np.ones((8, 8)))
     np.save("nan.npy", [1, 2, np.nan])
     Path("cut.npy").write_bytes(Path("matrix.npy").read_bytes()[:-8])
-    assert "plain numbers" in refusal("fit", "objects.npy")
-    assert "plain numbers" in refusal("fit", "cut.npy")
-    assert "inspect" in refusal("fit", "matrix.npy")
-    assert "value 3 is NaN" in refusal("fit", "nan.npy")
+    assert "plain numbers" in refusal("objects.npy")
+    assert "plain numbers" in refusal("cut.npy")
+    assert "inspect" in refusal("matrix.npy")
+    assert "value 3 is NaN" in refusal("nan.npy")
 
 
 @pytest.mark.parametrize("name", ["lines.txt", "array.npy"])
