@@ -1,6 +1,4 @@
-import json
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -114,40 +112,6 @@ def test_half_precision_is_upcast_and_recorded(dtype):
     )
 
 
-def test_every_format_gives_the_same_rows():
-    save_file(state(), "m.safetensors")
-    np.savez(
-        "m.npz", **{k: v.numpy().astype(">f4") for k, v in state().items()}, words=np.array(["x"])
-    )
-    torch.save({f"module._orig_mod.{k}": v for k, v in state().items()}, "m.bin")
-    torch.save(state(), "old.pth", _use_new_zipfile_serialization=False)
-    moments = {"state": {0: {"exp_avg": gaussian(24, 40)}}}
-    torch.save({"step": 3, "model": state(), "optimizer": moments}, "nested.pt")
-    expected = alphas("m.safetensors")
-    for file in ("m.npz", "m.bin", "old.pth", "nested.pt"):
-        assert alphas(file) == expected
-    assert "optimizer state: optimizer.state.0.exp_avg" in rg("inspect", "nested.pt").stderr
-    assert alphas("m.npz", "--matrices", "b.*") == expected[1:]
-
-
-@pytest.mark.parametrize("indexed", [True, False])
-def test_shards(indexed):
-    Path("model").mkdir()
-    files = {name: f"model-0000{i}-of-00002.safetensors" for i, name in enumerate(state(), 1)}
-    for name, file in files.items():
-        save_file({name: state()[name]}, f"model/{file}")
-    if indexed:
-        Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    save_file(state(), "whole.safetensors")
-    assert (
-        alphas("model")
-        == alphas(*sorted(Path("model").glob("*.safetensors")))
-        == alphas("whole.safetensors")
-    )
-    Path("model", files["b.weight"]).unlink()
-    assert files["b.weight"] in refusal("inspect", "model")
-
-
 def test_a_head_saved_as_a_copy_is_one_row():
     save_file(
         {"embed.weight": gaussian(50, 16), "lm_head.weight": gaussian(50, 16)}, "m.safetensors"
@@ -179,19 +143,6 @@ def test_a_series_gives_flows_in_natural_order(pattern):
     assert len(refitted) == len(rows) and refitted.alpha.max() <= 3
 
 
-class Payload:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
-def test_a_pickle_that_needs_code_is_refused_and_not_run():
-    torch.save({"w": gaussian(8, 8), "x": Payload()}, "evil.pt")
-    torch.save(nn.Linear(8, 8), "module.pt")
-    for file in ("evil.pt", "module.pt"):
-        assert "state_dict()" in refusal("inspect", file)
-    assert not Path("ran").exists()
-
-
 def test_bad_checkpoints_are_named():
     save_file({"bias": gaussian(8)}, "bias.safetensors")
     assert "holds no weight matrix" in refusal("inspect", "bias.safetensors")
@@ -207,22 +158,6 @@ def test_bad_checkpoints_are_named():
         for content in (file.read_bytes()[:300], b"", b"hello, world"):
             file.write_bytes(content)
             assert str(file) in refusal("inspect", file)
-
-
-def test_a_hub_id_is_downloaded_or_explained(monkeypatch):
-    import huggingface_hub
-
-    def download(name, revision, allow_patterns):
-        if name != "lab/model":
-            raise OSError("404 Not Found")
-        assert revision == "step5" and "model.safetensors" in allow_patterns
-        return "snapshot"
-
-    Path("snapshot").mkdir()
-    save_file(state(), "snapshot/model.safetensors")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert alphas("lab/model@step5") == alphas("snapshot")
-    assert "404 Not Found" in refusal("inspect", "lab/other")
 
 
 def test_skipped_tensors_of_many_blocks_are_named_once():

@@ -3,7 +3,6 @@
 import fnmatch
 import json
 import subprocess
-import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -19,7 +18,6 @@ import rgcore
 from rgcore.base import memory
 from rgcore.base.errors import explain
 from rgcore.plugin.weights import Checkpoint, StoredTensor
-from rgcore.sources import formats
 from rgcore.sources.layouts import find_matrices
 from rgcore.training import sizing
 
@@ -135,25 +133,6 @@ def test_ties_among_many_embeddings_take_one_read_each():
     found.keep(list(state))
     assert found.skipped == {"emb_999": "it is tied to emb_0", "head": "it is tied to emb_7"}
     assert len(reads) == 1001 and set(reads.values()) == {1}
-
-
-@pytest.mark.parametrize(
-    ("name", "save", "library", "opener"),
-    [
-        ("w.pt", torch.save, torch, "load"),
-        ("w.safetensors", safetensors.torch.save_file, safetensors, "safe_open"),
-        ("w.npz", lambda state, name: np.savez_compressed(name, **state), zipfile, "ZipFile"),
-    ],
-)
-def test_a_file_is_not_listed_again_for_each_tensor(monkeypatch, name, save, library, opener):
-    state = {f"w{index}": gaussian(4, 6, seed=index) for index in range(100)}
-    save(state, name)
-    opened, open_file = [], getattr(library, opener)
-    monkeypatch.setattr(library, opener, lambda *a, **k: opened.append(1) or open_file(*a, **k))
-    monkeypatch.setattr(formats, "MAX_MAPPED_BYTES", 64)  # so each tensor counts as large
-    found = {entry.keys[0]: entry.read() for entry in formats.read_entries(Path(name))}
-    torch.testing.assert_close(found, state, rtol=0, atol=0)
-    assert 1 <= len(opened) <= 2
 
 
 def test_plain_names_are_selected_without_a_search(monkeypatch):

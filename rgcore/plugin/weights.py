@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import attrs
 
+from ..base.errors import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
@@ -32,6 +34,7 @@ class StoredTensor:
     memory: Hashable = None  # equal for two names of one tensor
     problem: str = ""  # why it is no weight, if its reader can tell
     gradient: Callable[[], Tensor | None] = lambda: None
+    encoding: str = ""  # how it is stored, such as "Q4_K", if `read` decodes that to `dtype`
 
     @classmethod
     def of(cls, tensor: Tensor) -> StoredTensor:
@@ -42,6 +45,15 @@ class StoredTensor:
             lambda index: tensor.detach()[index],
             gradient=lambda: tensor.grad,
         )
+
+    @classmethod
+    def unreadable(cls, problem: str, shape: Sequence[int] = (), dtype: str = "") -> StoredTensor:
+        """A tensor that is listed only so that it can be skipped by name, for that reason."""
+
+        def refuse(index: Index) -> Tensor:
+            raise InputError(f"A tensor cannot be read: {problem}.")
+
+        return cls(tuple(shape), dtype, refuse, problem=problem)
 
 
 Tensors = Mapping[str, StoredTensor]
@@ -58,6 +70,16 @@ class Checkpoint:
     config: Mapping[str, Any] = attrs.Factory(dict)  # what was saved with it, by file name
     metrics: Sequence[Mapping[str, Any]] = ()  # rows of metrics.csv, each with a "step"
     module: nn.Module | None = None  # if it is live
+
+    @classmethod
+    def of(cls, label: str, state: Any, files: Sequence[Path] = ()) -> Checkpoint:
+        """From nested dicts and lists of tensors, arrays or `StoredTensor`s.
+
+        It names the tensors, marks optimizer state, and finds the step if the state has one.
+        """
+        from .state_dicts import named_tensors, stored_step  # torch loads here
+
+        return cls(label, named_tensors(label, state), tuple(files), stored_step(state))
 
 
 class View(ABC):

@@ -1,0 +1,96 @@
+"""What every format needs of its files: finding the shards, and explaining a failure."""
+
+import contextlib
+import re
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import attrs
+
+from rgcore import InputError, RgError, is_out_of_memory
+
+MAX_SHARDS = 100_000
+SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(\.\w+)")
+
+
+@attrs.frozen
+class Contents:
+    """What a format finds in the files of one checkpoint, before its tensors are named."""
+
+    format: str
+    path: Path  # what to call it; for shards, a name that no one of them has
+    state: Any  # nested dicts and lists, with `StoredTensor`s
+    files: Sequence[Path]
+    config: dict[str, Any] = attrs.Factory(dict)
+    step: int | None = None
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """The parsers of these formats raise nearly every kind of error on a damaged file."""
+    try:
+        yield
+    except RgError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            size = f"{path.stat().st_size / 2**30:.3g} GiB"
+            raise InputError(f"There is not enough memory to read {path} ({size}).") from error
+        if isinstance(error, OSError) and error.filename:
+            raise InputError(f"{error.filename}: {error.strerror}.") from error
+        says_nothing = isinstance(error, LookupError | AttributeError | TypeError | struct.error)
+        cause = "" if says_nothing else str(error).partition("\n")[0].partition(". ")[0][:200]
+        detail = f" ({cause.rstrip('.')})" if cause else ""
+        raise InputError(f"{path} is damaged, or is not a checkpoint{detail}.") from error
+
+
+def first_bytes(path: Path) -> bytes:
+    with explained(path), path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    return start
+
+
+def all_shards(path: Path) -> tuple[Path, list[Path]]:
+    """For model-00001-of-00003.x, the name model.x and the three files. Else the file itself."""
+    if not (found := SHARD.fullmatch(path.name)):
+        return path, [path]
+    stem, number, count, suffix = found.groups()
+
+    def sibling(index: int) -> Path:
+        return path.with_name(f"{stem}-{index:0{len(number)}}-of-{count}{suffix}")
+
+    whole = path.with_name(stem + suffix)
+    if int(count) > MAX_SHARDS:
+        raise InputError(f"{whole} would have {count} shards; rg reads up to {MAX_SHARDS:,}.")
+    first = 0 if sibling(0).exists() else 1
+    last = max(first + int(count) - 1, int(number))
+    if sibling(int(count)).exists():  # some count from 0 up to and including the second number
+        last = max(last, int(count))
+    return whole, all_present(whole, [sibling(index) for index in range(first, last + 1)])
+
+
+def all_present(whole: Path, shards: list[Path]) -> list[Path]:
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise InputError(f"{whole} lacks {len(missing)} of its shards: {', '.join(missing[:20])}.")
+    return shards
+
+
+def inside(folder: Path, name: str, named_by: Path) -> Path:
+    """A file that another file names, which must not lead out of their folder."""
+    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name or len(name) > 255:
+        raise InputError(f'{named_by} names "{name[:255]}", which is not a file in its folder.')
+    return folder / name
+
+
+def member_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Where a zip member's bytes start: after a header that ends with two lengths."""
+    file.seek(member.header_offset)
+    mark, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
+    if mark != b"PK\x03\x04":
+        raise zipfile.BadZipFile(f"{member.filename} is not where the archive says")
+    return int(member.header_offset + 30 + name_length + extra_length)

@@ -1,0 +1,101 @@
+"""GGUF files. A quantised tensor is dequantised by the gguf library, one part at a time."""
+
+import functools
+import struct
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from rgcore import InputError, StoredTensor, require
+
+from .files import SHARD, Contents, explained
+from .regions import Index, Region, Stretch
+
+MAGIC = b"GGUF"
+MAX_ARRAY = 4096  # longer arrays in the metadata are a tokenizer's, and are left out
+_PLAIN = {"F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BF16": torch.bfloat16}
+_PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+
+
+def read_gguf(path: Path) -> Contents:
+    gguf = require("gguf", "gguf")
+    with explained(path), np.errstate(over="raise"):
+        file = _reader_class()(path)
+        if file.endianess != gguf.GGUFEndian.LITTLE:
+            raise InputError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
+        metadata = {name: field.contents() for name, field in file.fields.items() if field.data}
+        state = {each.name: _tensor(path, each) for each in file.tensors}
+        if metadata.get("split.count", 1) > 1 and not SHARD.fullmatch(path.name):
+            count = metadata["split.count"]
+            raise InputError(
+                f"{path} is one of {count} parts. Name them as NAME-00001-of-{count:05}.gguf "
+                "and so on, in one folder."
+            )
+    return Contents("gguf", path, state, [path], {"gguf": metadata})
+
+
+def _tensor(path: Path, listed: Any) -> StoredTensor:
+    kind, stretch = listed.tensor_type, Stretch(path, listed.data_offset, listed.n_bytes)
+    shape = tuple(reversed(listed.shape.tolist()))  # GGUF lists the fastest axis first
+    if kind.name in _PLAIN:
+        return Region.packed(stretch, _PLAIN[kind.name], shape).stored()
+    if not _can_dequantise(kind):
+        problem = f"the gguf library cannot dequantise {kind.name}"
+        return attrs.evolve(StoredTensor.unreadable(problem, shape), encoding=kind.name)
+    codes = Region.packed(stretch, torch.uint8, listed.data.shape)  # each row is whole blocks
+
+    def read(index: Index) -> Tensor:
+        rows, columns = index[: len(shape) - 1], index[len(shape) - 1 :]
+        part = codes.read(rows).contiguous().numpy()
+        if not part.size:
+            return torch.empty(*part.shape[:-1], shape[-1])[..., *columns]
+        with np.errstate(all="ignore"):  # a scale that is not finite is the analysis's to report
+            found = torch.from_numpy(require("gguf", "gguf").dequantize(part, kind))
+        return found[..., *columns].clone() if columns else found
+
+    return StoredTensor(shape, "float32", read, encoding=kind.name)
+
+
+@functools.cache
+def _can_dequantise(kind: Any) -> bool:
+    gguf = require("gguf", "gguf")
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+@functools.cache
+def _reader_class() -> Any:
+    gguf = require("gguf", "gguf")
+    types = gguf.GGUFValueType
+
+    class BoundedReader(gguf.GGUFReader):  # type: ignore[name-defined,misc]
+        """The library's reader runs on past the end of a cut file, and is slow on a vocabulary."""
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
+                raise EOFError("it ends too soon")
+            return super()._get(offset, dtype, count, override_order)
+
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            order = "<" if self.endianess == gguf.GGUFEndian.LITTLE else ">"
+            data, count = self.data.data, 0
+            if int(kind) == types.ARRAY:
+                member, count = struct.unpack_from(f"{order}IQ", data, start)
+            if count <= MAX_ARRAY:
+                return super()._get_field_parts(start, kind)
+            end = start + 12
+            if member == types.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from(f"{order}Q", data, end)[0]
+            else:
+                end += count * np.dtype(self.gguf_scalar_to_np[member]).itemsize
+            return end - start, [], [], [types.ARRAY]
+
+    return BoundedReader

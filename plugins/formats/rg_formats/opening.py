@@ -1,0 +1,88 @@
+"""From a file to the whole checkpoint: its format, its other shards, and what lies beside it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rgcore import Checkpoint, InputError
+
+from . import gguf_files, numpy_files
+from .files import Contents, all_shards, first_bytes
+from .safetensors_files import RANK_FILE, is_safetensors, read_ranks, read_safetensors
+from .sidecars import TRAINER_STATE, configs_in, trainer_progress
+from .torch_files import read_torch
+
+MAIN_NAME = re.compile(r"((diffusion_)?pytorch_|adapter_)?model(_fsdp(_0)?)?", re.I)
+
+
+def open_file(path: Path) -> Checkpoint:
+    if RANK_FILE.fullmatch(path.name):
+        return checkpoint_of(read_ranks(path.parent))
+    whole, shards = all_shards(path)
+    return checkpoint_of(read_file(path) if whole == path else read_shards(whole, shards))
+
+
+def read_file(path: Path) -> Contents:
+    """By its first bytes, since names such as .bin and .ckpt are given to any format."""
+    start, suffix = first_bytes(path), path.suffix.lower()
+    if start.startswith(gguf_files.MAGIC) or suffix == ".gguf":
+        return gguf_files.read_gguf(path)
+    if is_safetensors(start) or suffix == ".safetensors":
+        return read_safetensors(path)
+    if start.startswith(numpy_files.MAGIC) or suffix in (".npy", ".npz"):
+        return numpy_files.read_numpy(path, start)
+    return read_torch(path, start)
+
+
+def read_shards(whole: Path, shards: Sequence[Path], last_wins: bool = False) -> Contents:
+    parts = [read_file(shard) for shard in shards]
+    state: dict[Any, Any] = {}
+    for part in parts:
+        if not isinstance(part.state, dict):
+            raise InputError(f"{part.path} is not a shard: its tensors have no names.")
+        _merge(state, part.state, part.path, last_wins)
+    return attrs.evolve(parts[0], path=whole, state=state, files=shards)
+
+
+def _merge(state: dict[Any, Any], more: dict[Any, Any], shard: Path, last_wins: bool) -> None:
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(state.get(key), dict):
+            _merge(state[key], value, shard, last_wins)
+        elif key in state and not last_wins and len(getattr(value, "shape", ())) > 1:
+            raise InputError(
+                f"{shard} repeats {key} from another shard, and no index says which one counts. "
+                "If each holds a slice of it, merge them with the library that saved them."
+            )
+        else:
+            state[key] = value
+
+
+def checkpoint_of(contents: Contents) -> Checkpoint:
+    path = contents.path
+    is_main = bool(MAIN_NAME.fullmatch(path.stem))
+    # Trainer saves a distributed checkpoint as a folder inside its own.
+    folder = path if path.is_dir() and not path.name.endswith("_fsdp_0") else path.parent
+    configs = configs_in(folder)
+    files = [*contents.files, *(folder / name for name in configs)]
+    found = Checkpoint.of(str(path), contents.state)
+    step, metrics = contents.step if found.step is None else found.step, []
+    if (is_main or folder == path) and (folder / TRAINER_STATE).is_file():
+        step, metrics = trainer_progress(folder / TRAINER_STATE)
+        files.append(folder / TRAINER_STATE)
+    return attrs.evolve(
+        found,
+        tensors={name: found.tensors[name] for name in sorted(found.tensors, key=_natural)},
+        files=tuple(files),
+        step=step,
+        config=configs | contents.config | {"format": contents.format},
+        metrics=metrics,
+    )
+
+
+def _natural(text: str) -> list[Any]:
+    """A sort key that puts 9 before 10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [(len(part), part) if at % 2 else part.lower() for at, part in enumerate(parts)]

@@ -1,0 +1,132 @@
+"""What torch.save writes: a zip archive with a pickle, or before torch 1.6 a row of pickles."""
+
+import io
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rgcore import InputError, StoredTensor, check_memory
+
+from . import inert
+from .files import Contents, explained
+from .pickled_state import RankPart, Storage, dtype_of, plain_state
+from .regions import Archive, Piece, Stretch, assembled, whole_file
+
+OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_RANK = re.compile(r"(.*rank[-_=]?)[0-9]+(.*)", re.I)
+
+
+def read_torch(path: Path, start: bytes) -> Contents:
+    with explained(path):
+        state, has_parts = _load(path, start)
+        if not has_parts:
+            return Contents("torch", path, state, [path])
+        files, whole = [path], path
+        if named := _RANK.fullmatch(path.name):
+            alike = re.compile(re.escape(named[1]) + "[0-9]+" + re.escape(named[2]))
+            files = sorted(file for file in path.parent.iterdir() if alike.fullmatch(file.name))
+            whole = path.with_name(named[1] + "s" + named[2])
+    states = []
+    for file in files:
+        with explained(file):
+            states.append(state if file == path else _load(file, start)[0])
+    with explained(whole):
+        return Contents("torch", whole, _joined(whole, "", states, {}), files)
+
+
+def _load(path: Path, start: bytes) -> tuple[Any, bool]:
+    root = unpickle_archive(whole_file(path)) if start.startswith(b"PK") else _unpickle_old(path)
+    return plain_state(path, root)
+
+
+def unpickle_archive(stretch: Stretch) -> Any:
+    archive = Archive(stretch)
+    names = set(archive.zip.namelist())
+    pickles = [name for name in names if re.fullmatch("[^/]*/data.pkl", name)]
+    if len(pickles) != 1:
+        raise ValueError("it is an archive, but not one from torch.save")
+    folder = pickles[0].removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in names:
+        raise InputError(
+            f"{stretch.path} is a TorchScript program, and rg never runs one. If you trust it, "
+            'save its weights with torch.save(torch.jit.load(path).state_dict(), "weights.pt").'
+        )
+
+    def record(name: str) -> bytes:
+        info = archive.zip.getinfo(folder + name)
+        check_memory(info.file_size, f"Opening {stretch.path}", "Save its weights on their own.")
+        if info.CRC:  # torch can be told to leave checksums out
+            return archive.zip.read(info)
+        return archive.member(info.filename).read(0, info.file_size).numpy().tobytes()
+
+    is_big_endian = f"{folder}byteorder" in names and record("byteorder") == b"big"
+
+    def storage(identity: Any) -> Storage:
+        _, kind, key, _, _ = identity
+        return Storage(dtype_of(kind), archive.member(f"{folder}data/{key}"), is_big_endian)
+
+    return inert.load(io.BytesIO(record("data.pkl")), storage)
+
+
+def _unpickle_old(path: Path) -> Any:
+    storages: dict[str, Storage] = {}
+
+    def persistent(identity: Any) -> Any:
+        if identity[0] == "module":  # a class, with its source
+            return identity[1]
+        _, kind, key, _, _, view = identity
+        if view is not None:
+            raise ValueError("it has views of storages, from before torch 0.4")
+        return storages.setdefault(key, Storage(dtype_of(kind)))
+
+    with path.open("rb") as file:
+        if file.peek(1)[:1] != b"\x80" or inert.load(file) != OLD_MAGIC:
+            raise ValueError("torch.save did not write it")
+        inert.load(file), inert.load(file)  # the format's version, and the machine
+        root = inert.load(file, persistent)
+        for key in inert.load(file):  # each storage is its length, and then its entries
+            size = int.from_bytes(file.read(8), "little") * storages[key].dtype.itemsize
+            storages[key].stretch = Stretch(path, file.tell(), size)
+            if file.seek(size, io.SEEK_CUR) > path.stat().st_size:
+                raise EOFError("it ends too soon")
+    return root
+
+
+def _joined(path: Path, name: str, nodes: Sequence[Any], done: dict[int, Any]) -> Any:
+    """The first rank's state, with each DTensor put together from the parts of all the ranks."""
+    first = nodes[0]
+    if isinstance(first, RankPart):
+        return _whole(f"{name} in {path}", nodes)
+    if not isinstance(first, dict | list):
+        return first
+    if id(first) not in done:
+        tables = [x if isinstance(x, dict) else dict(enumerate(x)) for x in nodes]
+        done[id(first)] = {
+            key: _joined(path, str(key), [x[key] for x in tables if key in x], done)
+            for key in tables[0]
+        }
+    return done[id(first)]
+
+
+def _whole(where: str, parts: Sequence[Any]) -> StoredTensor:
+    shape = parts[0].shape
+    if whole := [part for part in parts if isinstance(part, StoredTensor)]:
+        return whole[0]  # the other ranks' blocks are empty
+    if len(parts) == 1:
+        problem = "it is one rank's part of a DTensor; put each rank's file here, as NAME_rank0.pt"
+        return StoredTensor.unreadable(f"{problem} and so on", shape, parts[0].local.dtype)
+    starts = []
+    for axis in range(len(shape)):
+        sides = dict(sorted((part.position[axis], part.local.shape[axis]) for part in parts))
+        starts.append(
+            dict(zip(sides, itertools.accumulate(sides.values(), initial=0), strict=False))
+        )
+    pieces = [
+        Piece([start[at] for start, at in zip(starts, part.position, strict=True)], part.local)
+        for part in parts
+    ]
+    return attrs.evolve(assembled(where, shape, pieces), memory=parts[0].local.memory)
