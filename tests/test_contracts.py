@@ -23,6 +23,8 @@ FIRST_PARTY = [
     if found.provider == "rgcore"
 ]
 WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt")  # these need files or tokens
+# The first three need options that suit each other, and the last two serve inspections.
+TESTED_APART = ("dataset", "model", "intervention", "reader", "layout")
 
 
 @pytest.mark.parametrize(
@@ -33,9 +35,7 @@ def test_passes_its_suite(kind, name):
     check(kind, {"use": name} | small)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [x for x in FIRST_PARTY if x[0] not in ("dataset", "model", "intervention")]
-)
+@pytest.mark.parametrize(("kind", "name"), [x for x in FIRST_PARTY if x[0] not in TESTED_APART])
 def test_runs_from_a_spec(spec, kind, name):
     everything = ["weight-esd", "update-esd", "gradient-esd", "log-flow"]
     changes = {
