@@ -35,17 +35,17 @@ def known_steps(checkpoints: Sequence[Checkpoint]) -> list[int] | None:
     named = [[_after(word, label) for label in labels] for word in (_STEP, _CHECKPOINT, _EPOCH)]
     stored = [each.step for each in checkpoints]
     mixed = [name if step is None else step for step, name in zip(stored, named[0], strict=True)]
-    if options_left := list(_distinct([mixed, *named])):
+    if steps := next(_distinct([mixed, *named]), None):
         # A counter that starts again with each epoch disagrees with the epochs.
-        agree = all(_order(each) == _order(options_left[0]) for each in options_left)
-        return options_left[0] if agree else None
+        return steps if all(_agree(steps, each) for each in named) else None
     unnamed = [
         [int(x) if x.isdecimal() and len(x) < 16 else None for x in numbers]
         for before, numbers, after in columns
         if not _SCORE.search(before) and not after[:1].isalpha()  # as in 70m
     ]
     counters = list(_distinct(unnamed))
-    return max(counters, key=max) if len(set(map(_order, counters))) == 1 else None
+    steps = max(counters, key=max, default=None)
+    return steps if steps and all(_agree(steps, each) for each in counters) else None
 
 
 def _after(word: re.Pattern[str], name: str) -> int | None:
@@ -69,5 +69,7 @@ def _distinct(candidates: Sequence[Sequence[int | None]]) -> Iterator[list[int]]
             yield steps
 
 
-def _order(steps: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(steps)), key=steps.__getitem__))
+def _agree(steps: Sequence[int], others: Sequence[int | None]) -> bool:
+    """Whether the other numbers never fall as the steps rise."""
+    known = [other for _, other in sorted(zip(steps, others, strict=True)) if other is not None]
+    return known == sorted(known)
