@@ -1,12 +1,10 @@
 """Optimizers as update rules over groups of parameters. Part of the plugin API.
 
-Any `torch.optim.Optimizer` works in rg too. This one lets each group have its own rule, and does
-not spend a second importing the compiler.
+Any `torch.optim.Optimizer` works in rg. `RuleOptimizer` is one whose groups each have a rule.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import attrs
 import torch
@@ -39,30 +37,68 @@ def groups(
     ]
 
 
-class RuleOptimizer:
-    def __init__(self, param_groups: Sequence[dict[str, Any]]) -> None:
-        self.param_groups = list(param_groups)
-        self.state: dict[Tensor, State] = defaultdict(dict)
+class RuleOptimizer(torch.optim.Optimizer):
+    """Applies each group's `rule`, with its `lr` and `weight_decay`.
 
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            if active := [p for p in group["params"] if p.grad is not None]:
-                states = [self.state[p] for p in active]
-                group["rule"](active, states, group["lr"], group["weight_decay"])
+    A group that is added later takes, unless it has its own, what the first groups have in common.
+    """
+
+    def __init__(self, param_groups: Sequence[dict[str, Any]]) -> None:
+        param_groups, defaults = list(param_groups), {"weight_decay": 0.0}
+        for key in ("rule", "lr", "min_lr", "weight_decay"):
+            given = [group.get(key) for group in param_groups]
+            if given and given[0] is not None and given.count(given[0]) == len(given):
+                defaults[key] = given[0]
+        super().__init__(param_groups, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for key in ("rule", "lr"):
+            if key not in param_group and key not in self.defaults:
+                raise ValueError(f'The group needs a "{key}", since the others do not share one.')
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if active := [p for p in group["params"] if p.grad is not None]:
+                    states = [self.state[p] for p in active]
+                    group["rule"](active, states, group["lr"], group["weight_decay"])
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": [dict(self.state[p]) for p in self._parameters()]}
+        """Without the rules, which are code: it loads with `weights_only`."""
+        state_dict = super().state_dict()
+        for group in state_dict["param_groups"]:
+            group.pop("rule", None)
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for p, saved in zip(self._parameters(), state_dict["state"], strict=True):
-            self.state[p] = {
-                key: value.to(p.device, copy=True) if isinstance(value, Tensor) else value
-                for key, value in saved.items()
-            }
+        if isinstance(state_dict["state"], list):  # rg 0.2.0 saved a state for each parameter
+            state_dict = self.state_dict() | {"state": dict(enumerate(state_dict["state"]))}
+        rules = [group["rule"] for group in self.param_groups]
+        super().load_state_dict(state_dict)
+        for group, rule in zip(self.param_groups, rules, strict=True):
+            group["rule"] = rule
+        self._restore_uncast(state_dict)
 
-    def _parameters(self) -> list[Tensor]:
-        return [p for group in self.param_groups for p in group["params"]]
+    def _restore_uncast(self, state_dict: dict[str, Any]) -> None:
+        """torch casts all state to its parameter's dtype, which would spoil a count or a mask."""
+        parameters = (p for group in self.param_groups for p in group["params"])
+        indexes = (index for group in state_dict["param_groups"] for index in group["params"])
+        for p, index in zip(parameters, indexes, strict=True):
+            for key, value in state_dict["state"].get(index, {}).items():
+                if not isinstance(value, Tensor):
+                    self.state[p][key] = value
+                elif value.dtype != p.dtype or key == "step":  # which torch leaves on the CPU
+                    self.state[p][key] = value.to(p.device, copy=True)
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -79,6 +115,8 @@ def buffers(parameters: list[Tensor], states: list[State], key: str) -> list[Ten
 
 @attrs.frozen
 class AdamWRule:
+    """Adam with decoupled weight decay."""
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 
@@ -106,6 +144,8 @@ class AdamWRule:
 
 @attrs.frozen
 class SgdRule:
+    """SGD with momentum. Weight decay is added to the gradient."""
+
     momentum: float = 0.9
     nesterov: bool = True
 
