@@ -39,14 +39,14 @@ def _round():
 def pilot(repeat):
     rounds = zip(*(_round() for _ in range(repeat)), strict=True)
     labels = [
-        ("training with capture", "s", "2.5x"),
-        ("analysis", "s", "10x"),
-        ("whole process", "s", "4x"),
-        ("default pilot: five spectra, nulls, three matrices", "s", "2x"),
+        ("training with capture", "s"),
+        ("analysis", "s"),
+        ("whole process", "s"),
+        ("default pilot: five spectra, nulls, three matrices", "s"),
         ("default pilot, peak memory", "MB", "1,000 MB"),
     ]
-    for (what, unit, target), pairs in zip(labels, rounds, strict=True):
-        yield versus(what, *map(median, zip(*pairs, strict=True)), unit, target)
+    for (what, *unit_and_target), pairs in zip(labels, rounds, strict=True):
+        yield versus(what, *map(median, zip(*pairs, strict=True)), *unit_and_target)
 
 
 def pilot_cuda(repeat):

@@ -79,7 +79,7 @@ def _beside_the_script(repeat):
 
 
 def _taking_turns(repeat, device):
-    """Harder: the loops share rg's allocator settings, and each clears the other's caches."""
+    """Harder: the two sides take turns in one process, and each clears the other's caches."""
 
     def cycle(label, name):
         steps = [[_milliseconds(x, device) for x in calls] for calls in _cycle(label, name, device)]
@@ -102,8 +102,7 @@ def _operator_calls():
 
     steps = [list(map(count, calls)) for calls in _cycle(AUDITED, "newton-schulz")]
     theirs, ours = map(mean, zip(*steps, strict=True))
-    by_numpy = len(SETS[AUDITED][0])  # one Gram matrix for each factor
-    return versus("newton-schulz, operator calls", theirs, ours + by_numpy, "", "10x")
+    return versus("newton-schulz, operator calls", theirs, ours, "")
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from measuring import alone
 
 from rgcore.analysis.pipeline import Pipeline
 from rgcore.analysis.summary import summarise
-from rgcore.kernels.threads import map_over_cores, numpy_threads
+from rgcore.kernels.threads import map_over_cores
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec
 
@@ -86,8 +86,7 @@ def rates(count):
                 )
         return said
 
-    with numpy_threads(1):
-        trials = map_over_cores(trial, zip(range(count), kinds, strict=False))
+    trials = map_over_cores(trial, zip(range(count), kinds, strict=False))
     asked = Counter(what for said in trials for what in said)
     return {
         what: (sum(said.get(what, 0) for said in trials), asked[what]) for what in sorted(asked)

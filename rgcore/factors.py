@@ -6,12 +6,11 @@ Each takes a stack [count, rows, rank]. Results are float64, on the CPU.
 import torch
 from torch import Tensor
 
-from .kernels.retracting import Retractor, retract_in_place, stacks
+from .kernels.retracting import retract_in_place, stacks
 from .plugin.training import RetractionError
 
 __all__ = [
     "MAX_SPREAD",
-    "Retractor",
     "error_and_spread",
     "in_float64",
     "orthogonality_error",

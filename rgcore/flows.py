@@ -6,15 +6,15 @@ A flow is I + E with a tiny E. Everything here works on E itself, so no digits a
 import torch
 from torch import Tensor
 
-from .kernels.lapack import Lq, Lu, Tridiagonal, divide, lower_gram
-from .kernels.matrices import GRAM_FLOOR, Matrix, Pair
+from .kernels.matrices import Matrix, Pair
+from .kernels.products import add_lower_gram
+from .kernels.singular import GRAM_FLOOR
 from .plugin.analysis import Spectrum, Unavailable
 
 __all__ = [
     "GRAM_FLOOR",
     "IDENTITY_MODE",
     "Flow",
-    "Lu",
     "divide",
     "in_row_basis",
     "log_deviation",
@@ -52,8 +52,15 @@ def rank_problem_after(pair: Pair, log_squares: Tensor) -> Unavailable | None:
     return None if smallest * stretch.min() > floor else rank_problem(pair.after)
 
 
-def _lq(matrix: Matrix) -> Lq:
-    return Lq(matrix.values)
+def divide(change: Tensor, lower: Tensor) -> Tensor:
+    """change @ L^-1, for a lower triangular L."""
+    return torch.linalg.solve_triangular(lower, change, upper=False, left=False)
+
+
+def _row_basis(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
+    """L of matrix = [L 0] Q^T, and Q as Householder reflectors with their scales."""
+    reflectors, scales = torch.geqrf(matrix.values.T)
+    return reflectors[: matrix.rows].T.tril(), reflectors, scales
 
 
 def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,28 +68,28 @@ def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
 
     L is lower triangular. Call it as `pair.shared(in_row_basis)`.
     """
-    basis, rows = pair.before.shared(_lq), pair.before.rows
-    turned = basis.turn(pair.update.values)
-    return basis.lower, turned[:, :rows], turned[:, rows:]
+    lower, reflectors, scales = pair.before.shared(_row_basis)
+    turned = torch.ormqr(reflectors, scales, pair.update.values.T, transpose=True).T
+    return lower, turned[:, : len(lower)], turned[:, len(lower) :]
 
 
 def log_squares_near_identity(e: Tensor) -> Tensor:
     """log sigma(I + E)^2, ascending."""
-    shifts = Tridiagonal(lower_gram(e, plus=e + e.T)).eigenvalues()
+    shifts = torch.linalg.eigvalsh(add_lower_gram(e + e.T, e))
     if shifts[-1] < 1e4 and 1 + shifts[0] > GRAM_FLOOR * 10 * max(1.0, float(shifts[-1])):
         return shifts.log1p()
-    flow = e + torch.eye(len(e), dtype=e.dtype)
+    flow = e + torch.eye(len(e), dtype=e.dtype, device=e.device)
     return 2 * torch.linalg.svdvals(flow).flip(0).log()
 
 
-def _lu(matrix: Matrix) -> Lu:
-    return Lu(matrix.values)
+def _inverse(matrix: Matrix) -> Tensor:
+    return torch.linalg.inv_ex(matrix.values).inverse
 
 
 def relative_log_squares(pair: Pair) -> Tensor:
     """log sigma(after pinv(before))^2 for a `before` of full rank. Call it through `shared`."""
     if pair.before.rows == pair.before.columns:
-        e = pair.before.shared(_lu).divide(pair.update.values)
+        e = pair.update.values @ pair.before.shared(_inverse)
     else:
         lower, inside, _ = pair.shared(in_row_basis)
         e = divide(inside, lower)

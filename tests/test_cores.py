@@ -1,4 +1,4 @@
-"""The sharing of cores, and the products that use it."""
+"""The sharing of cores, and the products that depend on their number."""
 
 import threading
 
@@ -7,58 +7,29 @@ import torch
 from support import gaussian
 
 from rgcore import kernels
-from rgcore.kernels import threads as cores
+from rgcore.kernels.products import add_lower_gram
+from rgcore.kernels.threads import reserved_cores
 
 
-@pytest.mark.parametrize(("threads", "rows"), [(1, 300), (1, 1100), (2, 300), (2, 1100)])
-def test_gram_by_blocks(threads, rows, torch_threads):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("threads", "rows"), [(1, 9), (1, 300), (1, 1100), (2, 300), (2, 1100)])
+def test_gram_by_blocks(threads, rows, dtype, torch_threads):
     torch_threads(threads)
-    x = gaussian(70, rows).T
+    x = gaussian(70, rows, dtype=dtype).T
     torch.testing.assert_close(kernels.gram(x), x @ x.T, rtol=1e-5, atol=1e-4)
+    total = add_lower_gram(torch.ones(rows, rows, dtype=dtype), x)
+    torch.testing.assert_close(total.tril(), (1 + x @ x.T).tril(), rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [10, 256, 301, 1601])
-def test_helped_products_give_the_same_bits(rows, torch_threads):
-    a, b = gaussian(rows, 200), gaussian(90, 200)
-
-    def products(_):
-        return torch.cat([kernels.gram(a), kernels.times_transpose_in_parts(a, b)], dim=1)
-
-    torch_threads(1)
-    alone = products(None)
-    torch.testing.assert_close(alone, a @ torch.cat([a, b]).T, rtol=1e-5, atol=2e-4)
-    torch_threads(3)
-    for jobs in (1, 2, 5) * 4:
-        assert all(map(alone.equal, cores.map_over_cores(products, range(jobs))))
-
-
-def test_an_idle_core_joins_in_and_its_error_is_raised(torch_threads):
+def test_each_item_has_one_core_even_when_some_are_reserved(torch_threads):
     torch_threads(2)
     both_at_work = threading.Barrier(2, timeout=30)
 
-    def job(_):
-        owner = threading.current_thread()
+    def job(item):
+        both_at_work.wait()
+        return item, torch.get_num_threads(), torch.is_grad_enabled()
 
-        def part(_):
-            both_at_work.wait()
-            if threading.current_thread() is not owner:
-                raise LookupError
-
-        cores.with_idle_cores(part, range(2))
-
-    with pytest.raises(LookupError):
-        cores.map_over_cores(job, [None])
-
-
-@pytest.mark.parametrize("threads", [1, 2, 4])
-def test_each_item_is_done_once(threads, torch_threads):
-    torch_threads(threads)
-
-    def job(count):
-        done = []
-        cores.with_idle_cores(lambda item: done.append(int(torch.tensor(item))), range(count))
-        return sorted(done)
-
-    counts = [3000, 0, 1, 40]
-    assert cores.map_over_cores(job, counts) == [list(range(count)) for count in counts]
-    assert job(5) == list(range(5))
+    with reserved_cores(1):
+        assert (torch.get_num_threads(), kernels.core_count()) == (1, 2)
+        assert kernels.map_over_cores(job, range(4)) == [(item, 1, False) for item in range(4)]
+    assert torch.get_num_threads() == 2

@@ -1,9 +1,11 @@
 """With a GPU, every other test trains on it too. These check what only a GPU can show."""
 
+import numpy as np
 import pytest
 import torch
 from kills import fingerprint
-from support import plugin
+from safetensors.torch import save_file
+from support import gaussian, plugin
 
 import rgcore
 
@@ -44,3 +46,38 @@ def test_the_gpu_agrees_with_the_cpu(spec):
         for name in ("cpu", "cuda")
     )
     torch.testing.assert_close(*(run.weights() for run in runs), rtol=0, atol=1e-5)
+
+
+def fits(series, device, **options):
+    table = rgcore.inspect(series, device=device, **options).fits
+    assert "error" not in set(table.status)
+    return table
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-3)])
+def test_fits_on_the_gpu_equal_the_cpus(dtype, tolerance):
+    shapes = {"wide": (300, 700), "tall": (520, 260), "square": (300, 300), "small": (20, 30)}
+    files = [f"step-{step}.safetensors" for step in (0, 1)]
+    for step, file in enumerate(files):
+        weights = {n: gaussian(*s) + step * gaussian(*s, seed=1) for n, s in shapes.items()}
+        save_file({name: each.to(dtype) for name, each in weights.items()}, file)
+    spectra = ["weight-esd", "update-esd", "log-flow", "core-flow", "grassmann-angles"]
+    here, there = (fits(files, device, spectra=spectra) for device in ("cpu", "cuda"))
+    for column in ("status", "n_values", "n_tail", "rank_loss"):
+        assert there[column].equals(here[column]), column
+    np.testing.assert_allclose(there.alpha, here.alpha, rtol=tolerance)
+    np.testing.assert_allclose(there.null_alpha, here.null_alpha, rtol=1e-3)  # drawn in float32
+
+
+def test_a_matrix_that_does_not_fit_on_the_gpu_goes_to_the_cpu(request):
+    weights = {"large": gaussian(300, 60_000)}
+    expected = fits(weights, "cpu", nulls=[])
+    torch.cuda.empty_cache()
+    failures = torch.cuda.memory_stats(0).get("num_ooms", 0)
+    allowed = torch.cuda.memory_reserved(0) + weights["large"].nbytes // 2
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0, 0))
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(allowed / total, 0)
+    found = fits(weights, "cuda:0", nulls=[])
+    assert torch.cuda.memory_stats(0)["num_ooms"] > failures
+    np.testing.assert_allclose(found.alpha, expected.alpha, rtol=1e-9)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import plain_spectra as plain
 import pytest
-import threadpoolctl
 import torch
 from support import plugin, refusal, rg, rg_json, sets, train_toy
 
@@ -166,20 +165,3 @@ def test_storage_is_estimated_and_limited(spec, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**30))
     assert "1 GiB free" in refusal(*long, "--allow-large-capture")
     assert not Path("runs").exists()
-
-
-def test_workers_keep_numpy_to_one_thread_and_give_it_back():
-    def threads():
-        found = threadpoolctl.threadpool_info()
-        return {each["num_threads"] for each in found if "numpy" in each["filepath"]}
-
-    class Spy(rgcore.Spectrum):
-        def compute(self, pair):
-            seen.update(threads())
-            return pair.after.singular_values
-
-    seen, changes = set(), {"analysis.spectra": ["spy"], "train.checkpoint_every": 4}
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        before = threads()
-        train_toy("run", changes | {"train.threads": 2}, plugin(spectrum={"spy": Spy()}))
-        assert (seen, threads()) == ({1} if before else set(), before)

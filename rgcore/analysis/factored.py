@@ -10,10 +10,18 @@ from ..kernels.matrices import Matrix
 
 def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """(A [m, k], B [k, n]) with m <= n and product W or W^T."""
-    left, scales, right = (factor.double() for factor in factors)
+    left, scales, right = (factor.detach().double() for factor in factors)
     if len(left) > len(right):
         left, right = right, left
     return left, scales[:, None] * right.T
+
+
+def _stand_in(entries: Tensor, factors: Sequence[Tensor]) -> Matrix:
+    """Rounded and oriented as the factors' product is."""
+    left, _, right = factors
+    matrix = Matrix(entries, left.dtype)
+    matrix.transposed = len(left) > len(right)
+    return matrix
 
 
 def supported(after: Sequence[Tensor], before: Sequence[Tensor] | None) -> list[Matrix]:
@@ -25,15 +33,16 @@ def supported(after: Sequence[Tensor], before: Sequence[Tensor] | None) -> list[
     left, right = _wide_factors(after)
     basis = torch.linalg.qr(left).Q
     if before is None:
-        return [Matrix(basis.T @ left @ right, after[0].dtype)]
+        return [_stand_in(basis.T @ left @ right, after)]
     old_left, old_right = _wide_factors(before)
     old_basis = torch.linalg.qr(old_left).Q
     if not torch.equal(left, old_left):  # an SVD would turn an exact match into a near one
-        p, _, qt = torch.linalg.svd(basis.T @ old_basis)
+        # Factors that are not finite get their status later, from the matrices' norms.
+        p, _, qt = torch.linalg.svd((basis.T @ old_basis).nan_to_num(0, 0, 0))
         basis = basis @ p @ qt
     return [
-        Matrix(basis.T @ left @ right, after[0].dtype),
-        Matrix(old_basis.T @ old_left @ old_right, after[0].dtype),
+        _stand_in(basis.T @ left @ right, after),
+        _stand_in(old_basis.T @ old_left @ old_right, after),
     ]
 
 
@@ -41,4 +50,4 @@ def joint(after: Sequence[Tensor], before: Sequence[Tensor]) -> list[Matrix]:
     """Both as [2k, n] in one basis, which keeps the singular values of their difference."""
     products = [_wide_factors(after), _wide_factors(before)]
     basis = torch.linalg.qr(torch.cat([left for left, _ in products], dim=1)).Q
-    return [Matrix(basis.T @ left @ right, after[0].dtype) for left, right in products]
+    return [_stand_in(basis.T @ left @ right, after) for left, right in products]

@@ -32,13 +32,14 @@ def check_analysis_memory(pipeline: Pipeline, matrices: Iterable[MatrixRef]) -> 
 
     def least_bytes(matrix: MatrixRef) -> int:
         width = getattr(torch, matrix.dtype).itemsize
-        # The weights, two shuffled copies for a null, and a Gram matrix in the making.
-        alone = matrix.entries * width * (3 if tested else 1) + 12 * matrix.sides[0] ** 2
+        working = 4 if width <= 2 else 8  # bytes to a number, at the least, while computing
+        # The weights, two shuffled copies for a null, a Gram matrix, and the solver's copy of that.
+        alone = matrix.entries * width * (3 if tested else 1) + 2 * working * matrix.sides[0] ** 2
         if not any(spectrum.lag for spectrum in spectra):
             return int(alone)
-        # Both matrices and their difference in float64; for a null, two more.
-        doubles = 5 if any(spectrum.lag for spectrum in tested) else 3
-        return int(max(alone, matrix.entries * (2 * width + 8 * doubles)))
+        # Both matrices widened, and their difference. A null adds two matrices in float64.
+        drawn = 16 if any(spectrum.lag for spectrum in tested) else 0
+        return int(max(alone, matrix.entries * (2 * width + 3 * working + drawn)))
 
     if largest := max((m for m in matrices if not m.is_factored), key=least_bytes, default=None):
         check_memory(

@@ -1,6 +1,5 @@
 """Gives each matrix its own core or GPU, and hands the results on in step order."""
 
-import contextlib
 import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +10,7 @@ import attrs
 import torch
 
 from ..base.errors import is_out_of_memory
-from ..kernels.threads import core_count, numpy_threads, worker_pool
+from ..kernels.threads import core_count, worker_pool
 from ..plugin.analysis import Unavailable
 from .pipeline import Pipeline
 from .rows import Result, Sample
@@ -49,28 +48,25 @@ class AnalysisPool:
         self._threads = worker_pool(self._workers)
         self._steps: deque[tuple[int, list[Future[list[Result]]]]] = deque()
         self._running: dict[Future[list[Result]], Job] = {}
-        self._while_busy = contextlib.ExitStack()
 
     def submit(self, step: int, jobs: Iterable[Job]) -> None:
         """Returns once the last job is under way or next in line."""
-        if not self._steps:
-            self._while_busy.close()
-            self._while_busy.enter_context(numpy_threads(1))
-        self._steps.append((step, [self._start(job) for job in jobs]))
+        # The largest go first, so that no worker is left with one when the others have finished.
+        by_size = sorted(enumerate(jobs), key=lambda each: -each[1].entries)
+        started = {place: self._start(job) for place, job in by_size}
+        self._steps.append((step, [started[place] for place in sorted(started)]))
         while self._steps and all(future.done() for future in self._steps[0][1]):
             self._store_oldest()
 
     def drain(self) -> None:
         while self._steps:
             self._store_oldest()
-        self._while_busy.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._while_busy.close()
 
     def _start(self, job: Job) -> Future[list[Result]]:
         alone = not self.gpus and 2 * job.entries > MAX_ENTRIES_AT_ONCE
@@ -78,7 +74,7 @@ class AnalysisPool:
             self._collect()
         if alone:
             future: Future[list[Result]] = Future()
-            with torch.no_grad(), numpy_threads(core_count()):
+            with torch.no_grad():
                 future.set_result(self._run(job))
         else:
             future = self._threads.submit(self._run, job)

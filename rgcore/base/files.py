@@ -36,13 +36,6 @@ def sync_folder(folder: Path) -> bool:
     return True
 
 
-def uncache(path: str) -> None:
-    """Let the system reuse the memory that holds a file which is already on disk."""
-    if hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:  # only advice
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 @contextlib.contextmanager
 def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` once it is complete and on disk."""

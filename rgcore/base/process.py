@@ -1,12 +1,8 @@
 """Settings for a process that is rg's own. The Python API leaves a user's process alone."""
 
 import atexit
-import ctypes
 import gc
 import os
-import platform
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
@@ -16,7 +12,3 @@ def tune_process() -> None:
     # By default an idle OpenMP thread spins for milliseconds, on a core that a worker needs.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    # glibc would hand each freed matrix back to the kernel, and fault it in again for the next.
-    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**27)

@@ -1,4 +1,7 @@
-"""Randomised counterparts of weights, updates and gradients."""
+"""Randomised counterparts of weights, updates and gradients.
+
+Random numbers are drawn on the CPU and then moved, so that every device gets the same draws.
+"""
 
 import functools
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from ..kernels.matrices import Pair, seeded_rng
 from ..kernels.products import times_transpose
 from ..plugin.analysis import Null
-from .shuffling import shuffle
+from .shuffling import permutation, shuffle
 
 
 def _gaussian(rng: np.random.Generator, *shape: int) -> Tensor:
@@ -26,8 +29,8 @@ def _haar_frames(seed: int, rows: int, columns: int) -> list[Tensor]:
 
 def _scramble(frame: Tensor, rng: np.random.Generator) -> Tensor:
     """Rows in random order with random signs: still Haar, and uncorrelated with the original."""
-    order, signs = torch.from_numpy(rng.permutation(len(frame))), _gaussian(rng, len(frame), 1)
-    return frame.index_select(0, order).mul_(torch.ones(1).copysign(signs))
+    order, signs = permutation(rng, len(frame), frame.device), _gaussian(rng, len(frame), 1)
+    return frame.index_select(0, order).mul_(torch.ones(1).copysign(signs).to(frame.device))
 
 
 class RotatedUpdate(Null):
@@ -37,7 +40,7 @@ class RotatedUpdate(Null):
         # Two QRs would cost more than the spectra, so draws scramble one pair of frames.
         rng = pair.rng("rotated-update", index)
         frames = _haar_frames(pair.seed, pair.after.rows, pair.after.columns)
-        left, right = (_scramble(frame, rng) for frame in frames)
+        left, right = (_scramble(frame.to(pair.after.device), rng) for frame in frames)
         sigma = pair.update.singular_values
         shares = _scramble((sigma / sigma[0]).float()[:, None], rng)
         update = times_transpose(left * shares.T, right).double().mul_(sigma[0])
@@ -48,7 +51,8 @@ class GaussianUpdate(Null):
     subjects = ("flow", "update")
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        noise = _gaussian(pair.rng("gaussian-update", index), *pair.after.stored.shape).double()
+        noise = _gaussian(pair.rng("gaussian-update", index), *pair.after.stored.shape)
+        noise = noise.to(pair.after.device).double()
         return pair.with_update(noise * (pair.update.norm / noise.norm()))
 
 

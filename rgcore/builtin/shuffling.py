@@ -16,12 +16,17 @@ from ..kernels.matrices import Matrix, seeded_rng
 BLOCK, RUN = 2**16, 16
 
 
+def permutation(rng: np.random.Generator, count: int, device: torch.device) -> Tensor:
+    """Drawn by numpy, so that it is the same on every device."""
+    return torch.from_numpy(rng.permutation(count)).to(device)
+
+
 def shuffle(matrix: Matrix, rng: np.random.Generator) -> Tensor:
     shape, size = matrix.stored.shape, matrix.stored.numel()
     if size < 2 * BLOCK:
-        return matrix.stored.flatten()[rng.permutation(size)].view(shape)
+        return matrix.stored.flatten()[permutation(rng, size, matrix.device)].view(shape)
     mixed, runs = matrix.shared(_mixed), size // RUN
-    dealt, order = torch.empty_like(mixed), torch.from_numpy(rng.permutation(runs))
+    dealt, order = torch.empty_like(mixed), permutation(rng, runs, matrix.device)
     source, target = (x[: runs * RUN].view(runs, RUN) for x in (mixed, dealt))
     torch.index_select(source, 0, order, out=target)
     dealt[runs * RUN :] = mixed[runs * RUN :]
@@ -37,10 +42,10 @@ def _mix_blocks(entries: Tensor) -> Tensor:
     """In place. The last block overlaps the one before, to take in what is left over."""
     for start in (*range(0, len(entries) - BLOCK, BLOCK), len(entries) - BLOCK):
         block = entries[start : start + BLOCK]
-        block.copy_(block.index_select(0, _block_order()))
+        block.copy_(block.index_select(0, _block_order(entries.device)))
     return entries
 
 
 @functools.cache
-def _block_order() -> Tensor:
-    return torch.from_numpy(seeded_rng("blocks").permutation(BLOCK))
+def _block_order(device: torch.device) -> Tensor:
+    return permutation(seeded_rng("blocks"), BLOCK, device)

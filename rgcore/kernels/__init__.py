@@ -1,14 +1,6 @@
 """Products, factorisations and threads. What this module exports is part of the plugin API."""
 
-from .products import (
-    Linear,
-    gram,
-    last_product,
-    linear,
-    symmetric_eigenvalues,
-    times_transpose,
-    times_transpose_in_parts,
-)
+from .products import Linear, gram, last_product, linear, times_transpose
 from .threads import core_count, map_over_cores
 
 __all__ = [
@@ -18,7 +10,5 @@ __all__ = [
     "last_product",
     "linear",
     "map_over_cores",
-    "symmetric_eigenvalues",
     "times_transpose",
-    "times_transpose_in_parts",
 ]

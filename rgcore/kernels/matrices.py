@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .lapack import Tridiagonal, is_positive_definite, lower_gram
+from . import singular
 from .products import gram
 
 R = TypeVar("R")
-# A Gram eigenvalue is off by about 1e-16 of the largest, so above this share it is good to 1e-7.
-GRAM_FLOOR = 1e-9
-# Likewise good to 1e-4 from float32: enough for a random draw, which scatters by far more.
-_FLOAT32_GRAM_FLOOR = 1e-3
-_PART_ENTRIES = 2**22
+MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
+_PART_ENTRIES = 2**21  # so that a huge matrix is never all in float64
+_CACHED_ENTRIES = 2**17  # few enough to stay in the processor's cache
+_MIN_PART_COLUMNS = 1024  # products with fewer run slower
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _ROUNDING_RMS = 0.21  # of a rounding error, in units of eps times the value
-MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
 
 
 def too_large(rows: int, columns: int) -> str | None:
@@ -36,6 +34,8 @@ def seeded_rng(*keys: Any) -> np.random.Generator:
 
 
 class _Sharing:
+    """Keeps results for all the spectra that ask for them."""
+
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
 
@@ -66,6 +66,15 @@ class Matrix(_Sharing):
         self.rows, self.columns = self.stored.shape
         self.is_null_draw = False
 
+    @property
+    def device(self) -> torch.device:
+        return self.stored.device
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its numbers were rounded to 16 bits or fewer."""
+        return self.dtype.itemsize <= 2
+
     @_cached
     def values(self) -> Tensor:
         """The entries in float64, [rows, columns] with rows <= columns."""
@@ -74,46 +83,23 @@ class Matrix(_Sharing):
     @_cached
     def norm(self) -> float:
         """Frobenius. It is finite only if every entry is."""
-        return math.hypot(*(float(part.double().norm()) for part in self._parts()))
+        in_memory_order = self.stored.T if self.stored.stride(0) == 1 else self.stored
+        parts = in_memory_order.split(max(1, _CACHED_ENTRIES // in_memory_order.shape[1]))
+        return float(torch.stack([part.double().norm() for part in parts]).norm())
 
     @_cached
     def singular_values(self) -> Tensor:
-        """Descending."""
-        if self.is_null_draw and self._suits_float32():
-            squares = Tridiagonal(gram(self.stored.float())).eigenvalues().flip(0)
-            if squares[-1] > _FLOAT32_GRAM_FLOOR * squares[0]:
-                return squares.sqrt()
-        squares = self._gram.eigenvalues().flip(0)
-        if squares[-1] > GRAM_FLOOR * squares[0]:
-            return squares.sqrt()
-        return torch.linalg.svdvals(self.values.T)
+        """Descending, in float64. Those below `resolution` are only known to be below it."""
+        return singular.singular_values(self)
 
     @_cached
     def extremes(self) -> tuple[float, float]:
-        """The largest singular value and the smallest, for less work than all of them."""
-        largest, smallest = self._gram.eigenvalue(self.rows - 1), self._gram.eigenvalue(0)
-        if smallest > GRAM_FLOOR * largest:
-            return math.sqrt(largest), math.sqrt(smallest)
-        return float(self.singular_values[0]), float(self.singular_values[-1])
+        """The largest singular value and the smallest, each to seven digits."""
+        return singular.extremes(self)
 
-    @_cached
-    def _gram(self) -> Tridiagonal:
-        first, *others = self._parts()
-        total = lower_gram(first.double())
-        for part in others:
-            total = lower_gram(part.double(), plus=total)
-        return Tridiagonal(total)
-
-    def _suits_float32(self) -> bool:
-        oblong = self.columns > 1.2 * self.rows
-        return bool(oblong and self.dtype != torch.float64 and 1e-9 < self.norm < 1e9)
-
-    def _parts(self) -> Sequence[Tensor]:
-        """The entries in blocks of columns, so that a huge matrix is never all in float64."""
-        if self.stored.numel() <= _PART_ENTRIES:
-            return [self.values]
-        columns = max(self.rows, _PART_ENTRIES // 2 // self.rows)
-        return self.stored.split(columns, dim=1)
+    def parts(self) -> Sequence[Tensor]:
+        """The entries as stored, in blocks of columns that are small enough to widen."""
+        return self.stored.split(max(_MIN_PART_COLUMNS, _PART_ENTRIES // self.rows), dim=1)
 
     @_cached
     def resolution(self) -> float:
@@ -130,9 +116,8 @@ class Matrix(_Sharing):
 
     def modes_above(self, share: float) -> int:
         """How many singular values exceed both rounding and that share of the largest."""
-        largest, smallest = self.extremes
-        floor = max(self.resolution, share * largest)
-        return self.rows if smallest > floor else int((self.singular_values > floor).sum())
+        sigma = self.singular_values
+        return int((sigma > max(self.resolution, share * float(sigma[0]))).sum())
 
     @_cached
     def condition(self) -> float:
@@ -167,6 +152,7 @@ class Pair(_Sharing):
         super().__init__()
         self.after, self._before, self._gradient = after, before, gradient
         self.name, self.step, self.seed = name, step, seed
+        self._update: Matrix | None = None
         self._rotated_from: Pair | None = None
 
     @classmethod
@@ -186,9 +172,15 @@ class Pair(_Sharing):
             raise AttributeError("pair.gradient needs the spectrum to declare needs_gradient")
         return self._gradient
 
-    @_cached
+    @property
     def update(self) -> Matrix:
-        return Matrix(self.after.values - self.before.values)
+        """after - before"""
+        if self._update is None:
+            after, before = self.after.stored, self.before.stored
+            narrow = max(after.itemsize, before.itemsize) <= 2
+            dtype = torch.float32 if narrow else torch.float64
+            self._update = self._as_update(after.to(dtype) - before.to(dtype))
+        return self._update
 
     @_cached
     def rounding(self) -> float:
@@ -217,20 +209,26 @@ class Pair(_Sharing):
         """The same start with another wide update; `rotated` if it keeps the singular values."""
         after = Matrix(self.before.values + update, self.after.dtype)
         pair = self._like(after, self.before, self._gradient)
+        pair._update = self._as_update(update)
         pair._rotated_from = self if rotated else None
         return pair
+
+    def _as_update(self, update: Tensor) -> Matrix:
+        """A change of 16-bit weights is known no better than they are."""
+        coarse = self.after.is_coarse and self.before.is_coarse
+        return Matrix(update, self.after.dtype if coarse else torch.float64)
 
     def _like(self, after: Matrix, before: Matrix | None, gradient: Matrix | None) -> "Pair":
         return Pair(after, before, gradient, name=self.name, step=self.step, seed=self.seed)
 
 
 def _update_rank(pair: Pair, at_most: int) -> int:
-    update, noise = pair.update.values, max(pair.before.resolution, pair.after.resolution)
-    if at_most <= 0.6 * len(update):
+    noise = max(pair.before.resolution, pair.after.resolution)
+    if at_most <= 0.6 * pair.update.rows:
         # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
-        rows = update[torch.linalg.vector_norm(update, dim=1).topk(at_most).indices]
-        shifted = lower_gram(rows)
+        update = pair.update.values
+        shifted = gram(update[torch.linalg.vector_norm(update, dim=1).topk(at_most).indices])
         shifted.diagonal().sub_(noise**2)
-        if is_positive_definite(shifted):
+        if torch.linalg.cholesky_ex(shifted).info == 0:
             return at_most
     return min(at_most, int((pair.update.singular_values > noise).sum()))

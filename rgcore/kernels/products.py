@@ -4,17 +4,13 @@ On x86, torch's `@` goes to MKL, which runs at half speed on AMD processors; one
 route never depends on a timing, so results repeat.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .threads import with_idle_cores
-
 GRAM_BLOCK = 128
-_PART_ROWS = 512  # each part packs the other operand anew
-_MIRROR_TILE = 64  # rows transposed at a time, few enough to stay in the L1 cache
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available()
@@ -33,59 +29,46 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
-
-
 def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b^T + bias, outside autograd."""
     if _suits_onednn(a, b):
         # Any other strides send oneDNN to its slow reference kernel.
-        dense = b.is_contiguous() or b.stride() == (1, b.shape[0])
-        return _by_onednn(a, b if dense else b.contiguous(), bias)
-    if bias is not None:
-        return nn.functional.linear(a, b, bias)
-    if a.is_cpu and a.dtype == b.dtype == torch.float64:  # numpy also sees when b is a
-        with np.errstate(all="ignore"):  # torch would not warn of NaN either
-            return torch.from_numpy(a.numpy(force=True) @ b.mT.numpy(force=True))
-    return a @ b.mT
-
-
-def times_transpose_in_parts(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b^T, outside autograd. Under `map_over_cores`, idle cores take parts of the rows."""
-    if not a.is_cpu or b.ndim != 2 or len(a) < 2 * GRAM_BLOCK or torch.get_num_threads() > 1:
-        return times_transpose(a, b)
-    out = a.new_empty(*a.shape[:-1], len(b))
-    count = max(2, len(a) // _PART_ROWS)
-    parts = list(zip(out.chunk(count), a.chunk(count), strict=True))
-    with_idle_cores(lambda part: part[0].copy_(times_transpose(part[1], b)), parts)
-    return out
+        b = b if b.stride() == (1, b.shape[0]) else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
+    return a @ b.mT if bias is None else nn.functional.linear(a, b, bias)
 
 
 def gram(x: Tensor) -> Tensor:
     """x @ x^T. For a large matrix on the CPU, only the lower blocks are computed."""
-    fewest = GRAM_BLOCK * (2 if torch.get_num_threads() == 1 else 8)  # threads need larger calls
-    if not x.is_cpu or x.ndim != 2 or len(x) < fewest or x.dtype != torch.float32:
+    if not _suits_panels(x):
         return times_transpose(x, x)
-    # Slices and copies go through numpy, whose calls cost a tenth of torch's.
-    rows = x.contiguous().numpy(force=True)
-    multiply = _by_onednn if _HAS_ONEDNN else times_transpose
-    out, block = np.empty((len(x), len(x)), np.float32), max(GRAM_BLOCK, len(x) // 8)
-
-    def fill(start: int) -> None:
-        stop = start + block
-        panel = multiply(torch.from_numpy(rows[start:]), torch.from_numpy(rows[start:stop])).numpy()
+    out = x.new_empty(len(x), len(x))
+    for start, stop, panel in _lower_panels(x):
         out[start:, start:stop] = panel
-        for at in range(stop, len(rows), _MIRROR_TILE):
-            out[start:stop, at : at + _MIRROR_TILE] = panel[at - start :][:_MIRROR_TILE].T
-
-    with_idle_cores(fill, range(0, len(rows), block))
-    return torch.from_numpy(out)
+        out[start:stop, stop:] = panel[stop - start :].T
+    return out
 
 
-def symmetric_eigenvalues(matrix: Tensor) -> Tensor:
-    """Ascending, of a finite float64 matrix on the CPU."""
-    return torch.from_numpy(np.linalg.eigvalsh(matrix.numpy()))
+def add_lower_gram(total: Tensor, x: Tensor) -> Tensor:
+    """total += x @ x^T, right only in the lower triangle, which is all that `eigvalsh` reads."""
+    if not _suits_panels(x):
+        return total.add_(times_transpose(x, x))
+    for start, stop, panel in _lower_panels(x):
+        total[start:, start:stop].add_(panel)
+    return total
+
+
+def _suits_panels(x: Tensor) -> bool:
+    fewest = GRAM_BLOCK * (2 if torch.get_num_threads() == 1 else 8)  # threads need larger calls
+    return x.is_cpu and x.ndim == 2 and len(x) >= fewest and x.dtype.itemsize >= 4
+
+
+def _lower_panels(x: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+    """Blocks of columns of x @ x^T, each from the diagonal down."""
+    x = x.contiguous() if _suits_onednn(x, x) else x
+    block = max(GRAM_BLOCK, len(x) // 8)
+    for start in range(0, len(x), block):
+        yield start, start + block, times_transpose(x[start:], x[start : start + block])
 
 
 class _Linear(torch.autograd.Function):

@@ -1,18 +1,15 @@
 """Applies a retraction to a model's factors, in as few calls and passes as the device allows."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..base.errors import RgError
 from ..plugin.training import Retraction, RetractionError
 from .products import times_transpose
-from .threads import core_count, map_over_cores, numpy_threads
+from .threads import core_count, map_over_cores
 
 WORTH_ITS_OWN_CALLS = 2**21  # multiply-adds in the product with one factor
 MIN_BALANCE = 0.6  # the lightest core's share over the heaviest's
@@ -26,34 +23,18 @@ def stacks(factors: Factors) -> Iterator[tuple[list[str], Tensor]]:
         yield list(group), torch.stack(list(group.values()))
 
 
+@torch.no_grad()
 def retract_in_place(factors: Factors, retraction: Retraction) -> None:
     """An error names the factor."""
-    Retractor(retraction)(factors)
-
-
-class Retractor:
-    """The same for every step of a run. It plans again only if the factors have moved in memory."""
-
-    def __init__(self, retraction: Retraction) -> None:
-        self._retraction = retraction
-        self._planned_for: list[Any] = []
-        self._routes: list[Callable[[], Factors]] = []
-
-    @torch.no_grad()
-    def __call__(self, factors: Factors) -> None:
-        if multipliers := getattr(self._retraction, "multipliers", None):
-            places = [(name, f.data_ptr(), f.shape, f.stride()) for name, f in factors.items()]
-            if places != self._planned_for:
-                ranks = _grouped(factors, lambda factor: (factor.shape[1], factor.dtype))
-                self._routes = [_route(group, multipliers) for group in ranks]
-                self._planned_for = places
-            factors = {name: f for route in self._routes for name, f in route().items()}
-        for names, stack in stacks(factors):
-            try:
-                retracted = self._retraction(stack)
-            except RetractionError as error:
-                raise RgError(f"The factor {names[error.index]} {error.reason}.") from error
-            torch._foreach_copy_([factors[name] for name in names], retracted.unbind())
+    if multipliers := getattr(retraction, "multipliers", None):
+        ranks = _grouped(factors, lambda factor: (factor.shape[1], factor.dtype))
+        factors = {name: f for group in ranks for name, f in _multiply(group, multipliers).items()}
+    for names, stack in stacks(factors):
+        try:
+            retracted = retraction(stack)
+        except RetractionError as error:
+            raise RgError(f"The factor {names[error.index]} {error.reason}.") from error
+        torch._foreach_copy_([factors[name] for name in names], retracted.unbind())
 
 
 def _grouped(factors: Factors, key: Callable[[Tensor], Hashable]) -> list[Factors]:
@@ -63,16 +44,12 @@ def _grouped(factors: Factors, key: Callable[[Tensor], Hashable]) -> list[Factor
     return list(groups.values())
 
 
-def _route(factors: Factors, multipliers: Multipliers) -> Callable[[], Factors]:
-    """A call that multiplies factors of one rank, and returns those that had no multiplier."""
-    shares = [_Share(share, multipliers) for share in _shares(factors)]
-
-    def over_cores() -> Factors:
-        with numpy_threads(1):
-            left = map_over_cores(_Share.multiply, shares)
-        return {name: factor for share in left for name, factor in share.items()}
-
-    return over_cores if shares else functools.partial(_multiply_stacked, factors, multipliers)
+def _multiply(factors: Factors, multipliers: Multipliers) -> Factors:
+    """Multiply factors of one rank in place. Returns those that had no multiplier."""
+    if not (shares := _shares(factors)):
+        return _multiply_stacked(factors, multipliers)
+    left = map_over_cores(lambda share: _multiply_each(share, multipliers), shares)
+    return {name: factor for share in left for name, factor in share.items()}
 
 
 def _shares(factors: Factors) -> list[Factors]:
@@ -103,19 +80,11 @@ def _multiply_stacked(factors: Factors, multipliers: Multipliers) -> Factors:
     return {}
 
 
-class _Share:
-    """One core's factors, which are too large to be worth stacking."""
-
-    def __init__(self, factors: Factors, multipliers: Multipliers) -> None:
-        self._factors, self._multipliers = factors, multipliers
-        self._arrays = [factor.numpy(force=True) for factor in factors.values()]
-
-    def multiply(self) -> Factors:
-        with np.errstate(all="ignore"):  # a factor that is not finite gets its own error
-            grams = np.array([x.T @ x for x in self._arrays])  # numpy sees the symmetry
-        found = self._multipliers(torch.from_numpy(grams))
-        if found is None:
-            return self._factors
-        for factor, transposed in zip(self._factors.values(), found.mT.unbind(), strict=True):
-            factor.copy_(times_transpose(factor, transposed))
-        return {}
+def _multiply_each(factors: Factors, multipliers: Multipliers) -> Factors:
+    """For factors so large that copying them into a stack costs more than it saves."""
+    found = multipliers(torch.stack([factor.T @ factor for factor in factors.values()]))
+    if found is None:
+        return factors
+    for factor, transposed in zip(factors.values(), found.mT.unbind(), strict=True):
+        factor.copy_(times_transpose(factor, transposed))
+    return {}

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rgcore import Pair
-from rgcore.flows import GRAM_FLOOR, Lu, in_row_basis
-from rgcore.kernels import gram, times_transpose
+from rgcore.flows import GRAM_FLOOR, in_row_basis
+from rgcore.kernels import gram
 
 MAX_SQUARED_TANGENT = 1e3  # beyond this M is nearly singular, and the exact route takes over
 
@@ -28,16 +27,15 @@ def align(pair: Pair) -> Alignment:
 
 def _by_tangents(lower: Tensor, inside: Tensor, outside: Tensor) -> Alignment | None:
     """T = M^-1 C has the tangents as singular values, and the core is M (I + T T^T)^(1/2)."""
-    factors = Lu((lower + inside).T)
-    tangents = factors.divide(outside.T).T
+    tangents, singular = torch.linalg.solve_ex(lower + inside, outside)
     product = gram(tangents.T)
-    if factors.singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:
+    if singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:
         return None
-    squares, turn = map(torch.from_numpy, np.linalg.eigh(product.numpy()))
+    squares, turn = torch.linalg.eigh(product)
     if squares[-1] >= MAX_SQUARED_TANGENT:
         return None
     root = gram(turn * (1 + (1 + squares).sqrt()).rsqrt())
-    change = times_transpose(times_transpose(outside, root), tangents).add_(inside)
+    change = inside + outside @ root @ tangents.T
     if squares[0] > GRAM_FLOOR * squares[-1]:
         return Alignment(squares.sqrt().atan(), change)
     return Alignment(torch.linalg.svdvals(tangents).flip(0).atan(), change)

@@ -56,7 +56,7 @@ class MuonRule:
             torch._foreach_lerp(grads, momenta, self.momentum) if self.nesterov else momenta
         )
         # Kernels are flattened to [out, everything else].
-        x = torch.stack(directions).flatten(2) if params[1:] else directions[0].flatten(1)
+        x = torch.stack(directions).flatten(2) if len(params) > 1 else directions[0].flatten(1)
         x = orthogonalize(x, self.iterations, self.dtype)
         if self.unit_rows:
             x = normalize(normalize(x, dim=-2), dim=-1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import rgcore
-from rgcore.factors import Retractor, orthogonality_error, spread
+from rgcore.factors import orthogonality_error, retract_in_place, spread
 
 LADDER_SHAPE = (768, 64)
 COST_SHAPES = [(768, 64)] * 9 + [(2048, 64)] * 6 + [(256, 64)]
@@ -93,10 +93,10 @@ def _drift_error(exact: Tensor, direction: Tensor, norm: float) -> float:
 
 def _seconds(factors: dict[str, Tensor], method: rgcore.Retraction) -> float:
     times: list[float] = []
-    retract, copies = Retractor(method), {name: f.clone() for name, f in factors.items()}
+    copies = {name: f.clone() for name, f in factors.items()}
     while len(times) < MAX_TIMINGS and sum(times) < SECONDS_OF_TIMING:
         torch._foreach_copy_(list(copies.values()), list(factors.values()))
         start = time.perf_counter()
-        retract(copies)
+        retract_in_place(copies, method)
         times.append(time.perf_counter() - start)
     return median(times)

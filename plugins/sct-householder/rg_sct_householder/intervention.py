@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rgcore import Chart, Intervention, RgError, Step
-from rgcore.factors import Retractor, error_and_spread, orthogonality_error, stacks
+from rgcore.factors import error_and_spread, orthogonality_error, retract_in_place, stacks
 
 from . import Sct
 from .layer import SpectralLinear
@@ -24,7 +24,7 @@ class KeepOrthonormal(Intervention):
 
     def __init__(self, config: Sct, layers: dict[str, SpectralLinear]) -> None:
         self._config, self._layers = config, layers
-        self._retract = Retractor(config.retraction.build())
+        self._retraction = config.retraction.build()
         self._latched_at: int | None = None
         self._largest_error = 0.0
         self.charts = [
@@ -48,7 +48,7 @@ class KeepOrthonormal(Intervention):
         if step.number == 1 or step.number % config.check_every == 0:
             self._judge(step, self._check(step, factors, retracting))
         elif retracting:
-            self._retract(factors)
+            retract_in_place(factors, self._retraction)
         elif self._latched_at is None:
             self._judge(step, _each(orthogonality_error, factors))
 
@@ -59,7 +59,7 @@ class KeepOrthonormal(Intervention):
         after, seconds = before, dict.fromkeys(factors, 0.0)
         if retracting and factors:
             start = time.perf_counter()
-            self._retract(factors)
+            retract_in_place(factors, self._retraction)
             torch.get_device_module(next(iter(factors.values())).device).synchronize()
             each = (time.perf_counter() - start) / sum(f.numel() for f in factors.values())
             seconds = {name: each * factor.numel() for name, factor in factors.items()}

@@ -57,15 +57,6 @@ def test_every_route_in_place_equals_the_plain_formula(name, rows, far, threads,
         rgcore.factors.retract_in_place(factors, retraction)
 
 
-def test_a_factor_that_has_moved_in_memory_is_still_retracted():
-    factor = torch.nn.Parameter(plain.householder(gaussian(600, 64)).contiguous())
-    retract = rgcore.factors.Retractor(rgcore.choose("retraction", "cholesky-qr").build())
-    for seed in (1, 2):
-        factor.data = factor.data + 1e-3 * gaussian(600, 64, seed=seed)
-        retract({"factor": factor})
-        assert plain.orthogonality_error(factor) < 1e-6
-
-
 def test_how_often_factors_are_checked_does_not_change_them():
     often, seldom = (train_toy(f"run{n}", sct(check_every=n)).weights() for n in (2, 100))
     torch.testing.assert_close(often, seldom, rtol=0, atol=0)
