@@ -90,8 +90,7 @@ def test_steps_in_names(expected, steps):
         ("val_loss_213.pt", "val_loss_155.pt"),
         ("a_1_90.pt", "a_2_80.pt"),
         ("start.pt", "end.pt"),
-        ("consolidated.00.pth", "consolidated.01.pth"),
-        ("mp_rank_00_model.pt", "mp_rank_01_model.pt"),
+        ("net_rank0.pt", "net_rank1.pt"),
         ("net-70m.pt", "net-160m.pt"),
         ("seed1/net.pt", "seed2/net.pt"),
     ],
@@ -137,6 +136,13 @@ def test_a_third_partys_files_are_a_series(steps):
         Lists().write_sample(Path(f"run/net-{step}"), {"w": gaussian(3, 4)})
     save(["net-9.pt"])
     assert steps("run") == {"net-9.lists": 9, "net-10.lists": 10}
+
+
+def test_a_broken_reader_stops_no_other(capsys):
+    broken = attrs.make_class("Broken", [], class_body={"build": lambda self: 1 / 0})
+    (registry := Registry.discover()).add("other", lambda: plugin(reader={"broken": broken}))
+    assert list(open_checkpoints(save(["step-3.pt"]), registry)) == [3]
+    assert 'reader "broken" of plugin "other" is broken' in capsys.readouterr().err
 
 
 def test_a_list_of_states_is_a_series(steps):

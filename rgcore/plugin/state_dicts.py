@@ -49,9 +49,10 @@ def stored_step(state: Any) -> int | None:
     """Never from among the settings, where such a key is a limit or an interval."""
     if not isinstance(state, Mapping):
         return None
-    for place in (state, *(state.get(key) for key in _PROGRESS_KEYS)):
-        for key in _STEP_KEYS if isinstance(place, Mapping) else ():
-            value = place.get(key)
+    inner = (state[key] for key in _PROGRESS_KEYS if isinstance(state.get(key), Mapping))
+    for place in (state, *inner):
+        for key in _STEP_KEYS:
+            value: Any = place.get(key)
             if (tensor := _stored(value)) and not tensor.problem and tensor.shape in ((), (1,)):
                 value = tensor.read(()).item()
             if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value):

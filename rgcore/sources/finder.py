@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..base.console import note
-from ..base.errors import InputError
+from ..base.errors import InputError, describe
 from ..plugin.readers import Reader
 from ..plugin.registry import Registry
 from ..plugin.weights import Checkpoint
@@ -23,9 +23,7 @@ class Finder:
     """Hands each path to the reader that claims it, and searches the folders that none does."""
 
     def __init__(self, registry: Registry) -> None:
-        offers = (plugin.provides.get("reader", {}) for plugin in registry.plugins)
-        readers: list[Reader] = [config().build() for each in offers for config in each.values()]
-        self._readers = sorted(readers, key=lambda reader: reader.rank)
+        self._readers = sorted(_readers(registry), key=lambda reader: reader.rank)
         self._opened: set[Path] = set()  # the arguments so far
         self._parts: set[Path] = set()  # the files of their checkpoints
 
@@ -108,6 +106,15 @@ class Finder:
             found.setdefault(Path(checkpoint.label).stem, checkpoint)
             parts.update(checkpoint.files)
         return list(found.values())
+
+
+def _readers(registry: Registry) -> Iterator[Reader]:
+    for plugin in registry.plugins:
+        for name, config in plugin.provides.get("reader", {}).items():
+            try:
+                yield config().build()
+            except Exception as error:  # a broken one stops only its users
+                note(f'The reader "{name}" of plugin "{plugin.name}" is broken: {describe(error)}')
 
 
 def _children(folder: Path) -> list[Path]:

@@ -49,7 +49,7 @@ def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Ch
 
 def _is_series(item: Any) -> bool:
     """A list of bare tensors is one model's parameters."""
-    kinds = Mapping | nn.Module | str | os.PathLike
+    kinds = (Mapping, nn.Module, str, os.PathLike)
     return isinstance(item, list | tuple) and all(isinstance(each, kinds) for each in item)
 
 

@@ -47,7 +47,7 @@ class StandIn:
 
 def origin_of(node: Any) -> str:
     """The name of a stand-in, or of the class or function itself. Of anything else, nothing."""
-    return node.origin if isinstance(node, StandIn | type) else ""
+    return getattr(node, "origin", "")
 
 
 def attributes(state: Any) -> dict[str, Any]:

@@ -68,7 +68,8 @@ def checkpoint_of(contents: Contents) -> Checkpoint:
     configs = configs_in(folder)
     files = [*contents.files, *(folder / name for name in configs)]
     found = Checkpoint.of(str(path), contents.state)
-    step, metrics = contents.step if found.step is None else found.step, []
+    step = contents.step if found.step is None else found.step
+    metrics: list[dict[str, Any]] = []
     if (is_main or folder == path) and (folder / TRAINER_STATE).is_file():
         step, metrics = trainer_progress(folder / TRAINER_STATE)
         files.append(folder / TRAINER_STATE)

@@ -92,7 +92,9 @@ class _Converter:
         if isinstance(node, dict):
             return {_key(key, at): self.convert(x) for at, (key, x) in enumerate(node.items())}
         if not isinstance(node, StandIn):
-            return [self.convert(member) for member in node]
+            members = [self.convert(member) for member in node]
+            has_more = any(not isinstance(x, int | float | str | None) for x in members)
+            return members if has_more else None  # a history of losses may be very long
         module, _, name = node.origin.rpartition(".")
         if module in ("torch._utils", "torch._tensor") and name.startswith("_rebuild"):
             return self._tensor(name, node.args)
@@ -105,10 +107,12 @@ class _Converter:
             return self.convert(own)
         if node.origin == "collections.OrderedDict" and node.args:  # as Python 2 saved it
             return self.convert(dict(node.args[0]))
-        hidden = self._hidden(node.origin, [*node.args, *node.members, own or node.state])
-        if node.entries:  # a kind of dict, whose attributes may repeat its entries
-            return hidden | self.convert(node.entries)
-        return hidden or None
+        # The attributes of a kind of dict may repeat its entries.
+        state = {name: x for name, x in own.items() if name not in node.entries}
+        hidden = self._hidden(
+            node.origin, [*node.args, *node.members, state if own else node.state]
+        )
+        return hidden | self.convert(node.entries) or None
 
     def _tensor(self, how: str, args: Any) -> StoredTensor | RankPart:
         if how in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
@@ -207,9 +211,8 @@ class _Converter:
             inner = self._tensors_in(self.convert(part))
             prefix = "" if isinstance(part, dict) else str(at)
             for name, tensor in inner.items():
-                unread = StoredTensor.unreadable(
-                    problem, tensor.shape, getattr(tensor, "dtype", "")
-                )
+                reason = "it is a vector or a scalar" if len(tensor.shape) == 1 else problem
+                unread = StoredTensor.unreadable(reason, tensor.shape)
                 found[(prefix + name).removeprefix(".")] = unread
         return found
 

@@ -20,6 +20,12 @@ Index = tuple[int | slice, ...]
 MAX_GAPS = 2**24  # bytes that one read may pass over, between the entries that it wants
 
 
+def _integers(numbers: Sequence[int]) -> tuple[int, ...]:
+    if not all(isinstance(number, int) and 0 <= number < 2**63 for number in numbers):
+        raise ValueError("a tensor has an impossible shape")
+    return tuple(numbers)
+
+
 @attrs.frozen
 class Stretch:
     """Some of the bytes of a file, of a compressed member of an archive, or in memory."""
@@ -99,15 +105,13 @@ class Region:
 
     stretch: Stretch
     dtype: torch.dtype
-    shape: tuple[int, ...] = attrs.field(converter=tuple)
-    strides: tuple[int, ...] = attrs.field(converter=tuple)
+    shape: tuple[int, ...] = attrs.field(converter=_integers)
+    strides: tuple[int, ...] = attrs.field(converter=_integers)
     start: int = 0
     is_big_endian: bool = False
 
     def __attrs_post_init__(self) -> None:
-        numbers = (*self.shape, *self.strides, self.start)
-        if not all(isinstance(number, int) and 0 <= number < 2**63 for number in numbers):
-            raise ValueError("a tensor has an impossible shape")
+        _integers([self.start])
         if self._span() and (self.start + self._span()) * self.dtype.itemsize > self.stretch.size:
             raise EOFError("a tensor is larger than its data")
 
@@ -127,7 +131,7 @@ class Region:
         wanted = _ranges(self.shape, index)
         part = attrs.evolve(
             self,
-            shape=tuple(map(len, wanted)),
+            shape=[len(each) for each in wanted],
             strides=[each.step * stride for each, stride in zip(wanted, self.strides, strict=True)],
             start=self.start + sum(x.start * y for x, y in zip(wanted, self.strides, strict=True)),
         )
@@ -159,7 +163,7 @@ class Region:
 class Piece:
     """One rank's block of a larger tensor."""
 
-    corner: tuple[int, ...] = attrs.field(converter=tuple)
+    corner: tuple[int, ...] = attrs.field(converter=_integers)
     tensor: StoredTensor
 
     def box(self) -> tuple[range, ...]:
@@ -177,7 +181,7 @@ def assembled(where: str, shape: Sequence[int], pieces: Sequence[Piece]) -> Stor
     )
     if (
         sum(math.prod(map(len, box)) for box in boxes) != math.prod(full)
-        or any(x.start < 0 or x.stop > n for box in boxes for x, n in zip(box, full, strict=True))
+        or any(x.stop > n for box in boxes for x, n in zip(box, full, strict=True))
         or any(tensor.dtype != dtype for tensor in boxes.values())
     ):
         raise mismatch

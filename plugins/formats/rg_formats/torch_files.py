@@ -17,10 +17,12 @@ from .pickled_state import RankPart, Storage, dtype_of, plain_state
 from .regions import Archive, Piece, Stretch, assembled, whole_file
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_TENSOR_PARALLEL = re.compile(r"(.*\b(?:consolidated\.|mp_rank_))([0-9]{2})(\D.*)")
 _RANK = re.compile(r"(.*rank[-_=]?)[0-9]+(.*)", re.I)
 
 
 def read_torch(path: Path, start: bytes) -> Contents:
+    _check_is_no_slice(path)
     with explained(path):
         state, has_parts = _load(path, start)
         if not has_parts:
@@ -36,6 +38,17 @@ def read_torch(path: Path, start: bytes) -> Contents:
             states.append(state if file == path else _load(file, start)[0])
     with explained(whole):
         return Contents("torch", whole, _joined(whole, "", states, {}), files)
+
+
+def _check_is_no_slice(path: Path) -> None:
+    """Meta's, Megatron's and DeepSpeed's files do not say along which axis each matrix is cut."""
+    folder = path.absolute().parent
+    named = _TENSOR_PARALLEL.fullmatch(f"{folder.name}/{path.name}")
+    if named and (folder.parent / f"{named[1]}01{named[3]}").exists():
+        raise InputError(
+            f"{path} is one rank's slice of a tensor-parallel model. Merge the ranks' files with "
+            "the library that saved them."
+        )
 
 
 def _load(path: Path, start: bytes) -> tuple[Any, bool]:

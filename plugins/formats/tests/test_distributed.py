@@ -123,3 +123,15 @@ def test_metadata_runs_no_code_and_names_no_file_outside(state, reader, holds):
     index.unlink()
     with pytest.raises(InputError, match=r"has no \.metadata"):
         rgcore.inspect(folder)
+
+
+@pytest.mark.parametrize("name", ["consolidated.0{}.pth", "mp_rank_0{}/model_optim_rng.pt"])
+def test_slices_that_cannot_be_joined_are_refused(name, state, reader, holds):
+    first, second = (Path(name.format(rank)) for rank in (0, 1))
+    for path in (first, second):
+        path.parent.mkdir(exist_ok=True)
+    torch.save(state, first)
+    holds(reader("torch").open(first), state)
+    torch.save(state, second)
+    with pytest.raises(InputError, match="one rank's slice"):
+        rgcore.inspect(first, second)
