@@ -21,6 +21,8 @@ PROBE_BATCH = 1000
 
 
 class IdxDataset(Dataset):
+    """Images and labels from a folder of IDX files, split for training, validation and test."""
+
     def __init__(self, folder: Path, validation: int | None) -> None:
         self._files = {split: idx.find(folder, split, "images") for split in ("train", "test")}
         self._labels, shapes = {}, {}

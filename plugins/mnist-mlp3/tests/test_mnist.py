@@ -2,11 +2,23 @@ import gzip
 import itertools
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support import write_digits
 
 import rgcore
+
+
+def write_digits(folder):
+    """The four IDX files, of 6 x 6 pixels of noise."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for prefix, count in (("train", 480), ("t10k", 100)):
+        images, labels = rng.integers(0, 256, (count, 6, 6)), np.arange(count) % 10
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = bytes([0, 0, 8, array.ndim]) + b"".join(n.to_bytes(4) for n in array.shape)
+            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + array.astype("u1").tobytes())
+    return folder
 
 
 def load(**options):
@@ -25,7 +37,8 @@ def test_the_shipped_splits():
     assert len(seen) == 55_000 and not any(row.numpy().tobytes() in seen for row in pixels)
 
 
-def test_gzip_and_torchvisions_layout_are_the_same_data(digits):
+def test_gzip_and_torchvisions_layout_are_the_same_data():
+    digits = write_digits(Path("plain"))
     for file in list(write_digits(Path("data/MNIST/raw")).iterdir()):
         file.with_suffix(".gz").write_bytes(gzip.compress(file.read_bytes()))
         if "train" in file.name:
@@ -41,6 +54,7 @@ def test_a_broken_file_is_named(keep, cause):
         load(path="data")
 
 
+@pytest.mark.slow
 def test_the_start_of_the_pilot_learns():
     short = {
         "train.max_steps": 60,

@@ -40,6 +40,8 @@ class Gpt:
 
 @attrs.frozen(kw_only=True)
 class Corpus:
+    """The options that every corpus of text shares."""
+
     train_tokens: int = option(REQUIRED, "Tokens to train on: one epoch.", ge=2, le=MAX_TOKENS)
     val_tokens: int | None = option(
         None, "The tokens after those; by default an 80th as many.", ge=2, le=MAX_TOKENS

@@ -21,6 +21,8 @@ PROMPT_TOKENS, CONTINUATION_TOKENS = 64, 32
 
 
 class TokenDataset(Dataset):
+    """Windows of tokens from a corpus, which is tokenized once into a cache."""
+
     def __init__(self, config: Corpus, source: Source) -> None:
         self._config, self._source = config, source
         self.tokenizer = TOKENIZERS[config.tokenizer]()

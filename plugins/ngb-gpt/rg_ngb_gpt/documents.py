@@ -20,6 +20,8 @@ MAX_LINE = 16 * MAX_DOCUMENT  # JSON takes up to 12 characters to spell one
 
 
 class Source(Protocol):
+    """Where a corpus's documents come from."""
+
     def identity(self) -> Any:
         """JSON that changes if the documents do."""
 
@@ -28,6 +30,8 @@ class Source(Protocol):
 
 @attrs.frozen
 class HubParquet:
+    """The Parquet files in one folder of a data set on the hub, at a fixed revision."""
+
     repository: str
     revision: str
     folder: str
@@ -87,6 +91,8 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 
 @attrs.frozen
 class LocalFiles:
+    """Documents from the user's own files."""
+
     files: list[Path]
     column: str
     unit: str

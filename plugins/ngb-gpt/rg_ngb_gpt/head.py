@@ -44,6 +44,8 @@ def head_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 class _HeadLoss(torch.autograd.Function):
+    """Cross-entropy of the output head, with its gradients made in the same pass."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         dtype = _product_dtype(weight)

@@ -21,6 +21,8 @@ PROMPTS_AT_A_TIME = 64
 
 
 class LanguageModel(Model):
+    """The network with its loss, its scores and the roles of its matrices."""
+
     def __init__(self, config: Gpt, data: DataInfo) -> None:
         if data.kind != "tokens":
             raise InputError(f"gpt models tokens, and this data set holds {data.kind}.")

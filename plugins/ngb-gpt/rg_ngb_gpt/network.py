@@ -17,6 +17,8 @@ Past = list[Tensor]  # one block's keys and values so far; empty at first
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with q, k and v as separate matrices."""
+
     def __init__(self, config: Gpt) -> None:
         super().__init__()
         self.heads, self.dropout = config.heads, config.dropout
@@ -51,6 +53,8 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
+    """Attention and then a perceptron, each after a norm and added to its input."""
+
     def __init__(self, config: Gpt) -> None:
         super().__init__()
         width = config.width
@@ -66,6 +70,8 @@ class Block(nn.Module):
 
 
 class Network(nn.Module):
+    """A GPT-2 without biases."""
+
     def __init__(self, config: Gpt, vocabulary: int, context: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, config.width)

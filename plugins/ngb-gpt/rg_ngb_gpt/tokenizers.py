@@ -15,6 +15,8 @@ FILE = "tokenizer.json"
 
 
 class Tokenizer(Protocol):
+    """Turns text into tokens, and back."""
+
     name: str
     size: int  # the last token ends a document
 
@@ -24,6 +26,8 @@ class Tokenizer(Protocol):
 
 
 class Bytes:
+    """A token for each byte of UTF-8, and one that ends a document."""
+
     name, size = "bytes", 257
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
@@ -34,6 +38,8 @@ class Bytes:
 
 
 class Gpt2:
+    """GPT-2's byte-pair encoding, from the hub."""
+
     name, size = f"{GPT2}@{GPT2_REVISION}", 50_257
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:

@@ -3,7 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -33,7 +33,7 @@ def write_jsonl(documents, path="a.jsonl"):
 
 
 @pytest.fixture(autouse=True)
-def _corpus(_isolated, monkeypatch, tmp_path):
+def _corpus(_own_folder, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     write_jsonl(DOCUMENTS)
 

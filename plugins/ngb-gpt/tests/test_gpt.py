@@ -1,12 +1,19 @@
+import json
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
-from kills import fingerprint
-from support import gaussian, refusal, rg_json
+from click.testing import CliRunner
 from torch.nn.functional import cross_entropy
 
 import rgcore
 import rgcore.testing
-from _rg_bundled.rg_ngb_gpt.head import head_loss, head_scores
+from rgcore.cli import rg
+
+# The copy that rg uses: the installed one, or else the bundled one.
+PACKAGE = type(rgcore.choose("model", "gpt").config).__module__
+head = import_module(f"{PACKAGE}.head")
 
 TINY = {"model.width": 32, "data.context": 32, "data.train_tokens": 20_000, "train.steps": 8}
 TINY |= {
@@ -28,6 +35,15 @@ def tokens(*shape, below=50_257):
     return torch.randint(below, shape, generator=torch.Generator().manual_seed(1))
 
 
+def gaussian(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def results(folder):
+    names = ("final.safetensors", "best.safetensors", "metrics.csv", "fits.csv", "summary.csv")
+    return [Path(folder, name).read_bytes() for name in names]
+
+
 def test_passes_its_suite():
     rgcore.testing.check("model", "gpt", data=rgcore.DataInfo("tokens", 16, 100))
 
@@ -41,7 +57,8 @@ def test_passes_its_suite():
     ],
 )
 def test_the_protocols_sizes(name, parameters, steps):
-    plan = rg_json("check", f"specs/ngb_{name}.toml", "--arm", "muon")
+    done = CliRunner().invoke(rg, ["check", f"specs/ngb_{name}.toml", "--arm", "muon", "--json"])
+    plan = json.loads(done.stdout)
     assert (plan["parameters"], plan["steps"]) == (parameters, steps)
     groups = {row["parameter"]: row["group"] for row in plan["routing"]}
     assert list(groups.values()).count("muon") == (24 if "4x4" in name else 6)
@@ -49,10 +66,12 @@ def test_the_protocols_sizes(name, parameters, steps):
 
 
 def test_the_width_is_checked():
-    assert "multiple of heads" in refusal("check", "specs/ngb_quick.toml", "--set", "model.heads=3")
+    with pytest.raises(rgcore.InputError, match="multiple of heads"):
+        gpt(heads=3)
 
 
 @pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.slow
 def test_logits_equal_transformers(size):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -99,10 +118,10 @@ def test_the_head_at_extremes(scale):
     hidden, weight = (scale * gaussian(70, 16)).requires_grad_(), gaussian(3000, 16, seed=1)
     logits = hidden @ weight.T
     targets = torch.where(torch.arange(70) % 2 == 0, logits.argmax(1), tokens(70, below=3000))
-    plain, fast = cross_entropy(logits, targets), head_loss(hidden, weight, targets)
+    plain, fast = cross_entropy(logits, targets), head.head_loss(hidden, weight, targets)
     torch.testing.assert_close(fast, plain)
     torch.testing.assert_close(*(torch.autograd.grad(x, hidden) for x in (fast, plain)))
-    losses, right = head_scores(hidden.detach(), weight, targets)
+    losses, right = head.head_scores(hidden.detach(), weight, targets)
     torch.testing.assert_close(losses.mean(), plain)
     assert right.bool().equal(logits.argmax(1) == targets)
 
@@ -119,12 +138,13 @@ def test_the_cache_continues_as_the_whole_window_does():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_resume_is_exact_with_dropout(precision):
     changes = TINY | {"model.dropout": 0.1, "train.precision": precision, "capture": "none"}
     whole = rgcore.run("specs/ngb_quick.toml", "whole", changes)
     rgcore.run("specs/ngb_quick.toml", "parts", changes | {"train.max_steps": 4})
     rgcore.run("specs/ngb_quick.toml", "parts", changes, resume=True)
-    assert fingerprint("parts") == fingerprint("whole")
+    assert results("parts") == results("whole")
     last, rows = whole.metrics.iloc[-1], whole.fits.query("spectrum == 'weight-esd' and step == 8")
     assert last.val_loss < 5 and last.test_bleu >= 0
     assert last.val_perplexity == pytest.approx(2.718281828**last.val_loss)
