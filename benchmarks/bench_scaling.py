@@ -1,13 +1,12 @@
 """Each command and API call on a small input, and on one ten times its size."""
 
-import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import RG, process, settings
+from measuring import PYTHON, RG, process, settings
 from safetensors.torch import save_file
 
 RECORDER = """
@@ -32,7 +31,7 @@ def _commands(folder, times):
         save_file({f"w{i}": torch.randn(side, 2 * side) for i in range(count)}, folder / name)
         return folder / name
 
-    run, python = folder / "run", (sys.executable, "-c")
+    run, python = folder / "run", (*PYTHON, "-c")
     spec = (
         "specs/mnist_muon.toml",
         *settings({"model.hidden": "[64,64]", "train.max_steps": 500 * times}),

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 BASELINE = ROOT / "benchmarks" / "baseline"
-RG = [sys.executable, "-m", "rgcore"]
+# Without the cwd on its path, where a stale rgcore.egg-info would hide the installed plugins.
+PYTHON = [sys.executable, "-P"]
+RG = [*PYTHON, "-m", "rgcore"]
 sys.path.append(str(BASELINE))
 ENVIRONMENT = dict(os.environ)  # before rg tunes it: a baseline's process gets the defaults
 

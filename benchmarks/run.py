@@ -19,6 +19,9 @@ MODULES = {
     "inspection": "bench_inspection",
     "agreement": "bench_inspection",
     "memory": "bench_inspection",
+    "blocks": "bench_blocks",
+    "blocks_135m": "bench_blocks",
+    "blocks_8b": "bench_blocks",
     "gpt": "bench_gpt",
     "gpt_cuda": "bench_gpt",
     "retraction": "bench_retraction",
@@ -26,6 +29,7 @@ MODULES = {
     "sweeps": "bench_sweeps",
     "scaling": "bench_scaling",
     "calibration": "calibration",
+    "release": "bench_release",
 }
 
 if __name__ == "__main__":
