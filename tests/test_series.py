@@ -158,8 +158,8 @@ def test_a_state_may_refer_to_itself_but_not_without_limit(monkeypatch):
     assert list(Checkpoint.of("state", state).tensors) == ["w"]
     for _ in range(60):
         state = [state, state]
-    monkeypatch.setattr(state_dicts, "MAX_ENTRIES", 1000)
-    with pytest.raises(InputError, match="more than 1,000 entries"):
+    monkeypatch.setattr(state_dicts, "MAX_REPEATS", 1000)
+    with pytest.raises(InputError, match="repeats over 1,000 entries"):
         Checkpoint.of("state", state)
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from ..base.errors import InputError
 from .weights import StoredTensor, dtype_name
 
-MAX_NESTING, MAX_ENTRIES = 100, 2_000_000
+# A small state can hold one container in exponentially many places.
+MAX_NESTING, MAX_REPEATS = 100, 200_000
 OPTIMIZER_STATE = "it is optimizer state"
 _WRAPPERS = re.compile(
     r"^((module|_orig_mod|_forward_module)\.)+"
@@ -67,21 +68,24 @@ def _may_be_a_weight(tensor: StoredTensor) -> bool:
 
 def _flatten(label: str, state: Any) -> list[tuple[Keys, StoredTensor]]:
     found: list[tuple[Keys, StoredTensor]] = []
-    entries = 0
+    seen: dict[int, Any] = {}  # each container is kept, so that its id stays its own
+    repeats = 0
 
     def visit(node: Any, keys: Keys, ancestors: tuple[int, ...], in_optimizer: bool) -> None:
-        nonlocal entries
+        nonlocal repeats
         if node is None or isinstance(node, str | int | float) or id(node) in ancestors:
             return
-        if (entries := entries + 1) > MAX_ENTRIES or len(keys) > MAX_NESTING:
+        if repeats > MAX_REPEATS or len(keys) > MAX_NESTING:
             raise InputError(
-                f"{label} has more than {MAX_ENTRIES:,} entries, or {MAX_NESTING} levels of them."
+                f"{label} nests over {MAX_NESTING} deep, or repeats over {MAX_REPEATS:,} entries."
             )
         if tensor := _stored(node):
             if in_optimizer or _FLAT_OPTIMIZER_NAME.search(".".join(keys)):
                 tensor = attrs.evolve(tensor, problem=OPTIMIZER_STATE)
             found.append((keys or ("matrix",), tensor))
         elif isinstance(node, Mapping | list | tuple):
+            repeats += len(node) * (id(node) in seen)
+            seen[id(node)] = node
             in_optimizer |= bool(keys and _OPTIMIZER_KEY.search(keys[-1]))
             in_optimizer |= isinstance(node, Mapping) and "param_groups" in node and "state" in node
             for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
