@@ -15,7 +15,7 @@ from ...spec.draft import flatten
 from ...spec.values import show
 from ...store.folder import RunFolder
 from ...store.recipe import deciding, differences
-from .gather import CODE, Member
+from .gather import CODE, Member, Trained, complete
 from .intervals import contrast, exponential, interval
 
 MAX_ARMS_FOR_ALL_PAIRS = 20
@@ -28,11 +28,7 @@ class Comparison:
 
     def __init__(self, arms: dict[str, list[Member]]) -> None:
         self.members = arms
-        self.complete = {
-            name: complete
-            for name, runs in arms.items()
-            if (complete := [member for member in runs if member.status == "complete"])
-        }
+        self.complete = {name: complete(runs) for name, runs in arms.items() if complete(runs)}
         used = [member for runs in self.complete.values() for member in runs]
         _check_data(used)
         self.seeds = list(dict.fromkeys(member.seed for member in used))
@@ -49,7 +45,9 @@ class Comparison:
         )
 
     def _values(self, arm: str, seeds: Sequence[Any] = ()) -> dict[Quantity, list[float]]:
-        return _across([self._outcomes[arm][seed] for seed in seeds or self._outcomes[arm]])
+        """Each quantity that all of those runs have; by default, of all the arm's runs."""
+        runs = [self._outcomes[arm][seed] for seed in seeds or self._outcomes[arm]]
+        return {key: [run[key] for run in runs] for key in runs[0] if all(key in r for r in runs)}
 
     def tables(self) -> dict[str, list[Row]]:
         spectra = list(self._spectra())
@@ -80,18 +78,20 @@ class Comparison:
     def _differences(self) -> Iterator[Row]:
         specs, codes = {}, {}
         for arm, runs in self.members.items():
-            pooled = [member for member in self.complete.get(arm, ()) if member.pools_spectra]
-            if known := next((member for member in (*pooled, *runs) if member.stored), None):
+            trained = [member for member in runs if isinstance(member, Trained)]
+            if trained:
+                known = next((member for member in trained if member.pools_spectra), trained[0])
                 analysis = flatten(deciding(known.manifest.spec["analysis"]), "analysis")
                 specs[arm], codes[arm] = analysis | known.recipe, known.code
-                if pooled:
+                if known.pools_spectra:
                     codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith(CODE)}
+        by_key: dict[str, dict[str, str]] = defaultdict(dict)
         for key in dict.fromkeys(key for spec in specs.values() for key in spec):
-            values = {arm: show(spec[key]) if key in spec else "" for arm, spec in specs.items()}
-            if len(set(values.values())) > 1:
-                yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
-        for key in dict.fromkeys(key for code in codes.values() for key in code):
-            values = {arm: code[key] for arm, code in codes.items() if key in code}
+            by_key[key] = {arm: show(x[key]) if key in x else "" for arm, x in specs.items()}
+        for arm, code in codes.items():  # an arm that does not use a plugin does not differ in it
+            for key, digest in code.items():
+                by_key[key][arm] = digest
+        for key, values in by_key.items():
             if len(set(values.values())) > 1:
                 yield from ({"key": key, "arm": arm, "value": x} for arm, x in values.items())
 
@@ -101,10 +101,10 @@ class Comparison:
                 yield from self._rows({"arm": arm}, quantity, interval(numbers), "")
 
     def _contrasts(self) -> Iterator[Row]:
-        pairs = itertools.combinations(self.ranking, 2)
-        if len(self.ranking) > MAX_ARMS_FOR_ALL_PAIRS:
-            pairs = itertools.islice(pairs, len(self.ranking) - 1)  # type: ignore[assignment]
-        for arm, other in pairs:
+        many = len(self.ranking) > MAX_ARMS_FOR_ALL_PAIRS
+        for arm, other in itertools.combinations(self.ranking, 2):
+            if many and arm != self.ranking[0]:
+                return
             if not (seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]):
                 continue
             ours, theirs = self._values(arm, seeds), self._values(other, seeds)
@@ -151,7 +151,7 @@ def _summary(run: RunFolder) -> list[Row]:
     return run.summary()
 
 
-def unequal_lengths(arms: Mapping[str, Sequence[Member]]) -> str:
+def unequal_lengths(arms: Mapping[str, Sequence[Trained]]) -> str:
     """How long the arms trained, unless that is the same in steps or in epochs."""
     by_steps, epochs = defaultdict(list), []
     for name, runs in arms.items():
@@ -166,7 +166,7 @@ def unequal_lengths(arms: Mapping[str, Sequence[Member]]) -> str:
     )
 
 
-def outcomes(member: Member) -> dict[Quantity, float]:
+def outcomes(member: Trained) -> dict[Quantity, float]:
     """Validation loss alone selects the best checkpoint."""
     final, best = member.metrics[-1], min(member.metrics, key=lambda row: row["val_loss"])
     values = {
@@ -181,10 +181,6 @@ def outcomes(member: Member) -> dict[Quantity, float]:
     for event in member.run.read_table("events"):
         values.setdefault(("run", f"{event['event']}_step"), event["step"])
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _across(runs: Sequence[dict[Quantity, float]]) -> dict[Quantity, list[float]]:
-    return {key: [run[key] for run in runs] for key in runs[0] if all(key in run for run in runs)}
 
 
 def _spectral_columns(by_run: list[list[Row]], followed: Sequence[Column]) -> Row:
@@ -208,7 +204,7 @@ def _spectral_columns(by_run: list[list[Row]], followed: Sequence[Column]) -> Ro
     return columns
 
 
-def _check_data(members: Sequence[Member]) -> None:
+def _check_data(members: Sequence[Trained]) -> None:
     for first, second in itertools.pairwise(members):
         one, other = first.manifest.data, second.manifest.data
         if one["identity"] != other["identity"]:

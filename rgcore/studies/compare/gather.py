@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +23,28 @@ MAX_DEPTH = 3
 CODE = "code of "  # before a plugin's name, in the key for its digest
 
 
-@attrs.define
+@attrs.define(kw_only=True)
 class Member:
     """A run, or the place where one should be."""
 
     run: RunFolder
-    seed: int | None
     status: str
+    note: str = ""  # why it is left out of the figures; if it is complete, of the spectra's
+    seed: int | None = None
     arm: str = ""
     sweep: Path | None = None
-    stored: Manifest | None = None
-    metrics: list[Row] = attrs.Factory(list)
-    note: str = ""
-    pools_spectra: bool = True
+
+
+@attrs.define(kw_only=True)
+class Trained(Member):
+    """A member that rg has trained, to any step, and whose files can be read."""
+
+    manifest: Manifest
+    metrics: list[Row]
 
     @property
-    def manifest(self) -> Manifest:
-        assert self.stored
-        return self.stored
+    def pools_spectra(self) -> bool:
+        return self.status == "complete" and not self.note
 
     @functools.cached_property
     def record(self) -> AnalysisRecord:
@@ -67,6 +71,10 @@ class Member:
         return keys | {CODE + name: digest for name, digest in self.record.code.items()}
 
 
+def complete(members: Iterable[Member]) -> list[Trained]:
+    return [each for each in members if isinstance(each, Trained) and each.status == "complete"]
+
+
 def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, list[Member]]:
     """`changed_code` pools runs although a plugin was edited between them."""
     members: dict[Path, Member] = {}
@@ -77,14 +85,23 @@ def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, lis
         members |= {member.run.path: member for member in found if member.run.path not in members}
     groups = defaultdict(list)
     for member in members.values():
-        key: Any = (member.sweep, member.arm) if member.sweep else member.run.path
-        if member.stored and not member.sweep:
-            key = json.dumps(member.recipe | ({} if changed_code else member.code), sort_keys=True)
-        groups[key].append(member)
-    arms = dict(zip(_names(list(groups.values())), groups.values(), strict=True))
+        groups[_arm_key(member, changed_code)].append(member)
+    arms = dict(zip(_names(groups.values()), groups.values(), strict=True))
     for name, runs in arms.items():
-        _check_replicates(name, runs, changed_code)
+        if complete(runs):
+            _refuse_twins(complete(runs))
+            _mark_outdated(name, complete(runs), changed_code)
+            _mark_analysed_unlike(name, complete(runs), changed_code)
     return arms
+
+
+def _arm_key(member: Member, changed_code: bool) -> object:
+    """A sweep says which runs form an arm. Outside one, their recipe does."""
+    if member.sweep:
+        return member.sweep, member.arm
+    if isinstance(member, Trained):
+        return json.dumps(member.recipe | ({} if changed_code else member.code), sort_keys=True)
+    return member.run.path
 
 
 def _find(folder: Path, depth: int) -> Iterator[Member]:
@@ -93,10 +110,11 @@ def _find(folder: Path, depth: int) -> Iterator[Member]:
             member = _read(RunFolder(task.folder))
             if member.status != "complete" and task.error_file.exists():
                 member.status, member.note = "failed", task.state()["error"]
-            yield attrs.evolve(member, seed=task.seed, arm=task.arm, sweep=folder.resolve())
+            member.seed, member.arm, member.sweep = task.seed, task.arm, folder.resolve()
+            yield member
     elif (run := RunFolder(folder)).exists():
         member = _read(run)
-        if member.status != "not trained by rg" or depth == MAX_DEPTH:
+        if member.status != "not trained by rg" or depth == MAX_DEPTH:  # the user named it
             yield member
     elif depth and folder.is_dir():
         for child in sorted(folder.iterdir()):
@@ -105,14 +123,15 @@ def _find(folder: Path, depth: int) -> Iterator[Member]:
 
 def _read(run: RunFolder) -> Member:
     if not run.exists():
-        return Member(run, None, "missing")
+        return Member(run=run, status="missing")
     try:
         manifest, metrics = run.manifest(), list(run.read_table("metrics"))
     except DamagedError as error:
-        return Member(run, None, "damaged", note=str(error))
+        return Member(run=run, status="damaged", note=str(error))
     if manifest.kind != "training":
-        return Member(run, None, "not trained by rg")
-    member = Member(run, manifest.spec["seed"], run.status(manifest), "", None, manifest, metrics)
+        return Member(run=run, status="not trained by rg")
+    seed, status = manifest.spec["seed"], run.status(manifest)
+    member = Trained(run=run, status=status, seed=seed, manifest=manifest, metrics=metrics)
     if member.status != "complete":
         member.note = manifest.error or f"at step {manifest.step:,}"
     elif not metrics or metrics[-1]["step"] != manifest.steps:
@@ -120,7 +139,7 @@ def _read(run: RunFolder) -> Member:
     return member
 
 
-def _names(groups: list[list[Member]]) -> list[str]:
+def _names(groups: Iterable[list[Member]]) -> list[str]:
     """The shortest kind of name that tells all the arms apart."""
 
     def candidates(runs: list[Member]) -> list[str]:
@@ -128,8 +147,9 @@ def _names(groups: list[list[Member]]) -> list[str]:
         if first.sweep:
             return [first.arm, f"{first.sweep.name}/{first.arm}", f"{first.sweep}/{first.arm}"]
         own = path.parent.name if path.name.startswith("seed-") else path.name
-        optimizer = first.manifest.spec["optimizer"]["use"] if len(runs) > 1 else own
-        return [optimizer, own, str(path)]
+        if len(runs) > 1 and isinstance(first, Trained):
+            return [first.manifest.spec["optimizer"]["use"], own, str(path)]
+        return [own, own, str(path)]
 
     options = list(map(candidates, groups))
     return next(
@@ -137,27 +157,26 @@ def _names(groups: list[list[Member]]) -> list[str]:
     )
 
 
-def _check_replicates(arm: str, runs: list[Member], changed_code: bool) -> None:
-    """Set apart the runs that are unlike the rest of their arm, in training or in analysis."""
-    complete = [member for member in runs if member.status == "complete"]
-    for seed, count in Counter(member.seed for member in complete).items():
+def _refuse_twins(runs: list[Trained]) -> None:
+    for seed, count in Counter(member.seed for member in runs).items():
         if count > 1:
-            twins = " and ".join(str(member.run.path) for member in complete if member.seed == seed)
+            twins = " and ".join(str(member.run.path) for member in runs if member.seed == seed)
             raise InputError(f"{twins} share a recipe and a seed, so they are one run. Drop one.")
-    if not complete:
-        return
-    newest = max(complete, key=lambda run: (run.manifest.steps, run.manifest.launch.started))
-    for member in complete:
-        was, now = (each.recipe | each.code for each in (member, newest))
-        if changed := _unlike(was, now, changed_code):
-            member.status, member.note = "outdated", f"unlike the rest of {arm}: {changed}"
-    analyses = [(member, member.analysis) for member in complete if member.status == "complete"]
-    votes = Counter(json.dumps(analysis, sort_keys=True) for _, analysis in analyses)
+
+
+def _mark_outdated(arm: str, runs: list[Trained], changed_code: bool) -> None:
+    newest = max(runs, key=lambda run: (run.manifest.steps, run.manifest.launch.started))
+    for run in runs:
+        if changed := _unlike(run.recipe | run.code, newest.recipe | newest.code, changed_code):
+            run.status, run.note = "outdated", f"unlike the rest of {arm}: {changed}"
+
+
+def _mark_analysed_unlike(arm: str, runs: list[Trained], changed_code: bool) -> None:
+    votes = Counter(json.dumps(run.analysis, sort_keys=True) for run in runs)
     usual = json.loads(votes.most_common(1)[0][0])
-    for member, analysis in analyses:
-        if changed := _unlike(usual, analysis, changed_code):
-            member.pools_spectra = False
-            member.note = f"analysed unlike the rest of {arm}: {changed}"
+    for run in runs:
+        if changed := _unlike(usual, run.analysis, changed_code):
+            run.note = f"analysed unlike the rest of {arm}: {changed}"
 
 
 def _unlike(one: dict[str, Any], other: dict[str, Any], changed_code: bool) -> str:

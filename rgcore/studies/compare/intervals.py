@@ -26,6 +26,13 @@ def interval(values: Sequence[float]) -> dict[str, Any]:
     return {"mean": mean, "low": mean - half, "high": mean + half, "n": count}
 
 
+def interval_keys(column: str) -> tuple[str, str, str]:
+    """Where a row has a mean and its interval. A row of several names them after the column."""
+    return (
+        (column, "low", "high") if column == "mean" else (column, f"{column}_low", f"{column}_high")
+    )
+
+
 def contrast(first: Sequence[float], second: Sequence[float]) -> dict[str, Any]:
     """Of first - second, matched by position."""
     row = interval([a - b for a, b in zip(first, second, strict=True)])

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import tomli_w
@@ -22,7 +22,7 @@ from ...spec.sections import Spec
 from ...training.resume import StoredRun
 from ..sweep.folder import Record, SweepFolder
 from .comparison import unequal_lengths
-from .gather import Member, gather
+from .gather import Member, Trained, gather
 
 NEXT_STAGE = {"screen": "rank", "rank": "replicate"}
 SEEDS = {"rank": [1337, 2027, 4099], "replicate": [1337, 2027, 4099, 5003, 6007, 7013, 8017, 9011]}
@@ -45,7 +45,7 @@ class Trace:
     update_ratios: list[tuple[int, float]]  # the largest since the row before, by step
 
     @classmethod
-    def of(cls, member: Member) -> "Trace":
+    def of(cls, member: Trained) -> "Trace":
         rows = member.metrics
         losses = [row["val_loss"] for row in rows if row["val_loss"] is not None]
         ratios = [(row["step"], row["update_ratio"]) for row in rows if row.get("update_ratio")]
@@ -77,8 +77,8 @@ def qualify(
     allow_changed_code: bool,
 ) -> dict[str, Any]:
     record = SweepFolder(path).record()
-    stage, arms = record["settings"].get("stage", "screen"), gather([path], allow_changed_code)
-    _check_finished(arms)
+    stage = record["settings"].get("stage", "screen")
+    arms = _finished(gather([path], allow_changed_code))
     if lengths := unequal_lengths(arms):
         raise InputError(
             f"The arms trained for different lengths, so none can be ranked: {lengths}."
@@ -125,7 +125,8 @@ def _rank(ordered: list[Row], keep_one: bool) -> None:
             row["reason"] = f"behind {ordered[0]['arm']} on {next(apart, 'order alone')}"
 
 
-def _check_finished(arms: dict[str, list[Member]]) -> None:
+def _finished(arms: dict[str, list[Member]]) -> dict[str, list[Trained]]:
+    """The same arms, or a refusal if any run has not ended."""
     unfinished = [
         f"\n  {arm}, seed {member.seed}: {member.status} {member.note}".rstrip()
         for arm, runs in arms.items()
@@ -136,6 +137,7 @@ def _check_finished(arms: dict[str, list[Member]]) -> None:
         raise InputError("Finish the sweep first, by running it again:" + "".join(unfinished[:20]))
     if len({frozenset(member.seed for member in runs) for runs in arms.values()}) > 1:
         raise InputError("The arms have run on different seeds. Run the sweep again with them all.")
+    return cast(dict[str, list[Trained]], arms)
 
 
 def _next_spec(

@@ -15,8 +15,8 @@ from ...report.page import Section, render
 from ...store import legacy
 from . import wording
 from .comparison import Comparison
-from .gather import Member
-from .intervals import interval
+from .gather import Trained
+from .intervals import interval, interval_keys
 
 MAX_ARMS_DRAWN = 8
 MAX_FOREST_ROWS = 28
@@ -49,9 +49,10 @@ def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) 
     for name, first_columns in TABLES.items():
         write_csv(ledger.folder / f"{name}.csv", result[name], first_columns)
     drawn = [arm for arm in comparison.complete if arm in comparison.ranking[:MAX_ARMS_DRAWN]]
-    some = f" The {len(drawn)} arms of lowest loss are drawn." * (
-        drawn != list(comparison.complete)
-    )
+    some = ""
+    if len(drawn) < len(comparison.complete):
+        some = f" The {len(drawn)} arms of lowest loss are drawn."
+    spectra, blocks, columns = result["spectra"], result["blocks"], comparison.columns
     sections = [
         Section("Runs left out", rows=wording.left_out_table(result)),
         Section(
@@ -75,20 +76,13 @@ def write_comparison(comparison: Comparison, result: dict[str, Any], out: Path) 
             "Spectra",
             "Figures are of the last sampled step, and the dotted line is alpha = 2. Verdicts are "
             "of each run's last ten sampled steps; the table counts those that leave the null.",
-            wording.spectrum_table(
-                [r for r in result["blocks"] or result["spectra"] if r["arm"] in drawn],
-                comparison.columns,
-            ),
-            panels=list(_spectra(result["spectra"], drawn, comparison.columns))[
-                :MAX_SPECTRUM_PANELS
-            ],
+            wording.spectrum_table([r for r in blocks or spectra if r["arm"] in drawn], columns),
+            panels=list(_spectra(spectra, drawn, columns))[:MAX_SPECTRUM_PANELS],
         ),
         Section(
             "Spectra by matrix",
             "spectra.csv has every row.",
-            wording.spectrum_table(result["spectra"], comparison.columns)[:MAX_TABLE_ROWS]
-            if result["blocks"]
-            else [],
+            wording.spectrum_table(spectra, columns)[:MAX_TABLE_ROWS] if blocks else [],
             folded=True,
         ),
     ]
@@ -102,13 +96,14 @@ def _shown(metrics: Iterable[str], prefixes: Sequence[str]) -> list[str]:
     return [name for prefix in prefixes for name in names if name.startswith(prefix)]
 
 
-def _band(label: str, x: Sequence[Any], rows: Sequence[Row], shade: str, key: str = "") -> Series:
-    names = (key, f"{key}_low", f"{key}_high") if key else ("mean", "low", "high")
-    mean, low, high = ([row.get(name) for row in rows] for name in names)
+def _band(
+    label: str, x: Sequence[Any], rows: Sequence[Row], shade: str, key: str = "mean"
+) -> Series:
+    mean, low, high = ([row.get(name) for row in rows] for name in interval_keys(key))
     return Series(label, x, mean, "line", shade, low, high)
 
 
-def _curves(arms: dict[str, list[Member]]) -> Iterator[Panel]:
+def _curves(arms: dict[str, list[Trained]]) -> Iterator[Panel]:
     keys = (key for runs in arms.values() for key in runs[0].metrics[-1])
     for metric in [*_shown(keys, ("val_", "train_", "test_")), "update_ratio"]:
         series = []
@@ -125,13 +120,13 @@ def _curves(arms: dict[str, list[Member]]) -> Iterator[Panel]:
 
 
 def _forest(
-    title: str, labels: list[str], rows: list[Row], level: float | None, key: str = ""
+    title: str, labels: list[str], rows: list[Row], level: float | None, key: str = "mean"
 ) -> Panel:
     band = _band("", range(len(rows)), rows, colour(0), key)
     series = [Series("", band.y, band.x, "intervals", band.colour, band.low, band.high)]
     if key == "alpha" and any(nulls := [row.get("null_alpha") for row in rows]):
         series.append(Series("null", nulls, band.x, "crosses", GREY))
-    return Panel(title, series, key or "difference", level=level, rows=labels)
+    return Panel(title, series, "difference" if key == "mean" else key, level=level, rows=labels)
 
 
 def _forests(contrasts: Sequence[Row]) -> Iterator[Panel]:

@@ -7,16 +7,15 @@ from ...base.console import Row, cell
 from ...plugin.analysis import Column
 from .comparison import SELECTION, Comparison, unequal_lengths
 from .gather import CODE
-from .intervals import UNDETECTABLE
+from .intervals import UNDETECTABLE, interval_keys
 
 Tables = Mapping[str, list[Row]]
 MAX_NAMES = 8
 MAX_ARMS_AS_COLUMNS = 6
 
 
-def with_interval(row: Row, prefix: str = "") -> str:
-    mean, low, high = (row.get(f"{prefix}_{k}" if prefix else k) for k in ("mean", "low", "high"))
-    mean = row.get(prefix) if prefix else mean
+def with_interval(row: Row, column: str = "mean") -> str:
+    mean, low, high = map(row.get, interval_keys(column))
     return cell(mean) if low is None else f"{cell(mean)} ({cell(low)} to {cell(high)})"
 
 
@@ -88,10 +87,9 @@ def _standing(comparison: Comparison, tables: Tables) -> list[str]:
 
 
 def _some(names: Sequence[str]) -> str:
-    *first, last = [
-        *names[:MAX_NAMES],
-        *[f"{len(names) - MAX_NAMES} more"] * (len(names) > MAX_NAMES),
-    ]
+    if len(names) > MAX_NAMES:
+        names = [*names[:MAX_NAMES], f"{len(names) - MAX_NAMES} more"]
+    *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
 
 
