@@ -25,8 +25,9 @@ from .plugin.analysis import (
     Spectrum,
     Unavailable,
 )
+from .plugin.executors import Executor, JobIds, SweepInfo, Task
 from .plugin.hooks import API_VERSION, hookimpl
-from .plugin.layouts import Layout, Skipped
+from .plugin.layouts import Inventory, Layout, Skipped, Slice
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
 from .plugin.readers import Reader
 from .plugin.registry import installed
@@ -88,11 +89,14 @@ __all__ = [
     "DamagedError",
     "DataInfo",
     "Dataset",
+    "Executor",
     "Factors",
     "Fit",
     "Fitter",
     "InputError",
     "Intervention",
+    "Inventory",
+    "JobIds",
     "Journal",
     "Lagged",
     "LawFitter",
@@ -114,10 +118,13 @@ __all__ = [
     "Schedule",
     "Sink",
     "Skipped",
+    "Slice",
     "Spectrum",
     "Split",
     "Step",
     "StoredTensor",
+    "SweepInfo",
+    "Task",
     "Tensors",
     "Unavailable",
     "View",

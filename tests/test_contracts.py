@@ -1,6 +1,7 @@
 """Every first-party component passes its suite and runs from a spec. Every suite can fail."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,9 +23,9 @@ FIRST_PARTY = [
     for name in found.provides.get(kind, {})
     if found.provider == "rgcore"
 ]
-WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt")  # these need files or tokens
-# The first three need options that suit each other, and the last two serve inspections.
-TESTED_APART = ("dataset", "model", "intervention", "reader", "layout")
+WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm")  # these need files, tokens or a cluster
+# The first three need options that suit each other, and no spec names the others.
+TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,33 @@ class Unseeded(type(clauset())):
         return super().uncertainty(values, fit, refit, resamples, np.random.default_rng())
 
 
+def executor(run):
+    return type("Faulty", (rgcore.Executor,), {"run": lambda _, tasks, ids: run(tasks)})()
+
+
+def in_turn(tasks, last=lambda tasks: (set(), set())):
+    for task in tasks:
+        yield {task}, set()
+        task.execute(1)
+    yield last(tasks)
+
+
+def at_once(tasks):
+    with ThreadPoolExecutor() as pool:
+        pool.map(lambda task: task.execute(1), tasks)
+    yield set(), set()
+
+
+def test_a_plain_executor_passes_its_suite():
+    (hook,) = vars(plugin(executor={"plain": executor(in_turn)})).values()
+    check("executor", hook()["plain"]())
+
+
 FAULTS = [
+    ("executor", executor(lambda tasks: in_turn(tasks[:1])), "must run once"),
+    ("executor", executor(at_once), "at once"),
+    ("executor", executor(lambda tasks: in_turn(tasks, lambda t: ({"job"}, set()))), "other than"),
+    ("executor", executor(lambda tasks: in_turn(tasks, lambda t: (set(t), set()))), "two empty"),
     ("spectrum", spectrum(lambda p: p.after.values.abs_()[0]), "changed its wide input"),
     ("spectrum", spectrum(lambda p: p.after.values.inverse()[0].abs()), "raised on a wide"),
     ("spectrum", spectrum(lambda p: p.update.singular_values), "declare a lag"),

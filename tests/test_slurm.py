@@ -1,6 +1,5 @@
-"""Sweeps on Slurm. Most need the real one that tools/with-slurm starts."""
+"""Whole sweeps on Slurm. Most need the real one that tools/with-slurm starts."""
 
-import datetime
 import itertools
 import json
 import os
@@ -15,8 +14,6 @@ from kills import fingerprint
 from support import refusal, rg, rg_json, sets, spawn, wait_until
 
 import rgcore
-from rgcore.studies.sweep import slurm
-from rgcore.studies.sweep.folder import SweepFolder
 
 ARMS = """
 [sweep]
@@ -34,15 +31,6 @@ needs_slurm = pytest.mark.skipif(
 def study(spec):
     spec.write_text(spec.read_text() + ARMS)
     return spec
-
-
-@pytest.fixture
-def parameters(monkeypatch):
-    """What submitit is given for a [sweep.slurm] table."""
-    monkeypatch.setattr(shutil, "which", lambda name: name)
-    return lambda jobs=None, **table: (
-        slurm.make_executor(SweepFolder(Path("sw")), table, jobs, threads=3).parameters
-    )
 
 
 def statuses(*arguments, out="sw"):
@@ -64,47 +52,13 @@ def test_slurm_is_explained_where_there_is_none(study, monkeypatch):
     assert "sbatch" in refusal("sweep", study, "--executor", "slurm")
 
 
-def test_every_form_of_a_time_limit_becomes_minutes(parameters):
-    forms = {90: 90, "90": 90, "10:01": 11, "04:00:00": 240}
-    forms |= {"2-3": 3060, "2-3:04": 3064, "2-3:04:05": 3065, "0-1": 60, "unlimited": 0}
-    for form, minutes in forms.items():
-        assert parameters(time=form)["time"] == minutes
-        assert parameters(additional_parameters={"time": form})["time"] == minutes
-    warnings = [parameters(time=minutes)["signal_delay_s"] for minutes in (1, 60, 0)]
-    assert warnings == [15, 90, 90]
-
-
-def test_a_given_value_beats_the_default(parameters):
-    assert parameters().items() >= {"job_name": "rg", "time": 240, "cpus_per_task": 3}.items()
-    found = parameters(job_name="mine", slurm_timeout_min=7, slurm_cpus_per_task=2, mem_gb=1.5)
-    expected = {"job_name": "mine", "time": 7, "cpus_per_task": 2, "mem": "1536M"}
-    assert found.items() >= expected.items()
-    assert "cpus_per_task" not in parameters(cpus_per_gpu=4, gpus_per_task=1)
-
-
-@pytest.mark.parametrize(
-    ("table", "cause"),
-    [
-        ({"time": "1:00:00", "timeout_min": 30}, "time and sweep.slurm.timeout_min set the same"),
-        ({"mem": "4G", "mem_gb": 8}, "same thing"),
-        ({"partition": "a", "slurm_partition": "b"}, "same thing"),
-        ({"name": "a", "additional_parameters": {"job-name": "b"}}, "same thing"),
-        ({"array_parallelism": 4, "jobs": 2}, "and --jobs set the same"),
-        ({"additional_parameters": {"array": "0-3"}}, "rg's to set"),
-        ({"time": datetime.time(4)}, 'needs quotes: "04:00:00"'),
-        ({"time": "4h"}, "H:M:S"),
-        ({"timeout_min": 1.5}, "whole minutes"),
-        ({"time": 2, "signal_delay_s": 120}, "shorter than the time limit"),
-        ({"nodes": 2}, "one process"),
-        ({"srun_args": "--exact"}, "list of strings"),
-        ({"srun_args": ["--exact"], "use_srun": False}, "use_srun = false"),
-        ({"comment": "a\nb"}, "one line"),
-        ({"partiton": "gpu"}, 'Did you mean "partition"'),
-    ],
-)
-def test_a_value_that_cannot_be_used_is_refused(parameters, table, cause):
-    with pytest.raises(rgcore.InputError, match=cause):
-        parameters(**table)
+def test_an_executor_is_chosen_as_any_component_is(study):
+    message = refusal("sweep", study, "--executor", "slrum")
+    assert 'Did you mean "slurm"' in message and '"local"' in message
+    message = refusal("sweep", study, "--executor", '{use="slurm", queue="long"}')
+    assert "executor.queue is not an option" in message
+    assert "a TOML table" in refusal("sweep", study, "--executor", "{use=slurm")
+    assert not Path("runs").exists()
 
 
 @needs_slurm
@@ -151,7 +105,7 @@ def test_slurm_gives_the_same_bits_through_a_cancel_and_a_requeue(study):
 @needs_slurm
 @pytest.mark.slow
 def test_one_limit_holds_across_arrays_and_resources_reach_slurm(spec, monkeypatch):
-    monkeypatch.setattr(slurm, "MAX_ARRAY", 2)
+    monkeypatch.setattr("_rg_bundled.rg_slurm.executor.MAX_ARRAY", 2)
     monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
     out = 'it\'s "my" $HOME #1; é'
     changes = sets("sweep.seeds=[1,2,3]", 'sweep.slurm.time="1-2"')

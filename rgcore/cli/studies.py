@@ -1,17 +1,34 @@
 """Commands on many runs."""
 
 import sys
+import tomllib
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..base.console import note, print_json, print_table, printable
+from ..base.errors import InputError
+from ..plugin.options import Component
 from ..spec.arms import arms_of
 from ..spec.draft import Draft
+from ..spec.structure import choose
 from .shared import PATH, changed_code_option, json_option, large_option, registry, set_option
 
 MAX_SPECTRUM_ROWS = 60
+
+
+def _executor(_: object, __: object, text: str) -> Component | None:
+    """From a name or an inline table. The local one is the host's own, and no component."""
+    if text == "local":
+        return None
+    try:
+        value = tomllib.loads(f"table = {text}")["table"] if text.startswith("{") else text
+        return choose("executor", value, registry())
+    except tomllib.TOMLDecodeError:
+        raise InputError(f"--executor takes a name or a TOML table, not {text}") from None
+    except InputError as error:
+        raise InputError(f'{error} The default executor is "local".') from None
 
 
 @click.command()
@@ -24,7 +41,13 @@ MAX_SPECTRUM_ROWS = 60
     metavar="N",
     help="Runs at a time.  [default: 1 locally; on Slurm, 256]",
 )
-@click.option("--executor", type=click.Choice(["local", "slurm"]), default="local")
+@click.option(
+    "--executor",
+    default="local",
+    metavar="NAME",
+    callback=_executor,
+    help="Where the runs go: local, slurm, or a plugin's executor.  [default: local]",
+)
 @large_option
 @changed_code_option
 @json_option
@@ -39,7 +62,10 @@ def sweep(
     study = arms_of(Draft.read(spec_file), changes, registry())
     out = out or Path("runs", safe_name(spec_file.stem))
     states = run_sweep(study, out, registry(), **choices)
-    (print_json if as_json else print_table)(states if as_json else by_arm(states))
+    if as_json:
+        print_json(states)
+    else:
+        print_table(by_arm(states))
     for state in states:
         if state["status"] != "complete":
             cause = f": {state['error']}" if state.get("error") else "."

@@ -66,6 +66,10 @@ class Hooks:
         """`build() -> Layout`"""
 
     @hookspec
+    def rg_executors(self) -> dict[str, type] | None:
+        """`build(sweep: SweepInfo) -> Executor`"""
+
+    @hookspec
     def rg_commands(self) -> dict[str, click.Command] | None:
         """Subcommands of `rg`."""
 
@@ -84,6 +88,7 @@ HOOK_OF_KIND = {
     "metric": "rg_metrics",
     "reader": "rg_readers",
     "layout": "rg_layouts",
+    "executor": "rg_executors",
     "command": "rg_commands",
 }
 COMPONENT_KINDS = tuple(kind for kind in HOOK_OF_KIND if kind != "command")

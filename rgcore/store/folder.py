@@ -1,7 +1,6 @@
 """What a run folder holds, who may write to it, and its manifest."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -11,28 +10,20 @@ from typing import TYPE_CHECKING, Any
 import tomli_w
 
 from ..base.console import Row
-from ..base.errors import DamagedError, InputError
-from ..base.files import TEMPORARY, user_path, write_bytes, write_json
+from ..base.errors import InputError
+from ..base.files import user_path, write_bytes
 from ..base.journal import Journal
-from ..base.lease import LEASE_FILE, LOCK_FILE, Lease, locked
+from ..base.lease import Lease, locked
 from ..base.ledger import LEDGER, Ledger
 from . import legacy
 from .manifest import Manifest
+from .record import RecordFile
 
 if TYPE_CHECKING:
     from .analyses import AnalysisRecord, StoredAnalysis
 
-FORMAT_VERSION = 1
 RESULTS_LOCK = ".results.lock"
 RESULT_TABLES = ("fits", "summary", "verdicts")
-
-
-def check_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this rg reads up to {FORMAT_VERSION}. "
-            "Upgrade rg to open it."
-        )
 
 
 class RunFolder:
@@ -40,6 +31,7 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path = user_path(path)
+        self.record = RecordFile(path / "manifest.json", "rg")
         self.captures = path / "captures"
         self.checkpoint = path / "checkpoint.pt"
         self.lease = Lease(path)
@@ -56,34 +48,35 @@ class RunFolder:
         return run
 
     def exists(self) -> bool:
-        file = self.path / "manifest.json"
-        # Not parsed, so that a damaged run is still known for one.
-        return file.is_file() and b'"tool": "rg"' in file.read_bytes()
+        return self.record.exists()
 
-    def is_vacant(self) -> bool:
+    def check_claim(self, refusal: str | None) -> None:
+        """Refuse a folder that holds anything but a run; a run too, if given advice to add."""
+        if self._is_vacant():
+            return
+        if not self.exists():
+            raise InputError(f"{self.path} exists and is not an rg run. Choose another folder.")
+        if refusal:
+            raise InputError(f"{self.path} already holds a run. {refusal}")
+
+    def _is_vacant(self) -> bool:
         """Absent, empty, or left by a launch that died before it had a manifest."""
         if not self.path.exists():
             return True
         return self.path.is_dir() and all(
-            file.name in (LOCK_FILE, LEASE_FILE, RESULTS_LOCK, LEDGER)
-            or file.match(f".manifest.json.*{TEMPORARY}")
+            self.record.is_preceded_by(file)
+            or file.name in (RESULTS_LOCK, LEDGER)
             or (file == self.captures and file.is_dir() and not any(file.iterdir()))
             for file in self.path.iterdir()
         )
 
     def manifest(self) -> Manifest:
-        file = self.path / "manifest.json"
-        try:
-            record = json.loads(file.read_bytes())
-            check_version(record["format_version"], self.path)
+        with self.record.reading() as record:
             return Manifest.from_record(legacy.completed(record))
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{file} is damaged: {error}") from error
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.lease.check()
-        header = {"tool": "rg", "format_version": FORMAT_VERSION}
-        write_json(self.path / "manifest.json", header | manifest.to_record())
+        self.record.write(manifest.to_record())
 
     def write_spec(self, table: dict[str, Any]) -> None:
         write_bytes(self.path / "spec.toml", tomli_w.dumps(table).encode())
@@ -145,15 +138,6 @@ class RunFolder:
     def analysis_numbers(self) -> set[int]:
         found = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
         return {int(match[1]) for match in found if match}
-
-    def check_claim(self, refusal: str | None) -> None:
-        """Refuse a folder that holds anything but a run; a run too, if given advice to add."""
-        if self.is_vacant():
-            return
-        if not self.exists():
-            raise InputError(f"{self.path} exists and is not an rg run. Choose another folder.")
-        if refusal:
-            raise InputError(f"{self.path} already holds a run. {refusal}")
 
 
 def analysis_files(number: int) -> list[str]:

@@ -1,6 +1,5 @@
 """A run folder as DataFrames and matrices."""
 
-import json
 import os
 import tempfile
 import weakref
@@ -43,8 +42,9 @@ class Run:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        self.folder.manifest()  # which refuses a damaged or a newer one
-        return dict(json.loads((self.path / "manifest.json").read_bytes()))
+        self.folder.manifest()  # which refuses one that lacks a key
+        with self.folder.record.reading() as record:
+            return record
 
     @property
     def status(self) -> str:

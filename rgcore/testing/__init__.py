@@ -10,7 +10,7 @@ from typing import Any
 from ..base.errors import InputError, suggest
 from ..plugin.options import Component
 from ..spec.structure import choose
-from . import analysis, layouts, readers, storage, training
+from . import analysis, executors, layouts, readers, storage, training
 from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
@@ -29,6 +29,7 @@ _SUITES: dict[str, Callable[..., None]] = {
     "metric": analysis.check_metric,
     "reader": readers.check_reader,
     "layout": layouts.check_layout,
+    "executor": executors.check_executor,
 }
 
 
@@ -37,6 +38,7 @@ def check(kind: str, component: Any, **context: Any) -> None:
 
     `component` is an installed name, a table with `use`, or a config object. A model takes
     `data=DataInfo(...)`, and an intervention `analysis={...}`, where the defaults do not suit.
+    An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder.
     """
     if kind not in _SUITES:
         raise InputError(f'There is no kind "{kind}". {suggest(kind, _SUITES)}')

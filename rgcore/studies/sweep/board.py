@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from ...base.console import Row, make_console, make_table, note
-from .task import Task
+from ...plugin.executors import Task
+from .task import SweepTask
 
 
-def watch(tasks: Sequence[Task], updates: Iterable[tuple[set[Task], set[Task]]]) -> None:
+def watch(tasks: Sequence[SweepTask], updates: Iterable[tuple[set[Task], set[Task]]]) -> None:
     """`updates` gives the tasks that are active and waiting. A log gets a line for each change."""
     from rich.live import Live
 
@@ -20,10 +21,14 @@ def watch(tasks: Sequence[Task], updates: Iterable[tuple[set[Task], set[Task]]])
     unsettled: set[Task] = set()
     with live if console.is_terminal else contextlib.nullcontext():
         for active, waiting in updates:
-            for task in filter((unsettled | active | waiting).__contains__, tasks):
-                was, now = states[task], states[task] if task in waiting else task.state()
-                if task in active or task in waiting:
-                    now = now | {"status": "running" if task in active else "waiting"}
+            for task in tasks:
+                was = states[task]
+                if task in active:
+                    now = task.state() | {"status": "running"}
+                elif task in waiting:
+                    now = was | {"status": "waiting"}
+                else:
+                    now = task.state() if task in unsettled else was
                 states[task] = now
                 if not console.is_terminal and now["status"] not in (was["status"], "waiting"):
                     note(f"{task.arm}, seed {task.seed}: {now['status']}")

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 
 from ...base.console import note
-from ...base.process import tune_process
+from ...plugin.executors import Task
 from ...training.stopping import stop_on_signals
-from .task import Task, usable_cores
+from .task import SweepTask
 
 SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def run_locally(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[set[Task], set[Task]]]:
+def run_locally(tasks: Sequence[SweepTask], jobs: int) -> Iterator[tuple[set[Task], set[Task]]]:
     """Yields (active, waiting) now and then. A signal lets the active runs checkpoint."""
-    threads, waiting = max(1, usable_cores() // jobs), deque(tasks)
+    threads, waiting = max(1, _usable_cores() // jobs), deque(tasks)
     workers = [_Worker(slot, threads) for slot in range(min(jobs, len(tasks)))]
     with stop_on_signals() as stop:
         try:
@@ -45,12 +45,16 @@ def run_locally(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[set[Task], s
                 worker.process.join()
 
 
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _Worker:
     """A process that runs one task after another."""
 
     def __init__(self, slot: int, threads: int) -> None:
         self._arguments, self._interrupted = (slot, threads), False
-        self.task: Task | None = None
+        self.task: SweepTask | None = None
         self._spawn()
 
     def _spawn(self) -> None:
@@ -60,7 +64,7 @@ class _Worker:
         self.process.start()
         theirs.close()
 
-    def give(self, task: Task) -> None:
+    def give(self, task: SweepTask) -> None:
         if not self.process.is_alive():
             self._spawn()
         self.task = task
@@ -92,7 +96,6 @@ def _serve(pipe: Connection, slot: int, threads: int) -> None:
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # Ctrl-C then reaches only the parent, which passes it on once
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
-    tune_process()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, OSError):
         while True:

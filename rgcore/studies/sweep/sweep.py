@@ -8,6 +8,9 @@ from typing import Any
 import attrs
 
 from ...base.console import note
+from ...base.files import safe_name
+from ...plugin.executors import Executor, SweepInfo
+from ...plugin.options import Component
 from ...plugin.registry import Registry
 from ...spec.arms import Study
 from ...spec.sections import Spec
@@ -17,8 +20,7 @@ from ...training.resume import StoredRun, data_record
 from .board import watch
 from .folder import SweepFolder
 from .local import run_locally
-from .slurm import make_executor, run_on_slurm
-from .task import Task
+from .task import SweepTask
 
 
 def run_sweep(
@@ -26,47 +28,51 @@ def run_sweep(
     out: Path,
     registry: Registry,
     *,
-    executor: str,
+    executor: Component | None,
     jobs: int | None,
     allow_large_capture: bool,
     allow_changed_code: bool,
 ) -> list[dict[str, Any]]:
-    """Returns the state of each run. Whatever can be refused is refused before any run starts."""
+    """Returns the state of each run. Whatever can be refused is refused before any run starts.
+
+    With no `executor`, the runs are on this machine.
+    """
     folder = SweepFolder(out)
     folder.check_claim()
-    study = folder.with_known_names(study) if folder.exists() else study
-    tasks, todo, specs = [], [], {}
-    for seed in study.seeds:  # seed by seed, so that a partial sweep already has matched runs
-        for arm in study.arms:
-            spec = attrs.evolve(arm.spec, seed=seed, sweep=None)
-            task = folder.task(arm.name, seed, unstructure(spec))
-            tasks.append(task := attrs.evolve(task, allow_changed_code=allow_changed_code))
-            specs[task] = spec
-            ended = _ended(task, spec, allow_changed_code)
-            if not ended or ended.pending_analysis(spec, registry):
-                todo.append(task)
-    seeds = {arm.name: list(study.seeds) for arm in study.arms}
-    for task, spec in _earlier_runs(folder, study, allow_changed_code).items():
-        seeds[task.arm].insert(len(seeds[task.arm]) - len(study.seeds), task.seed)
-        specs[task] = spec
-    slurm = None
-    if todo and executor == "slurm":
-        threads = max(arm.spec.train.threads or 1 for arm in study.arms)
-        slurm = make_executor(folder, study.settings.slurm, jobs, threads)
+    study = folder.with_known_names(study)
+    specs = {
+        folder.task(arm.name, seed): attrs.evolve(arm.spec, seed=seed, sweep=None)
+        for seed in study.seeds  # seed by seed, so that a partial sweep already has matched runs
+        for arm in study.arms
+    }
+    todo = []
+    for task, spec in specs.items():
+        ended = _ended(task, spec, allow_changed_code)
+        if not ended or ended.pending_analysis(spec, registry):
+            table = unstructure(spec)
+            todo.append(attrs.evolve(task, table=table, allow_changed_code=allow_changed_code))
+    earlier = _earlier_runs(folder, study, allow_changed_code)
+    cluster = _build(executor, folder, study, jobs) if executor and todo else None
     if todo:
-        _check_plan(study, todo, out, allow_large_capture, on_cluster=slurm is not None)
-    _prepare_data(specs)
-    with folder.claimed(study, seeds):
-        for task in tasks:
+        _check_plan(study, todo, out, allow_large_capture, on_cluster=cluster is not None)
+    _prepare_data(specs | earlier)
+    with folder.claimed(study, [*earlier, *specs]) as job_ids:
+        for task in specs:
             task.error_file.unlink(missing_ok=True)
         if todo:
-            watch(
-                tasks, run_on_slurm(todo, folder, slurm) if slurm else run_locally(todo, jobs or 1)
-            )
-    return [task.state() | {"run": task.folder} for task in tasks]
+            updates = cluster.run(todo, job_ids) if cluster else run_locally(todo, jobs or 1)
+            watch(list(specs), updates)
+    return [task.state() | {"run": task.folder} for task in specs]
 
 
-def _ended(task: Task, spec: Spec, changed_code: bool) -> StoredRun | None:
+def _build(executor: Component, folder: SweepFolder, study: Study, jobs: int | None) -> Executor:
+    logs = folder.path.absolute() / safe_name(executor.label)
+    threads = max(arm.spec.train.threads or 1 for arm in study.arms)
+    resources = study.settings.slurm
+    return executor.build(SweepInfo(logs=logs, jobs=jobs, threads=threads, resources=resources))
+
+
+def _ended(task: SweepTask, spec: Spec, changed_code: bool) -> StoredRun | None:
     """The task's run, if it has ended. Refuses one that this spec would not have made."""
     if not (folder := RunFolder(task.folder)).exists():
         return None
@@ -74,10 +80,10 @@ def _ended(task: Task, spec: Spec, changed_code: bool) -> StoredRun | None:
     return stored if stored.has_ended(stored.continuation(spec, changed_code)) else None
 
 
-def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict[Task, Spec]:
+def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict[SweepTask, Spec]:
     """Seeds that the spec no longer lists stay in the sweep if they have ended as it asks."""
     arms, kept = {arm.name: arm.spec for arm in study.arms}, {}
-    for task in folder.tasks() if folder.exists() else ():
+    for task in folder.tasks():
         if task.arm in arms and task.seed not in study.seeds:
             spec = attrs.evolve(arms[task.arm], seed=task.seed, sweep=None)
             if _ended(task, spec, changed_code):
@@ -87,7 +93,7 @@ def _earlier_runs(folder: SweepFolder, study: Study, changed_code: bool) -> dict
     return kept
 
 
-def _prepare_data(specs: dict[Task, Spec]) -> None:
+def _prepare_data(specs: dict[SweepTask, Spec]) -> None:
     """Load each data set once, here: a job may have no network, and the data may have changed."""
     records: dict[str, dict[str, Any]] = {}
     for task, spec in specs.items():
@@ -98,7 +104,7 @@ def _prepare_data(specs: dict[Task, Spec]) -> None:
 
 
 def _check_plan(
-    study: Study, todo: list[Task], out: Path, allow_large: bool, on_cluster: bool
+    study: Study, todo: list[SweepTask], out: Path, allow_large: bool, on_cluster: bool
 ) -> None:
     """Builds each arm once, which also finds the mistakes that only a built model shows."""
     from ...training.preview import preview

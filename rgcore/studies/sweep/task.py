@@ -1,7 +1,6 @@
 """One run of a sweep, as a worker or a cluster job does it."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,18 @@ import attrs
 from ...base.console import note
 from ...base.errors import explain
 from ...base.files import write_bytes
+from ...base.process import tune_process
 from ...plugin.registry import Registry
 from ...spec.draft import Draft
 from ...spec.sections import Spec
 from ...store.folder import RunFolder
+from ...training import stopping
 from ...training.start import Permissions, start
 
 
 @attrs.frozen
-class Task:
-    """One arm on one seed."""
+class SweepTask:
+    """One arm on one seed. Executors know it as a `Task`."""
 
     arm: str
     seed: int
@@ -28,8 +29,8 @@ class Task:
     allow_changed_code: bool = attrs.field(default=False, eq=False)
 
     @property
-    def log(self) -> Path:
-        return self.folder.with_suffix(".log")
+    def name(self) -> str:
+        return f"{self.arm}/{self.seed}"
 
     @property
     def error_file(self) -> Path:
@@ -37,27 +38,32 @@ class Task:
         return self.folder.with_suffix(".error")
 
     def execute(self, threads: int, slot: int = 0) -> None:
-        """Never raises: how it went is on disk. `slot` picks a GPU, if there are several."""
+        tune_process()
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with self.log.open("a") as log, contextlib.redirect_stderr(log):
+        with self.folder.with_suffix(".log").open("a") as log, contextlib.redirect_stderr(log):
             try:
-                import torch
-
-                changes: dict[str, Any] = {
-                    "train.threads": self.table["train"].get("threads", threads)
-                }
-                if self.table["train"]["device"] in ("auto", "cuda") and torch.cuda.is_available():
-                    changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
-                registry = Registry.discover()
-                spec = Draft(self.table, "").override(changes).check(Spec, registry)
-                allowed = Permissions(
-                    resume=True,
-                    allow_large_capture=True,
-                    allow_changed_code=self.allow_changed_code,
-                )
-                start(spec, RunFolder(self.folder), registry, allowed)
+                self._train(threads, slot)
             except Exception as error:
                 self.fail(str(explain(error)))
+
+    def _train(self, threads: int, slot: int) -> None:
+        import torch
+
+        train, registry = self.table["train"], Registry.discover()
+        changes: dict[str, Any] = {"train.threads": train.get("threads", threads)}
+        if train["device"] in ("auto", "cuda") and torch.cuda.is_available():
+            changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
+        spec = Draft(self.table, "").override(changes).check(Spec, registry)
+        allowed = Permissions(
+            resume=True, allow_large_capture=True, allow_changed_code=self.allow_changed_code
+        )
+        start(spec, RunFolder(self.folder), registry, allowed)
+
+    def stop(self) -> None:
+        stopping.requested.set()
+
+    def status(self) -> str:
+        return self.state()["status"]
 
     def fail(self, message: str) -> None:
         note(message)
@@ -76,7 +82,3 @@ class Task:
         if self.error_file.exists():
             row |= {"status": "failed", "error": self.error_file.read_text(encoding="utf-8")}
         return row
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

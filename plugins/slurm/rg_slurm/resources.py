@@ -3,9 +3,10 @@
 import datetime
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from ...base.errors import InputError, suggest
+from rgcore import InputError, suggest
 
 DEFAULT_MINUTES = 240
 WARNING_SECONDS = 90  # before the time limit, to checkpoint in
@@ -27,7 +28,9 @@ _COUNTS = ("array_parallelism", "signal_delay_s")
 _TIME = re.compile(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})")
 
 
-def given_options(resources: dict[str, Any], jobs: int | None, known: set[str]) -> dict[str, Any]:
+def given_options(
+    resources: Mapping[str, Any], jobs: int | None, known: set[str]
+) -> dict[str, Any]:
     """What the user asked for, each under one name. `known` has submitit's names."""
     asked = []  # (as the user wrote it, its plain name, its value)
     for key, value in resources.items():
