@@ -6,6 +6,7 @@ own. torch's reader would run that pickle, so it is read here like any other.
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from .files import Contents, all_present, explained, inside
 from .inert import attributes
 from .pickled_state import dtype_of, plain_state, shape_of
 from .regions import Index, Piece, Stretch, assembled
+from .safetensors_files import is_safetensors
 from .torch_files import unpickle_archive
 
 
@@ -44,6 +46,7 @@ def read_dcp(folder: Path) -> Contents:
             keys |= metadata.get("planner_data") or {}
             places = _places(index, metadata["storage_data"])
             files += dict.fromkeys(stretch.path for stretch in places.values())
+            _refuse_safetensors(places.values())
             for name, described in metadata["state_dict_metadata"].items():
                 entries[name] = entry = attributes(described.state)
                 path = keys.setdefault(name, (name,))
@@ -77,6 +80,17 @@ def _places(index: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], 
         corner = None if key.get("offset") is None else shape_of(key["offset"])
         places[key["fqn"], corner] = Stretch(path, info["offset"], info["length"])
     return places
+
+
+def _refuse_safetensors(places: Iterable[Stretch]) -> None:
+    """Such a save's .metadata does not say where in a file its tensors are."""
+    for path in {stretch.path for stretch in places}:
+        with path.open("rb") as file:
+            if is_safetensors(file.read(9)):
+                raise InputError(
+                    f"{path.parent} was saved with serialization_format=SAFETENSORS, which rg does "
+                    "not read. Save it in the default format, or with HuggingFaceStorageWriter."
+                )
 
 
 def _pieces(

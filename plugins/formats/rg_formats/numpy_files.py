@@ -1,5 +1,6 @@
 """Arrays in .npy and .npz files."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from rgcore import StoredTensor
 
 from .files import Contents, explained
-from .regions import Archive, Region, Stretch, whole_file
+from .regions import MAX_GAPS, Archive, Index, Region, Stretch, whole_file
 
 MAGIC = b"\x93NUMPY"
 
@@ -22,7 +23,7 @@ def read_numpy(path: Path, start: bytes) -> Contents:
             return Contents("numpy", path, {"matrix": _array(whole_file(path))}, [path])
         archive = Archive(whole_file(path))
         names = [name for name in archive.zip.namelist() if name.endswith(".npy")]
-        state = {name.removesuffix(".npy"): _array(archive.member(name)) for name in names}
+        state = {name.removesuffix(".npy"): _checked(path, archive, name) for name in names}
     return Contents("numpy", path, state, [path])
 
 
@@ -39,6 +40,23 @@ def array_in(
     if by_columns:
         region = attrs.evolve(region, shape=region.shape[::-1], strides=region.strides[::-1])
     return attrs.evolve(region, is_big_endian=dtype.byteorder == ">").stored()
+
+
+def _checked(path: Path, archive: Archive, name: str) -> StoredTensor:
+    """A member whose checksum is verified before its first read."""
+    array = _array(archive.member(name))
+
+    @functools.cache
+    def verify() -> None:
+        with explained(path), archive.zip.open(name) as member:
+            while member.read(MAX_GAPS):
+                pass
+
+    def read(index: Index) -> torch.Tensor:
+        verify()
+        return array.read(index)
+
+    return attrs.evolve(array, read=read)
 
 
 def _array(stretch: Stretch) -> StoredTensor:

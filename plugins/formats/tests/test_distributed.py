@@ -135,3 +135,14 @@ def test_slices_that_cannot_be_joined_are_refused(name, state, reader, holds):
     torch.save(state, second)
     with pytest.raises(InputError, match="one rank's slice"):
         rgcore.inspect(first, second)
+
+
+@pytest.mark.slow
+def test_a_save_in_safetensors_blocks_is_named_as_such(tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"w": torch.ones(8, 9)}, storage_writer=writer, no_dist=True)
+    with pytest.raises(rgcore.InputError, match="serialization_format=SAFETENSORS"):
+        rgcore.inspect(tmp_path)
