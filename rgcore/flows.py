@@ -3,18 +3,22 @@
 A flow is I + E with a tiny E. Everything here works on E itself, so no digits are lost to the 1.
 """
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .kernels.matrices import Matrix, Pair
 from .kernels.products import add_lower_gram
 from .kernels.singular import GRAM_FLOOR
-from .plugin.analysis import Spectrum, Unavailable
+from .plugin.analysis import Column, Spectrum, Unavailable
 
 __all__ = [
     "GRAM_FLOOR",
     "IDENTITY_MODE",
     "Flow",
+    "LogDeviation",
     "divide",
     "in_row_basis",
     "log_deviation",
@@ -22,6 +26,7 @@ __all__ = [
     "rank_problem",
     "rank_problem_after",
     "relative_log_squares",
+    "resolvable",
 ]
 IDENTITY_MODE = 1e-12
 FULL_RANK_RTOL = 1e-10
@@ -37,12 +42,70 @@ class Flow(Spectrum):
         return {"condition_before": pair.before.condition, "condition_after": pair.after.condition}
 
 
+class LogDeviation(Flow):
+    """A flow whose values are abs(log sigma^2), which for a square matrix have a known law.
+
+    To first order they are abs(eig(E + E^T)) with E = D W0^-1. For a generic update D, that is
+    half-Cauchy with the scale 2 ||D|| / ||W0||, and its tail has alpha = 2.
+    """
+
+    columns = (Column("cauchy_distance", "KS distance to the half-Cauchy law"),)
+
+    def describe(self, pair: Pair) -> dict[str, float]:
+        if not len(values := self._if_square(pair)):
+            return super().describe(pair)
+        shares = torch.atan(values.sort().values / _cauchy_scale(pair)) * (2 / math.pi)
+        distance = float((shares - _quantiles(values)).abs().max()) + 0.5 / len(values)
+        return super().describe(pair) | {"cauchy_distance": distance}
+
+    def predictions(self, pair: Pair) -> dict[str, Any]:
+        if not len(values := self._if_square(pair)):
+            return {}
+        return {"half-Cauchy": _cauchy_scale(pair) * torch.tan(_quantiles(values) * (math.pi / 2))}
+
+    def _if_square(self, pair: Pair) -> Tensor:
+        values = self.compute(pair) if pair.before.rows == pair.before.columns else None
+        return values if isinstance(values, Tensor) else torch.empty(0)
+
+
+def _cauchy_scale(pair: Pair) -> float:
+    return 2 * pair.update.norm / pair.before.norm
+
+
+def _quantiles(values: Tensor) -> Tensor:
+    """The middles of as many equal shares as there are values."""
+    return (torch.arange(len(values), dtype=values.dtype, device=values.device) + 0.5) / len(values)
+
+
 def rank_problem(matrix: Matrix) -> Unavailable | None:
     """For flows that need full rank: why this matrix will not do."""
     rank = matrix.modes_above(FULL_RANK_RTOL)
-    if rank == matrix.rows:
+    if rank == matrix.rows or _is_short_by_chance(matrix, matrix.rows - rank):
         return None
     return Unavailable("rank-deficient", f"the matrix has rank {rank} of {matrix.rows}")
+
+
+def _is_short_by_chance(matrix: Matrix, lost: int) -> bool:
+    """Whether so few modes below the stored resolution are what any such matrix has.
+
+    A square matrix's singular values reach evenly down to zero, so in 16 bits some are under it.
+    """
+    if not matrix.is_coarse or lost > matrix.rows / 10:
+        return False
+    expected = matrix.rows / 2 * matrix.resolution / float(matrix.singular_values.median())
+    largest, smallest = matrix.extremes
+    return lost <= 4 * expected + 2 and smallest > FULL_RANK_RTOL * largest
+
+
+def resolvable(pair: Pair, log_squares: Tensor) -> Tensor:
+    """Of ascending values, those that do not rest on a mode below the stored resolution.
+
+    Such a mode of the earlier matrix gives the greatest stretch, and of the later one the least.
+    """
+    if not (pair.before.is_coarse or pair.after.is_coarse):
+        return log_squares
+    before, after = (matrix.rows - matrix.rank for matrix in (pair.before, pair.after))
+    return log_squares[after : len(log_squares) - before]
 
 
 def rank_problem_after(pair: Pair, log_squares: Tensor) -> Unavailable | None:
@@ -103,5 +166,5 @@ def moved(pair: Pair, log_squares: Tensor) -> Tensor:
 
 
 def log_deviation(pair: Pair, log_squares: Tensor) -> Tensor:
-    deviation = moved(pair, log_squares).abs()
+    deviation = moved(pair, resolvable(pair, log_squares.sort().values)).abs()
     return deviation[deviation > IDENTITY_MODE]

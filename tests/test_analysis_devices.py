@@ -14,7 +14,7 @@ from rgcore import Unavailable
 from rgcore.analysis import pool
 from rgcore.analysis.pipeline import Pipeline
 from rgcore.analysis.rows import Sample
-from rgcore.builtin.overlap_config import Overlap
+from rgcore.builtin.analysis_configs import Overlap
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec
 

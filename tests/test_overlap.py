@@ -6,7 +6,7 @@ from support import gaussian, plugin, train_toy, with_singular_values
 
 from rgcore import Matrix, Pair
 from rgcore.analysis import factored
-from rgcore.builtin.overlap_config import Overlap
+from rgcore.builtin.analysis_configs import Overlap
 
 
 def plain(before, after, k):

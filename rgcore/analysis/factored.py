@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.matrices import Matrix
+from ..kernels.matrices import Matrix, narrowest
 
 
 def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -16,10 +16,14 @@ def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return left, scales[:, None] * right.T
 
 
+def _fineness(dtype: torch.dtype) -> float:
+    return -torch.finfo(dtype).eps
+
+
 def _stand_in(entries: Tensor, factors: Sequence[Tensor]) -> Matrix:
     """Rounded and oriented as the factors' product is."""
     left, _, right = factors
-    matrix = Matrix(entries, left.dtype)
+    matrix = Matrix(entries, max((narrowest(x).dtype for x in (left, right)), key=_fineness))
     matrix.transposed = len(left) > len(right)
     return matrix
 

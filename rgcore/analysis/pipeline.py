@@ -19,6 +19,11 @@ from ..spec.sections import Analysis
 from . import factored, verdicts
 from .fitting import Fitting, usable
 from .rows import TRIMMED_ALPHA, FitRow, NullTest, Sample, collision
+from .steady import hill_alpha
+
+MAX_DRAWS, WORK_FOR_DRAWS = 8, 2**27  # the second in multiply-adds
+# Rounding spoils a flow's largest values, but only the smallest of an update's own spectrum.
+UPDATE_TOLERANCE = 5
 
 
 class ColumnTakenError(PluginError):
@@ -102,12 +107,17 @@ class Pipeline:
     ) -> None:
         if problem := self._screen(pair, spectrum, sample):
             sample.values = problem
-            return
         try:
-            sample.values = chosen.call(_compute, spectrum, pair)
-            sample.columns |= _claim(sample.owners, chosen, spectrum.describe, pair)
-            for metric_chosen, metric in self._metrics_of(chosen):
-                sample.columns |= _claim(sample.owners, metric_chosen, metric.of_matrix, pair)
+            if not problem:
+                sample.values = chosen.call(_compute, spectrum, pair)
+                sample.columns |= _claim(sample.owners, chosen, spectrum.describe, pair)
+                predicted = chosen.call(spectrum.predictions, pair)
+                sample.predictions = {name: usable(values) for name, values in predicted.items()}
+            for owner, metric in self._metrics_of(chosen):
+                if not problem or (
+                    problem.status == "below-precision" and metric.tolerates_rounding
+                ):
+                    sample.columns |= _claim(sample.owners, owner, metric.of_matrix, pair)
         except PluginError as error:
             sample.values = Unavailable("error", str(error))
 
@@ -125,8 +135,16 @@ class Pipeline:
         if pair.update.norm == 0:
             return Unavailable("degenerate", "the matrix did not change")
         share = sample.columns["rounding_share"] = pair.rounding / pair.update.norm
-        if share > self.settings.max_rounding:
-            return Unavailable("below-precision", f"rounding is about {share:.1%} of the update")
+        limit = self.settings.max_rounding * (
+            UPDATE_TOLERANCE if spectrum.subject == "update" else 1
+        )
+        if share > limit:
+            narrow = pair.before.is_coarse or pair.after.is_coarse
+            return Unavailable(
+                "below-precision",
+                f"rounding is about {share:.1%} of the update, and {limit:.2%} is allowed; compare "
+                f"steps further apart (lag){', or keep float32 weights' * narrow}",
+            )
         return None
 
     def _measure_nulls(
@@ -134,7 +152,7 @@ class Pipeline:
     ) -> None:
         for null_chosen, null in self.nulls:
             tested = [member for member in members if member[1].subject in null.subjects]
-            for index in range(self.settings.null_draws):
+            for index in range(self._draws(pair.after)):
                 drawn = None
                 for chosen, spectrum, sample in tested:
                     if isinstance(sample.values, Unavailable) or len(sample.values) == 0:
@@ -149,6 +167,13 @@ class Pipeline:
                         continue
                     if not verdicts.unchanged(sample.values, values):
                         sample.draws.setdefault(null_chosen.label, []).append(values)
+
+    def _draws(self, matrix: Matrix) -> int:
+        """A large spectrum scatters little, so one draw places it; a small one is cheap."""
+        if self.settings.null_draws != "auto":
+            return self.settings.null_draws
+        work = matrix.rows**2 * (matrix.columns + 2 * matrix.rows)
+        return int(min(MAX_DRAWS, max(1, WORK_FOR_DRAWS // work)))
 
     def fit(self, sample: Sample) -> FitRow:
         place, measured = (sample.step, sample.matrix, sample.spectrum), tuple(sample.columns)
@@ -166,16 +191,19 @@ class Pipeline:
     ) -> tuple[Fit, Row, dict[str, NullTest]]:
         fit, nulls = self.fitting(values), {}
         rng = seeded_rng(self.seed, sample.step, sample.matrix, sample.spectrum)
+        source, spectrum = next(each for each in self.spectra if each[0].label == sample.spectrum)
         columns = self.fitting.extras(values, fit, rng)
-        if fit.alpha is not None:
-            source = next(c for c, _ in self.spectra if c.label == sample.spectrum)
+        if fit.status in ("ok", "at-bound"):
+            columns["alpha_hill"] = hill_alpha(values)
+        if fit.alpha is not None and fit.xmin:
+            columns["decades"] = math.log10(values[-1] / fit.xmin)
             # A sample that was read back from disk no longer knows who gave its columns.
             owners = dict.fromkeys(sample.columns, "the stored spectrum") | sample.owners
             for chosen, metric in self._metrics_of(source):
                 columns |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
         for null, draws in sample.draws.items() if fit.status in ("ok", "at-bound") else ():
             alphas = [each.alpha for each in map(self.fitting, draws) if each.alpha is not None]
-            nulls[null] = verdicts.null_test(values, draws, alphas)
+            nulls[null] = verdicts.null_test(values, draws, alphas, spectrum.subject == "flow")
         return fit, columns, nulls
 
     def _metrics_of(self, spectrum: Component) -> Iterator[tuple[Component, Metric]]:

@@ -13,8 +13,9 @@ from ..plugin.analysis import Column, Fit, Unavailable
 
 FIT_COLUMNS = (
     *("step", "matrix", "spectrum", "status", "alpha", "xmin", "ks"),
-    *("n_tail", "n_values", "tail_fraction", "null_alpha"),
+    *("n_tail", "n_values", "tail_fraction", "null_alpha", "alpha_hill", "decades", "tail"),
 )
+MIN_LONG_TAIL = 50  # values; with fewer, Clauset, Shalizi and Newman find alpha unreliable
 TRIMMED = ("status", "alpha", "xmin", "ks", "n_tail")  # repeated for the fit without the largest
 TRIMMED_ALPHA = Column("trimmed_alpha", "trimmed alpha", level=2)
 BOOTSTRAP = (
@@ -53,6 +54,7 @@ class Sample:
     columns: Row = attrs.Factory(dict)
     values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
     draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
+    predictions: dict[str, np.ndarray] = attrs.Factory(dict)  # by theory
     owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
 
 
@@ -64,6 +66,11 @@ class NullTest:
     distance: float | None = None  # the mean abs(log ratio) to the draws, matched by rank
     log_scale: float | None = None  # the median log ratio
     null_distances: list[float] | None = None  # the same distance for each draw
+    draws: int = 0  # behind the lists below, which have a number for each of `steady.statistics`
+    observed: list[float] | None = None
+    expected: list[float] | None = None  # the draws' mean
+    variance: list[float] | None = None  # among the draws
+    scatter: list[float] | None = None  # of one spectrum, by the model of chance
 
 
 @attrs.frozen
@@ -83,7 +90,8 @@ class FitRow:
         alphas = next((test.alphas for test in self.nulls.values()), [])
         logs = [math.log(alpha - 1) for alpha in alphas]
         centre = {"null_alpha": 1 + math.exp(fmean(logs)) if logs else None}
-        return dict.fromkeys(FIT_COLUMNS) | self._head() | self.columns | centre
+        tail = {"tail": tail_length(self.fit.n_tail, self.columns.get("decades"))}
+        return dict.fromkeys(FIT_COLUMNS) | self._head() | self.columns | centre | tail
 
     def to_record(self) -> dict[str, Any]:
         """As in fits.jsonl."""
@@ -109,6 +117,13 @@ class FitRow:
     def _head(self) -> Row:
         place = {"step": self.step, "matrix": self.matrix, "spectrum": self.spectrum}
         return place | fit_columns(self.fit)
+
+
+def tail_length(n_tail: float | None, decades: float | None) -> str | None:
+    """A tail of few values, or of less than a decade, is no evidence of a power law."""
+    if n_tail is None or (decades is None and n_tail >= MIN_LONG_TAIL):
+        return None
+    return "short" if n_tail < MIN_LONG_TAIL or (decades or 0) < 1 else "long"
 
 
 Result = tuple[Sample, FitRow]

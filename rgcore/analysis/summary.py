@@ -1,24 +1,37 @@
 """Rows of single steps, condensed over windows of sampled steps."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, stdev
 
 from ..base.console import Row
 from ..plugin.analysis import INCONCLUSIVE, Column
-from .rows import FitRow
-from .verdicts import judge
+from . import verdicts
+from .rows import FitRow, tail_length
 
 WINDOW = 10
 SUMMARY_COLUMNS = (
     *("matrix", "spectrum", "status", "alpha_median", "alpha_mean", "alpha_std", "ks_median"),
-    *("n_tail_median", "n_values_median", "bound_hits", "null", "null_alpha_median"),
-    *("null_alpha_low", "null_alpha_high", "verdict", "spectrum_verdict", "spectrum_effect"),
-    *("null_effect", "scale_ratio", "first_step", "last_step", "n_steps", "n_ok"),
+    *("n_tail_median", "n_values_median", "decades_median", "tail", "alpha_hill_median"),
+    *("bound_hits", "null", "null_alpha_median", "null_alpha_low", "null_alpha_high"),
+    *("hill_depth", "hill_observed", "hill_null", "p", "q", "verdict"),
+    *("shape_statistic", "shape_ratio", "spectrum_p", "spectrum_q", "spectrum_verdict"),
+    *(
+        "spectrum_effect",
+        "null_effect",
+        "scale_ratio",
+        "first_step",
+        "last_step",
+        "n_steps",
+        "n_ok",
+    ),
 )
+Judge = Callable[[Sequence[FitRow], str], Row]
 
 
-def summarise(rows: Iterable[FitRow], followed: Sequence[Column] = ()) -> list[Row]:
+def summarise(
+    rows: Iterable[FitRow], followed: Sequence[Column] = (), judge: Judge = verdicts.judge
+) -> list[Row]:
     """One row for each matrix, spectrum and null in a window; the first null comes first.
 
     Each of the `followed` columns gives NAME_median and NAME_last.
@@ -32,6 +45,7 @@ def summarise(rows: Iterable[FitRow], followed: Sequence[Column] = ()) -> list[R
         nulls = dict.fromkeys(name for row in members for name in row.nulls)
         untested = {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
         summary += [blank | judge(members, null) for null in nulls] or [blank | untested]
+    verdicts.decide(summary)
     return summary
 
 
@@ -57,9 +71,10 @@ def _describe(rows: Sequence[FitRow], followed: Sequence[str]) -> Row:
         "n_steps": len(rows),
         "n_ok": statuses["ok"],
     }
-    for key in ("alpha", "ks", "n_tail", *followed):
+    for key in ("alpha", "ks", "n_tail", "decades", "alpha_hill", *followed):
         if present := [row[key] for row in flat if isinstance(row.get(key), int | float)]:
             columns[f"{key}_median"] = median(present)
+    columns["tail"] = tail_length(columns.get("n_tail_median"), columns.get("decades_median"))
     for key in ("alpha", *followed):
         if isinstance(flat[-1].get(key), int | float):
             columns[f"{key}_last"] = flat[-1][key]

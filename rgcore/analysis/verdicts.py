@@ -1,26 +1,34 @@
 """Whether a spectrum differs from its null, over a window of sampled steps.
 
 Neighbouring steps share weights and momentum, so averaging them may gain nothing. The yardstick is
-therefore the null's scatter at a single step, never divided by the number of steps. If one step
-passes a limit with chance p, the median of any number of steps, however correlated, passes it with
-chance at most 2p (Markov's inequality). More steps only make the estimate of the scatter firmer.
+therefore the scatter at a single step, never divided by the number of steps.
 """
 
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import geometric_mean, median
 
+import attrs
 import numpy as np
 
 from ..base.console import Row
 from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
+from . import steady
 from .rows import FitRow, NullTest
 
-QUANTILE = 0.995  # of Student's t, for each limit
-MIN_FREEDOM = 2
-MIN_SHAPE_DRAWS = 3
-MAX_LIMIT = math.log(4)  # a test that would miss a fourfold difference cannot say "same"
+FALSE_DISCOVERIES = 0.01  # the q below which a spectrum differs
+NEGLIGIBLE = 0.01  # of a statistic; only the part of a difference beyond this is tested
+NEGLIGIBLE_TILT = 1e-3  # likewise, of the values in a tail against its foot
+MAX_SCATTER = 0.4  # a test that would miss a fourfold difference cannot say "same"
+MODEL_DRAWS = 10  # how many draws the modelled scatter counts for, beside the measured one
+FREEDOM = 60  # of Student's t, which allows for the error of the scatter itself
 UNCHANGED = 1e-6
+_HILLS = len(steady.HILL_DEPTHS)
+_PEAK = _HILLS + steady.SHAPES.index("peak")
+# Each statistic's share of its verdict's false alarms. Only the peak sees a lone spike.
+_WEIGHTS = np.array([1 / 3, 1 / 3, 1 / 3, 1 / 6, 1 / 2, 1 / 6, 1 / 6])
 
 
 def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
@@ -28,76 +36,131 @@ def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
     return len(real) == len(draw) and bool(np.abs(real - draw).max() <= UNCHANGED * np.ptp(real))
 
 
-def null_test(real: np.ndarray, draws: Sequence[np.ndarray], alphas: list[float]) -> NullTest:
-    """Values are matched by their rank from the top."""
+def null_test(
+    real: np.ndarray, draws: Sequence[np.ndarray], alphas: list[float], two_sided: bool
+) -> NullTest:
+    """At one step. Values are matched by their rank from the top."""
     count = min(len(values) for values in (real, *draws))
     if count == 0 or not draws:
         return NullTest(alphas)
-    logs = np.log([values[-count:] for values in draws])
+    own, logs = np.log(real[-count:]), np.log([values[-count:] for values in draws])
     centre, n = logs.mean(0), len(draws)
-    offsets, scatter = np.log(real[-count:]) - centre, None
-    if n >= MIN_SHAPE_DRAWS:
-        # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
-        scatter = (math.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1)).tolist()
-    return NullTest(alphas, float(np.abs(offsets).mean()), float(np.median(offsets)), scatter)
+    # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
+    distances = np.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1) if n > 2 else None
+    test = NullTest(
+        alphas,
+        float(np.abs(own - centre).mean()),
+        float(np.median(own - centre)),
+        None if distances is None else distances.tolist(),
+    )
+    if count < steady.MIN_VALUES:
+        return test
+    drawn = np.array([steady.statistics(each)[0] for each in logs])
+    return attrs.evolve(
+        test,
+        draws=n,
+        observed=steady.statistics(own)[0].tolist(),
+        expected=drawn.mean(0).tolist(),
+        variance=drawn.var(0).tolist(),
+        scatter=steady.chance_scatter(centre, two_sided).tolist(),
+    )
 
 
 def judge(rows: Sequence[FitRow], null: str) -> Row:
-    """The verdict columns for one matrix and spectrum, from its rows in a window."""
-    tests = [(row.fit.alpha, row.nulls[null]) for row in rows if null in row.nulls]
-    exponent = _judge_exponent(tests, len(rows))
-    return {"null": null} | exponent | _judge_spectrum([test for _, test in tests], len(rows))
+    """The effects and p-values of one matrix and spectrum in a window. `decide` finishes them."""
+    tests = [row.nulls[null] for row in rows if null in row.nulls]
+    columns = {"null": null} | effects(tests, len(rows)) | _null_alpha(tests)
+    columns |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
+    if not (tests := [test for test in tests if test.draws]) or 2 * len(tests) < len(rows):
+        return columns
+    expected = np.median([test.expected for test in tests], axis=0)
+    shifts = np.median([np.subtract(test.observed or (), test.expected or ()) for test in tests], 0)
+    scatter = _scatter(tests)
+    p = _p_values(shifts, expected, scatter)
+    hill, shape = int(p[:_HILLS].argmin()), _HILLS + int(p[_HILLS:].argmin())
+    if p[hill] >= FALSE_DISCOVERIES:  # no depth stands out, so show the usual one
+        hill = steady.HILL_DEPTHS.index(4)
+    return columns | {
+        "hill_depth": 1 / steady.HILL_DEPTHS[hill],
+        "hill_observed": 1 + math.exp(expected[hill] + shifts[hill]),
+        "hill_null": 1 + math.exp(expected[hill]),
+        "p": min(1.0, float(p[:_HILLS].min())),
+        "verdict": SAME if scatter[:_HILLS].min() <= MAX_SCATTER else INCONCLUSIVE,
+        "shape_statistic": steady.SHAPES[shape - _HILLS],
+        "shape_ratio": math.exp(shifts[shape]),
+        "spectrum_p": min(1.0, float(p[shape])),
+        "spectrum_verdict": SAME if scatter[_HILLS:].min() <= MAX_SCATTER else INCONCLUSIVE,
+    }
 
 
-def _limit(groups: Sequence[Sequence[float]]) -> float | None:
-    """How far from the groups' centre one more draw may fall, from their pooled scatter."""
+def decide(summary: Sequence[Row]) -> None:
+    """Add q, by Benjamini and Hochberg over the matrices of each spectrum, and let it decide."""
+    for prefix in ("", "spectrum_"):
+        families = defaultdict(list)
+        for row in summary:
+            if row[f"{prefix}p"] is not None:
+                families[row["spectrum"], row["null"]].append(row)
+        for family in families.values():
+            q = 1.0
+            ascending = sorted(family, key=operator.itemgetter(f"{prefix}p"))
+            for rank, row in reversed(list(enumerate(ascending, 1))):
+                q = row[f"{prefix}q"] = min(q, row[f"{prefix}p"] * len(family) / rank)
+                if q < FALSE_DISCOVERIES:
+                    row[f"{prefix}verdict"] = DIFFERS
+
+
+def effects(tests: Sequence[NullTest], steps: int) -> Row:
+    """How far the whole spectrum lies from the null's."""
+    distances = [test.distance for test in tests if test.distance is not None]
+    if not distances or 2 * len(distances) < steps:
+        return {}
+    scales = (test.log_scale for test in tests if test.log_scale is not None)
+    columns = {"spectrum_effect": median(distances), "scale_ratio": math.exp(median(scales))}
+    chance = [t.null_distances for t in tests if t.null_distances and min(t.null_distances) > 0]
+    if 2 * len(chance) >= steps:
+        columns["null_effect"] = median(map(geometric_mean, chance))
+    return columns
+
+
+def prediction_limit(groups: Sequence[Sequence[float]]) -> float | None:
+    """How far from the groups' centre one more draw falls 99 times in 100, by their scatter."""
     from scipy.special import stdtrit
 
     total = sum(map(len, groups))
-    freedom = total - len(groups)
-    if freedom < MIN_FREEDOM:
+    if (freedom := total - len(groups)) < 2:
         return None
     squares = sum(np.var(group) * len(group) for group in groups)
-    return float(stdtrit(freedom, QUANTILE) * math.sqrt(squares / freedom * (1 + 1 / total)))
+    return float(stdtrit(freedom, 0.995) * math.sqrt(squares / freedom * (1 + 1 / total)))
 
 
-def _verdict(outside: bool, limit: float) -> str:
-    return DIFFERS if outside else SAME if limit <= MAX_LIMIT else INCONCLUSIVE
-
-
-def _judge_exponent(tests: Sequence[tuple[float | None, NullTest]], steps: int) -> Row:
-    fitted = [(alpha, test.alphas) for alpha, test in tests if test.alphas]
-    both = [(alpha, draws) for alpha, draws in fitted if alpha is not None]
-    enough = 2 * len(both) >= steps
+def _null_alpha(tests: Sequence[NullTest]) -> Row:
+    """Clauset's alpha of the draws, to set beside the real one. No verdict reads it."""
     # The error of an exponent is in proportion to alpha - 1, so its log is near to normal.
-    groups = [[math.log(a - 1) for a in draws] for _, draws in (both if enough else fitted)]
-    if not groups:
-        return {"verdict": INCONCLUSIVE}
-    centre, limit = median(y for group in groups for y in group), _limit(groups)
-    columns: Row = {"null_alpha_median": 1 + math.exp(centre), "verdict": INCONCLUSIVE}
-    if limit is not None:
-        low, high = 1 + math.exp(centre - limit), 1 + math.exp(centre + limit)
-        columns |= {"null_alpha_low": low, "null_alpha_high": high}
-        if enough:
-            columns["verdict"] = _verdict(not low <= median(a for a, _ in both) <= high, limit)
-    return columns
+    if not (logs := [math.log(alpha - 1) for test in tests for alpha in test.alphas]):
+        return {}
+    ends = {"median": (centre := median(logs))}
+    if (limit := prediction_limit([logs])) is not None:
+        ends |= {"low": centre - limit, "high": centre + limit}
+    return {f"null_alpha_{name}": 1 + math.exp(end) for name, end in ends.items()}
 
 
-def _judge_spectrum(tests: Sequence[NullTest], steps: int) -> Row:
-    distances = [test.distance for test in tests if test.distance is not None]
-    columns: Row = {"spectrum_verdict": INCONCLUSIVE}
-    if not distances or 2 * len(distances) < steps:
-        return columns
-    columns["spectrum_effect"] = median(distances)
-    columns["scale_ratio"] = math.exp(median(t.log_scale for t in tests if t.log_scale is not None))
-    scattered = [
-        (test.distance, list(map(math.log, test.null_distances)))
-        for test in tests
-        if test.distance is not None and test.null_distances and min(test.null_distances) > 0
-    ]
-    groups = [logs for _, logs in scattered]
-    if 2 * len(groups) >= steps and (limit := _limit(groups)) is not None:
-        excess = median(distance / math.exp(fmean(logs)) for distance, logs in scattered)
-        columns["null_effect"] = median(math.exp(fmean(logs)) for logs in groups)
-        columns["spectrum_verdict"] = _verdict(excess > math.exp(limit), limit)
-    return columns
+def _scatter(tests: Sequence[NullTest]) -> np.ndarray:
+    """Of a real statistic less the draws' mean, under the null. Draws can only widen it."""
+    modelled = np.median([test.scatter for test in tests], axis=0) ** 2
+    squares = np.sum([np.multiply(test.variance or (), test.draws) for test in tests], axis=0)
+    draws = sum(test.draws for test in tests)
+    blended = (MODEL_DRAWS * modelled + squares) / (MODEL_DRAWS + draws - len(tests))
+    return np.sqrt(np.maximum(modelled, blended) * (1 + 1 / draws))
+
+
+def _p_values(shifts: np.ndarray, expected: np.ndarray, scatter: np.ndarray) -> np.ndarray:
+    """Each is already corrected for the others of its verdict, so it may pass 1."""
+    from scipy.special import stdtr
+
+    negligible = np.full(len(shifts), NEGLIGIBLE)
+    negligible[:_HILLS] += NEGLIGIBLE_TILT * np.exp(
+        expected[:_HILLS] + np.minimum(shifts[:_HILLS], 0)
+    )
+    sizes, sides = np.abs(shifts), np.full(len(shifts), 2)
+    sizes[_PEAK], sides[_PEAK] = shifts[_PEAK], 1  # the others see a peak that is too low
+    return sides * stdtr(FREEDOM, (negligible - sizes) / np.maximum(scatter, 1e-12)) / _WEIGHTS

@@ -29,9 +29,15 @@ def rg_spectra() -> dict[str, type]:
 @hookimpl
 def rg_nulls() -> dict[str, type]:
     return {
+        "random-signs": analysis.RandomSigns,
         "rotated-update": analysis.RotatedUpdate,
         "gaussian-update": analysis.GaussianUpdate,
         "shuffled-update": analysis.ShuffledUpdate,
         "shuffled-weights": analysis.ShuffledWeights,
         "shuffled-gradient": analysis.ShuffledGradient,
     }
+
+
+@hookimpl
+def rg_metrics() -> dict[str, type]:
+    return {"overlap": analysis.Overlap}

@@ -2,8 +2,8 @@
 
 import attrs
 
-from ..plugin.analysis import Null, Spectrum
-from ..plugin.options import Lagged
+from ..plugin.analysis import Metric, Null, Spectrum
+from ..plugin.options import Lagged, option
 
 
 @attrs.frozen(kw_only=True)
@@ -57,8 +57,18 @@ class LogFlow(Lagged):
 
 
 @attrs.frozen(kw_only=True)
+class RandomSigns:
+    """For weights, updates and gradients: each entry keeps its size and place, not its sign."""
+
+    def build(self) -> Null:
+        from . import nulls
+
+        return nulls.RandomSigns()
+
+
+@attrs.frozen(kw_only=True)
 class RotatedUpdate:
-    """For flows: the update's singular values with random singular vectors."""
+    """For flows: the update's part along the weights, and the rest with random singular vectors."""
 
     def build(self) -> Null:
         from . import nulls
@@ -78,7 +88,7 @@ class GaussianUpdate:
 
 @attrs.frozen(kw_only=True)
 class ShuffledUpdate:
-    """For update-esd, which a rotation would not change: the update's entries in random order."""
+    """For update-esd: the update's entries in random order."""
 
     def build(self) -> Null:
         from . import nulls
@@ -104,3 +114,15 @@ class ShuffledGradient:
         from . import nulls
 
         return nulls.ShuffledGradient()
+
+
+@attrs.frozen(kw_only=True)
+class Overlap:
+    """For update-esd: the overlap of the top singular vectors, and the update's relative size."""
+
+    k: int = option(8, "How many singular vectors to compare; at most the matrix's rank.", ge=1)
+
+    def build(self) -> Metric:
+        from . import overlap
+
+        return overlap.Overlap(self.k)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.matrices import Pair, seeded_rng
+from ..kernels.matrices import Matrix, Pair, seeded_rng
 from ..kernels.products import times_transpose
 from ..plugin.analysis import Null
 from .shuffling import permutation, shuffle
@@ -33,6 +33,29 @@ def _scramble(frame: Tensor, rng: np.random.Generator) -> Tensor:
     return frame.index_select(0, order).mul_(torch.ones(1).copysign(signs).to(frame.device))
 
 
+class RandomSigns(Null):
+    """Keeps the scales of rows and columns, heavy entries and zeros, which are no correlation."""
+
+    subjects = ("weights", "update", "gradient")
+
+    def draw(self, pair: Pair, index: int) -> Pair:
+        matrix, rng = pair.after, pair.rng("random-signs", index)
+        count = matrix.rows * matrix.columns
+        bits = np.unpackbits(rng.integers(256, size=-(-count // 8), dtype=np.uint8), count=count)
+        signs = torch.from_numpy(bits).to(matrix.device).view(torch.int8).mul_(-2).add_(1)
+        # As the layer is stored, so that the product runs along memory.
+        flipped = matrix.transposed
+        signs = signs.view(matrix.columns, -1).T if flipped else signs.view(matrix.rows, -1)
+        return pair.with_entries(lambda entries: entries * signs)
+
+
+def _across_the_weights(pair: Pair) -> tuple[float, Tensor]:
+    """c, and the singular values of R, where the update is c W0 + R and R is orthogonal to W0."""
+    update, weights = pair.update.values, pair.before.values
+    along = float((update * weights).sum()) / (pair.before.norm**2 or 1)
+    return along, Matrix(update - along * weights, pair.update.dtype).singular_values
+
+
 class RotatedUpdate(Null):
     subjects = ("flow",)
 
@@ -41,10 +64,11 @@ class RotatedUpdate(Null):
         rng = pair.rng("rotated-update", index)
         frames = _haar_frames(pair.seed, pair.after.rows, pair.after.columns)
         left, right = (_scramble(frame.to(pair.after.device), rng) for frame in frames)
-        sigma = pair.update.singular_values
-        shares = _scramble((sigma / sigma[0]).float()[:, None], rng)
+        # Weight decay lies along the weights. Rotated, it would look like a change of shape.
+        along, sigma = pair.shared(_across_the_weights)
+        shares = _scramble((sigma / sigma[0]).nan_to_num().float()[:, None], rng)
         update = times_transpose(left * shares.T, right).double().mul_(sigma[0])
-        return pair.with_update(update, rotated=True)
+        return pair.with_update(update.add_(pair.before.values, alpha=along), rotated=True)
 
 
 class GaussianUpdate(Null):

@@ -16,6 +16,7 @@ class Overlap(Metric):
     """||U0^T U1||_F^2 / k of the top k singular vectors, on each side, and the update's size."""
 
     spectrum = "update-esd"
+    tolerates_rounding = True
     columns = (
         Column("overlap_left", "overlap of the top left singular vectors"),
         Column("overlap_right", "overlap of the top right singular vectors"),

@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from ..flows import Flow, log_deviation, rank_problem, rank_problem_after, relative_log_squares
+from ..flows import (
+    Flow,
+    LogDeviation,
+    log_deviation,
+    rank_problem,
+    rank_problem_after,
+    relative_log_squares,
+    resolvable,
+)
 from ..kernels.matrices import Matrix, Pair
 from ..plugin.analysis import Lag, Spectrum, Unavailable
 
@@ -45,7 +53,7 @@ class GradientEsd(Spectrum):
 def _log_squares(pair: Pair) -> Tensor:
     """log sigma(J)^2, without the zeros that the pseudo-inverse's cut-off puts into J."""
     modes = pair.before.modes_above(PINV_RTOL)
-    if modes == pair.before.rows:
+    if modes == pair.before.rows or (pair.before.is_coarse and not rank_problem(pair.before)):
         return pair.shared(relative_log_squares)
     _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
     flow = pair.after.values @ vh[:modes].T / sigma[:modes]
@@ -59,10 +67,10 @@ class RelativeFlow(Flow):
         squares = pair.shared(_log_squares).exp()
         if rank_problem_after(pair, squares.log()):  # the modes that collapsed are only rounding
             return squares.sort(descending=True).values[: pair.after.rank]
-        return squares
+        return resolvable(pair, squares) if len(squares) == pair.before.rows else squares
 
 
-class LogFlow(Flow):
+class LogFlow(LogDeviation):
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         if problem := rank_problem(pair.before):
             return problem

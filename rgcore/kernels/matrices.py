@@ -33,6 +33,19 @@ def seeded_rng(*keys: Any) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()))
 
 
+def narrowest(tensor: Tensor) -> Tensor:
+    """In the coarsest type that holds it exactly: weights that were upcast are no finer for it."""
+    if tensor.itemsize == 1:
+        return tensor.bfloat16()
+    corner = tensor[(slice(16),) * tensor.ndim]  # which settles it for nearly all
+    for coarse in (torch.bfloat16, torch.float16, torch.float32):
+        if coarse == tensor.dtype:
+            break
+        if all(torch.equal(x.to(coarse).to(x.dtype), x) for x in (corner, tensor)):
+            return tensor.to(coarse)
+    return tensor
+
+
 class _Sharing:
     """Keeps results for all the spectra that ask for them."""
 
@@ -59,10 +72,10 @@ class Matrix(_Sharing):
     def __init__(self, tensor: Tensor, dtype: torch.dtype | None = None) -> None:
         """`dtype` is the one that the numbers were rounded to, if that is not the tensor's own."""
         super().__init__()
-        flat = tensor.detach().flatten(1)
+        flat = (tensor.detach() if dtype else narrowest(tensor.detach())).flatten(1)
         self.transposed = flat.shape[0] > flat.shape[1]
         self.stored = flat.T if self.transposed else flat
-        self.dtype = dtype or tensor.dtype
+        self.dtype = dtype or flat.dtype
         self.rows, self.columns = self.stored.shape
         self.is_null_draw = False
 
@@ -126,14 +139,7 @@ class Matrix(_Sharing):
     @_cached
     def rounding(self) -> float:
         """The expected Frobenius norm of the error that storage has put into the entries."""
-        dtype, corner = self.dtype, self.stored[:16, :64]
-        for coarse in (torch.float32, torch.float16, torch.bfloat16):
-            # A checkpoint upcast on saving is no more exact for it.
-            if torch.finfo(coarse).eps > torch.finfo(dtype).eps and all(
-                torch.equal(part.to(coarse).to(part.dtype), part) for part in (corner, self.stored)
-            ):
-                dtype = coarse
-        return float(_ROUNDING_RMS * torch.finfo(dtype).eps * self.norm)
+        return float(_ROUNDING_RMS * torch.finfo(self.dtype).eps * self.norm)
 
 
 class Pair(_Sharing):
@@ -201,6 +207,17 @@ class Pair(_Sharing):
         drawn = Matrix(weights, self.after.dtype)
         drawn.is_null_draw = True
         return self._like(drawn, None, self._gradient)
+
+    def with_entries(self, change: Callable[[Tensor], Tensor]) -> "Pair":
+        """Each of its matrices after one change to their wide entries, such as of their signs."""
+
+        def changed(matrix: Matrix) -> Matrix:
+            drawn = Matrix(change(matrix.stored), matrix.dtype)
+            drawn.is_null_draw = True
+            return drawn
+
+        others = (matrix and changed(matrix) for matrix in (self._before, self._gradient))
+        return self._like(changed(self.after), *others)
 
     def with_gradient(self, gradient: Tensor) -> "Pair":
         return self._like(self.after, self._before, Matrix(gradient, self.gradient.dtype))

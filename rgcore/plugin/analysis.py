@@ -103,6 +103,10 @@ class Spectrum(ABC):
         """Further columns for fits.csv. Not asked of null draws."""
         return {}
 
+    def predictions(self, pair: Pair) -> dict[str, Tensor | ndarray]:
+        """The values that a theory expects, by its name. Plots draw them beside the real ones."""
+        return {}
+
 
 class Null(ABC):
     """Makes randomised copies of a pair, whose spectra show what chance alone gives."""
@@ -168,6 +172,7 @@ class Metric:
 
     spectrum: str = "weight-esd"
     columns: Sequence[Column] | None = None  # those worth following; by default, all
+    tolerates_rounding: bool = False  # so `of_matrix` is asked of a below-precision row too
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         """Columns that need the weights. They are kept with the spectra."""

@@ -39,7 +39,11 @@ class Dataset(ABC):
 
     @abstractmethod
     def load(self) -> dict[str, Any]:
-        """Get ready to serve. Returns the identity: JSON that changes if data or probes do."""
+        """Get ready to serve. Returns the identity: JSON that changes if data or probes do.
+
+        Runs are compared only if it is equal, apart from a table "control". That describes a
+        deliberate change to the training split alone, such as random labels.
+        """
 
     @abstractmethod
     def batches(self, seed: int, batch_size: int, start: int) -> Iterator[Batch]:

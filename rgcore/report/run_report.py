@@ -18,16 +18,18 @@ from .wording import SUMMARY_HEADINGS, column_headings, findings, scope
 
 MAX_EVENTS = 20
 _HEADINGS = SUMMARY_HEADINGS | {
-    "null_alpha_low": "null, low",
-    "null_alpha_high": "null, high",
-    "spectrum_effect": "effect",
-    "null_effect": "by chance",
+    "q": "q, exponent",
+    "spectrum_q": "q, shape",
+    "decades_median": "decades",
+    "null_alpha_median": "null's alpha",
     "scale_ratio": "scale",
     "bound_hits": "bound hits",
 }
 _ABOUT_SUMMARY = (
-    "The null's range is where one more random draw would fall 99 times in 100. The effect is the "
-    "mean abs(log ratio) between the spectrum and its null's, matched by rank."
+    "Alpha is fitted to the tail's values; a short tail has under 50, or spans under a decade. The "
+    "verdict on the exponent tests Hill's, which is steadier. The effect is the mean abs(log "
+    "ratio) between the spectrum and its null's, matched by rank. A spectrum differs if its q, the "
+    "share of false discoveries among the matrices, is under 0.01."
 )
 
 

@@ -14,11 +14,16 @@ from ..store.analyses import StoredAnalysis, StoredSpectra
 from .figures import GREY, RED, Numbers, Panel, Series, colour
 from .page import Section
 
+AMBER = "#d98e04"
 MAX_DETAILED = 30  # spectra that get figures of their own
 MAX_DRAWS_SHOWN = 8
 MAX_LINEAR_ALPHA = 12  # past it the axis is logarithmic, so that 2 and 3 stay apart
 _IN_ORDER = "matrix, in the table's order"
-_TRENDS = (Column("n_tail", "tail size"), Column("ks", "KS distance"))
+_TRENDS = (
+    Column("n_tail", "tail size"),
+    Column("ks", "KS distance"),
+    Column("alpha_hill", "Hill exponent"),
+)
 History = dict[str, "array[float]"]  # by column
 
 
@@ -58,6 +63,7 @@ def spectrum_sections(
         panels += [_trend(spectrum, column, over_time) for column in trends]
         panels = [panel for panel in panels if panel.series]
         text = "Grey is the null, whose range may run off the top. The dotted line is alpha = 2."
+        text += " A fit in amber has too short a tail to be evidence of a power law."
         if len(shown) < len(rows):
             text += f" {len(shown)} of {len(rows)} matrices have figures; fits.csv has them all."
         sections.append(Section(spectrum, text, panels=panels))
@@ -130,20 +136,22 @@ def _log_log(row: FitRow, null: str | None, spectra: StoredSpectra) -> Panel:
         for index, draw in enumerate(draws)
         if len(draw)
     ]
-    values, fit = spectra.sample(row).values, row.fit
+    values, fit = (sample := spectra.sample(row)).values, row.fit
     assert isinstance(values, np.ndarray)
     series.append(survival("spectrum", values, "points", colour(0)))
+    series += [survival(name, x, "line", "black") for name, x in sample.predictions.items()]
     if fit.alpha is not None and fit.xmin and fit.n_tail:
         ends = np.array([fit.xmin, values[-1]])
         shares = fit.n_tail / fit.n_values * (ends / fit.xmin) ** (1 - fit.alpha)
-        label = f"alpha {fit.alpha:.2f}, tail of {fit.n_tail}"
+        is_short = row.flat()["tail"] == "short"
+        label = f"alpha {fit.alpha:.2f}, {'short ' * is_short}tail of {fit.n_tail}"
         label += ", at-bound" if fit.status == "at-bound" else ""
         # A steep law would go on for decades below the data, and squash them.
         floor = 0.1 / len(values)
         if shares[-1] < floor:
             ends[-1] = fit.xmin * (floor / shares[0]) ** (1 / (1 - fit.alpha))
             shares[-1] = floor
-        series.append(Series(label, ends, shares, "dashes", RED))
+        series.append(Series(label, ends, shares, "dashes", AMBER if is_short else RED))
     title = f"{row.matrix} {row.spectrum}: step {row.step}"
     return Panel(title, series, "value", "share at least as large", log_x=True, log_y=True)
 

@@ -1,10 +1,12 @@
 """A summary in plain sentences. Nothing here imports a heavy library."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 
 from ..base.console import Row
-from ..plugin.analysis import DIFFERS, SAME, Column
+from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME, Column
 
 MAX_SENTENCES = 15
 SUMMARY_HEADINGS = {
@@ -12,11 +14,21 @@ SUMMARY_HEADINGS = {
     "spectrum": "spectrum",
     "status": "status",
     "alpha_median": "alpha",
-    "null_alpha_median": "null",
     "ks_median": "KS",
-    "n_tail_median": "tail",
+    "n_tail_median": "values",
+    "tail": "tail",
+    "hill_observed": "Hill",
+    "hill_null": "null's Hill",
     "verdict": "exponent",
+    "spectrum_effect": "effect",
     "spectrum_verdict": "shape and scale",
+}
+_DEPTHS = {0.125: "eighth", 0.25: "quarter", 0.5: "half"}
+_SHAPES = {
+    "concentration": "Its mean square, over its squared mean,",
+    "peak": "Its largest value, over its mean,",
+    "scale": "Its typical value",
+    "spread": "Its upper half, over its lower half,",
 }
 
 
@@ -32,32 +44,51 @@ def scope(summary: Sequence[Row]) -> str:
 
 
 def findings(summary: Sequence[Row]) -> list[str]:
-    """An overall sentence, then one for each spectrum; for many, only those that differ."""
+    """An overall sentence, then one for each spectrum; for many, those of the largest effects."""
     if not summary:
         return ["No spectrum has been analysed."]
-    tested = [row for row in summary if {row["verdict"], row["spectrum_verdict"]} & {DIFFERS, SAME}]
-    exponents = Counter(row["verdict"] for row in tested)
-    shapes = Counter(row["spectrum_verdict"] for row in tested)
-    overall = (
-        f"Of {len(tested)} spectra tested against a null, {exponents[DIFFERS]} differ from it in "
-        f"their exponent and {shapes[DIFFERS]} in shape or scale. "
-        '"same-as-null" means no evidence of a difference, not proof of none.'
-        if tested
-        else "No spectrum was tested against a null, so no exponent here is evidence of learning."
-    )
-    if bound := sum(row["status"] == "at-bound" for row in summary):
-        overall += f" The fitter's range shuts out the best fit of {bound} (at-bound)."
-    fitted = [row for row in summary if _has_exponent(row) or row in tested]
+    fitted = [row for row in summary if _has_exponent(row) or _was_tested(row)]
     if len(fitted) > MAX_SENTENCES:
-        fitted = sorted(fitted, key=lambda row: row["verdict"] != DIFFERS)
-    sentences = [overall, *map(_sentence, fitted[:MAX_SENTENCES])]
+        fitted.sort(key=lambda row: (not _differs(row), -(row["spectrum_effect"] or 0)))
+    sentences = [_overall(summary), *map(_sentence, fitted[:MAX_SENTENCES])]
     if len(fitted) > MAX_SENTENCES:
         sentences.append(f"The table has the other {len(fitted) - MAX_SENTENCES}.")
-    for status, count in Counter(row["status"] for row in summary if row not in fitted).items():
-        example = next(row for row in summary if row["status"] == status and row not in fitted)
-        others = f" So are {count - 1} more." if count > 1 else ""
-        sentences.append(f"{_subject(example)} is {status}: {example['reason']}.{others}")
+    others = [row for row in summary if not (_has_exponent(row) or _was_tested(row))]
+    for status, count in Counter(row["status"] for row in others).items():
+        example = next(row for row in others if row["status"] == status)
+        more = f" So are {count - 1} more." if count > 1 else ""
+        sentences.append(f"{_subject(example)} is {status}: {example['reason']}.{more}")
     return sentences
+
+
+def tally(verdicts: Sequence[str]) -> str:
+    """Counts that add up to the whole."""
+    counts = Counter(verdicts)
+    words = {DIFFERS: "differ", SAME: "same as null", INCONCLUSIVE: "inconclusive"}
+    return ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items())
+
+
+def _overall(summary: Sequence[Row]) -> str:
+    if any(map(_was_tested, summary)):
+        effects = [row["spectrum_effect"] for row in summary if row["spectrum_effect"] is not None]
+        text = (
+            f"The median spectrum's values lie {_apart(median(effects))} from its null's. "
+            if effects
+            else ""
+        )
+        text += (
+            f"Of {len(summary)} spectra, in exponent: {tally([r['verdict'] for r in summary])}. "
+            f"In shape or scale: {tally([row['spectrum_verdict'] for row in summary])}. "
+            '"same-as-null" means no evidence of a difference, not proof of none; and only a '
+            "control run can show that a difference is learning."
+        )
+    else:
+        text = "No spectrum was tested against a null, so no exponent here is evidence of learning."
+    if short := sum(row["tail"] == "short" for row in summary):
+        text += f" {short} of the fitted tails are too short to be evidence of a power law."
+    if bound := sum(row["status"] == "at-bound" for row in summary):
+        text += f" The fitter's range shuts out the best fit of {bound} (at-bound)."
+    return text
 
 
 def _subject(row: Row) -> str:
@@ -68,31 +99,62 @@ def _has_exponent(row: Row) -> bool:
     return row["status"] in ("ok", "at-bound") and row["alpha_median"] is not None
 
 
+def _was_tested(row: Row) -> bool:
+    return {row["verdict"], row["spectrum_verdict"]} != {INCONCLUSIVE}
+
+
+def _differs(row: Row) -> bool:
+    return DIFFERS in (row["verdict"], row["spectrum_verdict"])
+
+
+def _apart(log_ratio: float) -> str:
+    ratio = math.exp(log_ratio)
+    return f"a factor of {ratio:.2g}" if ratio >= 2 else f"{100 * (ratio - 1):.2g}%"
+
+
 def _sentence(row: Row) -> str:
+    """The size of the effect, the two verdicts, and then the fit."""
+    if not _was_tested(row):
+        cause = "it has too few values to test" if row["null"] else "no null tested it"
+        return f"{_subject(row)}: {cause}. {_fit(row)}"
+    effect = row["spectrum_effect"]
+    size = "is set against" if effect is None else f"lies {_apart(effect)} from"
+    parts = (_exponent(row), _shape(row), _fit(row))
+    return " ".join([f"{_subject(row)} {size} its {row['null']} null.", *parts])
+
+
+def _outcome(verdict: str, q: float | None) -> str:
+    sure = "" if q is None else " (q < 1e-06)" if q < 1e-6 else f" (q = {q:.1g})"
+    words = {DIFFERS: "a difference", SAME: "no evidence of a difference"}
+    return words[verdict] + sure if verdict in words else "inconclusive"
+
+
+def _exponent(row: Row) -> str:
+    outcome = _outcome(row["verdict"], row["q"])
+    if row["hill_depth"] is None:
+        return f"In exponent: {outcome}."
+    return (
+        f"Its top {_DEPTHS[row['hill_depth']]} has a Hill exponent of {row['hill_observed']:.3g}, "
+        f"against {row['hill_null']:.3g}: {outcome}."
+    )
+
+
+def _shape(row: Row) -> str:
+    outcome = _outcome(row["spectrum_verdict"], row["spectrum_q"])
+    if row["spectrum_verdict"] != DIFFERS or row["shape_statistic"] is None:
+        return f"In shape and scale: {outcome}."
+    statistic = _SHAPES[row["shape_statistic"]]
+    return f"{statistic} is {row['shape_ratio']:.3g} times the null's: {outcome}."
+
+
+def _fit(row: Row) -> str:
     if not _has_exponent(row):
-        text = f"{_subject(row)} has no exponent ({row['reason']})."
-    elif row["verdict"] in (DIFFERS, SAME):
-        outcome = (
-            "a real difference" if row["verdict"] == DIFFERS else "no evidence of a difference"
-        )
-        text = (
-            f"{_subject(row)} has alpha {row['alpha_median']:.2f}, and its {row['null']} null "
-            f"{row['null_alpha_median']:.2f} ({row['null_alpha_low']:.2f} to "
-            f"{row['null_alpha_high']:.2f}): {outcome}."
-        )
-    else:
-        cause = "its null's fits are too few or scattered" if row["null"] else "no null tested it"
-        text = f"{_subject(row)} has alpha {row['alpha_median']:.2f}, but {cause}."
-    if _has_exponent(row) and row["status"] == "at-bound":
-        text += f" That is at-bound, the best in the fitter's range: {row['reason']}."
-    elif _has_exponent(row) and row["bound_hits"]:
-        text += f" The fitter's range binds at {row['bound_hits']} of {row['n_steps']} steps."
-    if row["spectrum_verdict"] == DIFFERS:
-        return (
-            f"{text} The spectrum as a whole differs from the null's: the mean log ratio is "
-            f"{row['spectrum_effect']:.2g}, where chance gives {row['null_effect']:.2g}, and the "
-            f"typical value is {row['scale_ratio']:.3g} times the null's."
-        )
-    if row["spectrum_verdict"] == SAME:
-        return f"{text} Its shape and scale show no evidence of a difference."
+        return f"It has no alpha ({row['reason']})."
+    span = "" if row["decades_median"] is None else f" over {row['decades_median']:.1f} decades"
+    text = f"Its alpha is {row['alpha_median']:.2f}, from {row['n_tail_median']:g} values{span}"
+    text += ": too short a tail to call a power law." if row["tail"] == "short" else "."
+    if row["status"] == "at-bound":
+        return f"{text} That is at-bound, the best in the fitter's range: {row['reason']}."
+    if row["bound_hits"]:
+        return f"{text} The fitter's range binds at {row['bound_hits']} of {row['n_steps']} steps."
     return text

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import attrs
-import torch
 from torch import Tensor
 
 from ..plugin.weights import MatrixRef, Weights
@@ -31,11 +30,8 @@ class Captured(WeightSource):
         return all(name in self.contents.get(step, ()) for name in matrix.captured_as)
 
     def read(self, step: int, matrix: MatrixRef) -> Weights:
-        own = getattr(torch, matrix.dtype)
-        tensors = (self.read_tensor(step, name) for name in matrix.captured_as)
-        # Back to the weights' own precision, which decides what is rounding.
-        narrowed = [x.to(own) if x.dtype.itemsize > own.itemsize else x for x in tensors]
-        return narrowed if matrix.is_factored else narrowed[0]
+        tensors = [self.read_tensor(step, name) for name in matrix.captured_as]
+        return tensors if matrix.is_factored else tensors[0]
 
     def has_gradient(self, step: int, matrix: MatrixRef) -> bool:
         return matrix.name + GRADIENT in self.contents.get(step, ())

@@ -74,10 +74,12 @@ class Analysis:
     spectra: tuple[Component, ...] = component("spectrum", ("weight-esd",), "What to fit.")
     nulls: tuple[Component, ...] = component(
         "null",
-        ("rotated-update", "shuffled-weights", "shuffled-update"),
+        ("rotated-update", "random-signs"),
         "Each spectrum meets every null that applies to it; the first gives its verdict.",
     )
-    null_draws: int = option(3, "Draws of each null at each sampled step.", ge=1, le=1000)
+    null_draws: int | Literal["auto"] = option(
+        "auto", 'Draws of each null at each sampled step; "auto" is 1 to 8, by size.', ge=1, le=1000
+    )
     fitter: Component = component("fitter", DEFAULT_FITTER, "How to fit.")
     metrics: tuple[Component, ...] = component(
         "metric", ("weightwatcher", "traps"), "Further columns of fits.csv."
@@ -92,7 +94,9 @@ class Analysis:
         le=100_000,
     )
     max_rounding: float = option(
-        0.01, "An update is below-precision if rounding is a larger share of it.", gt=0
+        0.01,
+        "The largest share of an update that rounding may be; for update-esd, 5 times this.",
+        gt=0,
     )
     device: str = option("auto", "Where spectra are computed: auto, cpu, cuda or cuda:N.")
 

@@ -5,13 +5,15 @@ import io
 import json
 import re
 import zipfile
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 import attrs
 import numpy as np
 
+from ..analysis import verdicts
 from ..analysis.rows import FitRow, Result, Sample
 from ..analysis.summary import first_nulls, summarise
 from ..base.console import Row
@@ -20,8 +22,9 @@ from ..base.files import remove_if_empty, safe_name, write_bytes, write_json
 from ..base.journal import Journal
 from ..plugin.analysis import Column, Unavailable
 from ..spec.structure import Table
-from . import legacy
+from . import legacy, legacy_verdicts
 
+TEST_VERSION = 2
 _UNREADABLE = (FileNotFoundError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile)
 _SPECTRA_FILE = re.compile(r"([0-9]+)\.npz|\.[0-9]+\.npz\.[0-9]+\.tmp")
 
@@ -33,6 +36,7 @@ class AnalysisRecord:
     settings: Table  # the keys of [analysis] that decide the numbers
     code: dict[str, str]  # a digest of each plugin that took part
     columns: list[Column]  # those of the plugins that are summarised
+    test: int = TEST_VERSION  # of the test against a null; 1 in releases up to 0.2.0
 
     def edited(self, code: dict[str, str]) -> dict[str, str]:
         """Those of its digests that these contradict."""
@@ -54,7 +58,8 @@ class StoredAnalysis:
         except (FileNotFoundError, ValueError) as error:
             raise DamagedError(f"{self.folder / 'settings.json'} is missing or corrupt.") from error
         code, columns = settings.pop("code", {}), settings.pop("columns", legacy.COLUMNS)
-        return AnalysisRecord(settings, code, [Column(**column) for column in columns])
+        test = settings.pop("test", 1)
+        return AnalysisRecord(settings, code, [Column(**column) for column in columns], test)
 
     def write_record(self, record: AnalysisRecord) -> None:
         fields = attrs.asdict(record)
@@ -68,6 +73,7 @@ class StoredAnalysis:
         for sample, _ in results:
             if isinstance(sample.values, np.ndarray):
                 arrays[key := _key(sample.matrix, sample.spectrum)] = sample.values
+                arrays |= {f"{key}/@{safe_name(n)}": x for n, x in sample.predictions.items()}
                 for null, draws in sample.draws.items():
                     arrays |= {f"{key}/{safe_name(null)}/{i}": d for i, d in enumerate(draws)}
         np.savez(buffer := io.BytesIO(), **arrays)  # type: ignore[arg-type]
@@ -90,12 +96,12 @@ class StoredAnalysis:
 
     def verdicts(self, window: int) -> list[list[Row]]:
         """The summary of each `window` sampled steps, against every null."""
-        return [summarise(rows, self.record.columns) for rows in self._windows(window)]
+        return [self._summarise(rows) for rows in self._windows(window)]
 
     def summary(self, window: int) -> list[Row]:
         """Of the last window, against the first null."""
         last = deque(self._windows(window), maxlen=1)
-        return first_nulls(summarise(last[0], self.record.columns)) if last else []
+        return first_nulls(self._summarise(last[0])) if last else []
 
     def spectra(self, step: int) -> "StoredSpectra":
         path = self._spectra_file(step)
@@ -113,6 +119,10 @@ class StoredAnalysis:
             if found and (found[1] is None or int(found[1]) > step):
                 file.unlink()
         remove_if_empty(self.folder / "spectra")
+
+    def _summarise(self, rows: list[FitRow]) -> list[Row]:
+        judge = verdicts.judge if self.record.test == TEST_VERSION else legacy_verdicts.judge
+        return summarise(rows, self.record.columns, judge)
 
     def _windows(self, size: int) -> Iterator[list[FitRow]]:
         """So aligned that the last is full."""
@@ -134,15 +144,19 @@ class StoredSpectra:
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self._arrays = arrays
+        self._predictions: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for name, values in arrays.items():
+            key, is_prediction, theory = name.partition("/@")
+            if is_prediction:
+                self._predictions[key][unquote(theory)] = values
 
     def sample(self, row: FitRow) -> Sample:
         """What the row was fitted from, without its draws."""
-        values = self._arrays.get(_key(row.matrix, row.spectrum))
-        problem = Unavailable(row.fit.status, row.fit.reason)
-        columns = {key: row.columns[key] for key in row.measured}
-        return Sample(
-            row.step, row.matrix, row.spectrum, columns, problem if values is None else values
-        )
+        key, problem = _key(row.matrix, row.spectrum), Unavailable(row.fit.status, row.fit.reason)
+        columns = {name: row.columns[name] for name in row.measured}
+        sample = Sample(row.step, row.matrix, row.spectrum, columns, self._arrays.get(key, problem))
+        sample.predictions = self._predictions[key]
+        return sample
 
     def draws(self, row: FitRow, null: str) -> list[np.ndarray]:
         prefix, draws = f"{_key(row.matrix, row.spectrum)}/{safe_name(null)}", list[np.ndarray]()

@@ -117,7 +117,8 @@ def _resume(stored: StoredRun, trainer: Trainer, new: Manifest, changed_code: bo
     new.earlier_launches = [*old.earlier_launches, old.launch]
     new.analysis, new.step, new.seconds = old.analysis, step, old.seconds
     note_feedback(new, spec, old.spectra_read)
-    if not (same_analysis := stored.has_analysis(writer.spec)):
+    same_test = folder.analysis(old.analysis).record.test == writer.record.test
+    if not (same_analysis := same_test and stored.has_analysis(writer.spec)):
         new.spec = new.spec | {"analysis": old.spec["analysis"]}  # until the other is there
     writer.reopen(new, state["log"])
     if not same_analysis:

@@ -23,7 +23,8 @@ class StoredSample:
         sample = self.spectra().sample(self.row)
         for null in map(label_of, settings["nulls"]):
             if draws := self.spectra().draws(self.row, null):
-                sample.draws[null] = draws[: settings["null_draws"]]
+                count = settings["null_draws"]
+                sample.draws[null] = draws if count == "auto" else draws[:count]
         return sample
 
 
@@ -42,7 +43,7 @@ class EarlierAnalysis:
         self._stored, old = stored, stored.record.settings
         serves = (
             all(item in old[key] for key in ("nulls", "metrics") for item in wanted[key])
-            and (old["null_draws"] >= wanted["null_draws"] or not wanted["nulls"])
+            and (_enough(old["null_draws"], wanted["null_draws"]) or not wanted["nulls"])
             and old["max_rounding"] == wanted["max_rounding"]
         )
         self._labels = {label_of(x) for x in wanted["spectra"] if serves and x in old["spectra"]}
@@ -56,3 +57,7 @@ class EarlierAnalysis:
         rows = self._line[1] if self._line[0] == step else []
         usable = [row for row in rows if row.spectrum in self._labels]
         return samples_of(self._stored, step, usable, self._stale_code)
+
+
+def _enough(draws: int | str, wanted: int | str) -> bool:
+    return wanted == "auto" or (isinstance(draws, int) and draws >= int(wanted))

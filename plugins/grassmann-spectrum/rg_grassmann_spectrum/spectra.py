@@ -20,7 +20,7 @@ def _rank_problem(pair: Pair) -> Unavailable | None:
     )
 
 
-class CoreFlow(flows.Flow):
+class CoreFlow(flows.LogDeviation):
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _rank_problem(pair) or flows.log_deviation(pair, pair.shared(_core_log_squares))
 

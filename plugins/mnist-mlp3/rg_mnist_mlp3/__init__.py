@@ -1,6 +1,7 @@
 """MNIST, and the three-layer perceptron of the pilot."""
 
 from pathlib import Path
+from typing import Literal
 
 import attrs
 
@@ -18,11 +19,16 @@ class Mnist:
     validation: int | None = option(
         None, "Training images held out; by default a twelfth, which is 5,000 of MNIST.", ge=1
     )
+    labels: Literal["real", "random"] | None = option(
+        None, "As a control, train on fixed random labels. Validation and test keep the real ones."
+    )
 
     def build(self) -> rgcore.Dataset:
         from .dataset import IdxDataset
 
-        return IdxDataset(self.path or Path(__file__).with_name("data"), self.validation)
+        return IdxDataset(
+            self.path or Path(__file__).with_name("data"), self.validation, self.labels == "random"
+        )
 
 
 @attrs.frozen(kw_only=True)

@@ -23,7 +23,7 @@ PROBE_BATCH = 1000
 class IdxDataset(Dataset):
     """Images and labels from a folder of IDX files, split for training, validation and test."""
 
-    def __init__(self, folder: Path, validation: int | None) -> None:
+    def __init__(self, folder: Path, validation: int | None, random_labels: bool) -> None:
         self._files = {split: idx.find(folder, split, "images") for split in ("train", "test")}
         self._labels, shapes = {}, {}
         for split, images in self._files.items():
@@ -47,6 +47,13 @@ class IdxDataset(Dataset):
         classes = max(int(labels.max()) for labels in self._labels.values()) + 1
         self.info = DataInfo("features", math.prod(shapes["train"][1:]), classes)
         self._images: dict[str, Tensor] = {}
+        self._random_labels, self._targets = random_labels, dict(self._labels)
+        if random_labels:  # shuffled, so that each class keeps its size
+            places = torch.from_numpy(
+                np.random.default_rng(SPLIT_SEED).permutation(len(self._pool))
+            )
+            self._targets["train"] = self._labels["train"].clone()
+            self._targets["train"][self._pool] = self._labels["train"][self._pool[places]]
 
     def batches_per_epoch(self, batch_size: int) -> float:
         return math.ceil(len(self._pool) / batch_size)
@@ -59,7 +66,7 @@ class IdxDataset(Dataset):
             digest = hashlib.sha256(images.data)
             digest.update(self._labels[split].byte().numpy().data)
             identity |= {f"{split}_images": len(images), f"{split}_sha256": digest.hexdigest()}
-        return identity
+        return identity | ({"control": {"labels": "random"}} if self._random_labels else {})
 
     def batches(self, seed: int, batch_size: int, start: int) -> Iterator[Batch]:
         first_epoch, skip = divmod(start, int(self.batches_per_epoch(batch_size)))
@@ -79,4 +86,4 @@ class IdxDataset(Dataset):
 
     def _batch(self, source: str, members: Tensor) -> Batch:
         pixels = self._images[source].index_select(0, members).float()
-        return pixels.div_(255).sub_(MEAN).div_(DEVIATION), self._labels[source][members]
+        return pixels.div_(255).sub_(MEAN).div_(DEVIATION), self._targets[source][members]

@@ -62,15 +62,24 @@ class Traps(Metric):
         if matrix.norm == 0:
             return {}
         real, shuffled = _eigenvalues(matrix), _eigenvalues(self._shuffle.draw(pair, 0).after)
-        root_m, root_n = math.sqrt(matrix.rows), math.sqrt(matrix.columns)
-        bulk = root_m + root_n
-        edge = bulk**2 + TRACY_WIDOM_99 * bulk * (1 / root_m + 1 / root_n) ** (1 / 3)
-        edge *= matrix.norm**2 / (matrix.rows * matrix.columns)
+        edge = _noise_edge(matrix) * matrix.norm**2 / (matrix.rows * matrix.columns)
         return {
             "num_traps": int((shuffled > edge).sum()),
             "mp_softrank": float(edge / real[0]),
             "rand_distance": _jensen_shannon(real / real.sum(), shuffled / shuffled.sum()),
         }
+
+
+def _noise_edge(matrix: Matrix) -> float:
+    """What the top eigenvalue of noise of unit variance passes one time in a hundred."""
+    root_m, root_n = math.sqrt(matrix.rows), math.sqrt(matrix.columns)
+    bulk = root_m + root_n
+    edge = bulk**2 + TRACY_WIDOM_99 * bulk * (1 / root_m + 1 / root_n) ** (1 / 3)
+    # Zeros make the other entries larger, and rows differ in how many of them they get. The edge
+    # moves out with that excess kurtosis. Twice the first-order shift covers its scatter too.
+    entries = matrix.rows * matrix.columns
+    kurtosis = 3 * entries / int(matrix.stored.count_nonzero()) - 3
+    return edge + 2 * kurtosis * bulk**2 / (root_m * root_n)
 
 
 def _effective_rank(singular_values: np.ndarray) -> float:

@@ -10,12 +10,13 @@ from ...analysis.rows import TRIMMED_ALPHA
 from ...base.console import Row, note
 from ...base.errors import InputError
 from ...base.files import read_csv
-from ...plugin.analysis import DIFFERS, INCONCLUSIVE, Column
+from ...plugin.analysis import Column
+from ...report.wording import tally
 from ...spec.draft import flatten
 from ...spec.values import show
 from ...store.folder import RunFolder
 from ...store.recipe import deciding, differences
-from .gather import CODE, Member, Trained, complete
+from .gather import CODE, CONTROL, Member, Trained, complete
 from .intervals import contrast, exponential, interval
 
 MAX_ARMS_FOR_ALL_PAIRS = 20
@@ -197,18 +198,16 @@ def _spectral_columns(by_run: list[list[Row]], followed: Sequence[Column]) -> Ro
     rows = [row for rows in by_run for row in rows]
     statuses = Counter(row["status"] for row in rows)
     columns["status"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    columns["short_tails"] = sum(row.get("tail") == "short" for row in rows)
     for verdict in ("verdict", "spectrum_verdict"):
-        tested = [row[verdict] for row in rows if row[verdict] != INCONCLUSIVE]
-        differing = tested.count(DIFFERS)
-        columns[verdict] = f"{differing} of {len(tested)} differ" if tested else INCONCLUSIVE
+        columns[verdict] = tally([row[verdict] for row in rows])
     return columns
 
 
 def _check_data(members: Sequence[Trained]) -> None:
     for first, second in itertools.pairwise(members):
-        one, other = first.manifest.data, second.manifest.data
-        if one["identity"] != other["identity"]:
-            changes = differences(flatten(one["details"]), flatten(other["details"]))
+        one, other = (each.manifest.data["details"] | {CONTROL: None} for each in (first, second))
+        if changes := differences(flatten(one), flatten(other)):
             raise InputError(
                 f"{first.run.path} and {second.run.path} ran on different data or probes, so they "
                 "cannot be paired. From the first to the second:\n" + "\n".join(changes)

@@ -20,6 +20,7 @@ from ...store.recipe import captured_dtype, deciding, differences, recipe
 from ..sweep.folder import SweepFolder
 
 MAX_DEPTH = 3
+CONTROL = "control"  # the part of a data set's identity that arms may differ in
 CODE = "code of "  # before a plugin's name, in the key for its digest
 
 
@@ -57,7 +58,8 @@ class Trained(Member):
         keys, apart = recipe(manifest.spec), ("seed", "capture.", "data.")
         length = {key: getattr(manifest, key) for key in ("steps", "horizon", "steps_per_epoch")}
         kept = {key: value for key, value in keys.items() if not key.startswith(apart)}
-        return kept | length | manifest.feedback
+        control = flatten(manifest.data["details"].get(CONTROL, {}), "data")
+        return kept | length | control | manifest.feedback
 
     @property
     def code(self) -> dict[str, str]:
@@ -68,6 +70,7 @@ class Trained(Member):
         """What decides the figures of its spectra."""
         keys = flatten(deciding(self.record.settings, ("bootstrap", "drop_largest")), "analysis")
         keys["capture.dtype"] = captured_dtype(self.manifest.spec["capture"])
+        keys["version of the null test"] = self.record.test
         return keys | {CODE + name: digest for name, digest in self.record.code.items()}
 
 

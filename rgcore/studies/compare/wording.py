@@ -136,7 +136,11 @@ def spectrum_table(rows: Sequence[Row], columns: Sequence[Column]) -> list[Row]:
         {key: row.get(key) for key in ("spectrum", "matrix" if "matrix" in row else "block", "arm")}
         | {"status": row["status"], "final alpha": with_interval(row, "alpha")}
         | {column.title: with_interval(row, column.name) for column in columns}
-        | {"window alpha": row.get("window_alpha"), "null": row.get("null_alpha")}
+        | {
+            "short tails": row["short_tails"] or None,
+            "window alpha": row.get("window_alpha"),
+            "null": row.get("null_alpha"),
+        }
         | {"exponent": row["verdict"], "shape and scale": row["spectrum_verdict"]}
         for row in sorted(
             rows, key=lambda row: (row["spectrum"], row["block"] or 0, row.get("matrix", ""))

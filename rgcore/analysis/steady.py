@@ -1,0 +1,70 @@
+"""Steady statistics of a spectrum, and how far each scatters by chance.
+
+Clauset's alpha jumps from one tail to another, so it cannot be tested. These are smooth in the
+values. Their scatter needs no crowd of draws, because eigenvalues are rigid: in every ensemble of
+real random matrices, the j-th largest strays from its usual place by about sqrt(log j) / pi of the
+local spacing, together with its neighbours. The spacings of one draw
+therefore give the scatter of any smooth statistic, whatever the sizes of the matrix's entries.
+"""
+
+import math
+
+import numpy as np
+
+# Noise has some Hill exponent too, about 3.4 in a square matrix. But only a power law has the same
+# one at every depth, so the top eighth, quarter and half are all compared.
+HILL_DEPTHS = (8, 4, 2)
+SHAPES = ("concentration", "peak", "scale", "spread")
+MIN_VALUES = 8
+# Rigidity is a law of the bulk. At the top edge of a Gaussian spectrum, it falls short by these.
+_EDGE_FACTORS = np.array([1.0, 1.0, 1.0, 1.1, 1.4, 1.0, 1.0])
+
+
+def hill_alpha(values: np.ndarray) -> float | None:
+    """The exponent of the top quarter of ascending values."""
+    if (top := len(values) // 4) == 0:
+        return None
+    excess = float(np.log(values[-top:] / values[-top - 1]).mean())
+    return 1 + 1 / excess if excess > 0 else None
+
+
+def statistics(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the logs of ascending values: the statistics [7], and their gradients [7, values].
+
+    They are the logs of each Hill exponent less 1, and of the SHAPES: mean(v^2) / mean(v)^2;
+    max v / mean v; a typical value; and the upper half over the lower half.
+    """
+    count, eighth = len(logs), len(logs) // 8
+    found, gradients = np.empty(7), np.zeros((7, count))
+    for at, depth in enumerate(HILL_DEPTHS):
+        top = max(count // depth, 4)
+        excess = max(float((logs[-top:] - logs[-top - 1]).mean()), 1e-12)
+        found[at] = -math.log(excess)
+        gradients[at, -top:], gradients[at, -top - 1] = -1 / (top * excess), 1 / excess
+    shares = np.exp(logs - logs[-1])
+    shares /= shares.sum()
+    purity = shares @ shares
+    found[3], gradients[3] = math.log(count * purity), 2 * (shares**2 / purity - shares)
+    found[4], gradients[4] = math.log(count * shares[-1]), -shares
+    gradients[4, -1] += 1
+    # Without the outer eighths, which are wild in a flow and at the foot of a square matrix.
+    lower, upper = slice(eighth, count // 2), slice(count // 2, count - eighth)
+    gradients[5, eighth:-eighth] = 1 / (count - 2 * eighth)
+    gradients[6, lower], gradients[6, upper] = -1 / len(logs[lower]), 1 / len(logs[upper])
+    found[5:] = gradients[5:] @ logs
+    return found, gradients
+
+
+def chance_scatter(logs: np.ndarray, two_sided: bool) -> np.ndarray:
+    """The standard deviation of each statistic among spectra like this one.
+
+    `two_sided` is for the absolute values of a spectrum, whose two halves stray independently.
+    """
+    count, places = len(logs), np.arange(len(logs))
+    reach = np.maximum(2, np.minimum(places, places[::-1]) // 2)
+    low, high = np.maximum(places - reach, 0), np.minimum(places + reach, count - 1)
+    weights = statistics(logs)[1] * (logs[high] - logs[low]) / (high - low)
+    # In units of the spacing, the strays are a sine series whose k-th term has variance 2/(pi^2 k).
+    terms = np.abs(np.fft.rfft(np.hstack([weights, -weights[:, ::-1]]))[:, 1:]) / 2
+    variance = 2 / math.pi**2 * (terms**2 / (places + 1)).sum(1)
+    return np.sqrt(variance * (2 if two_sided else 1)) * _EDGE_FACTORS
