@@ -57,6 +57,8 @@ def _across_the_weights(pair: Pair) -> tuple[float, Tensor]:
 
 
 class RotatedUpdate(Null):
+    """Gives the update random singular vectors, apart from its part along the weights."""
+
     subjects = ("flow",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
@@ -72,6 +74,8 @@ class RotatedUpdate(Null):
 
 
 class GaussianUpdate(Null):
+    """Replaces the update by noise of the same norm."""
+
     subjects = ("flow", "update")
 
     def draw(self, pair: Pair, index: int) -> Pair:
@@ -81,6 +85,8 @@ class GaussianUpdate(Null):
 
 
 class ShuffledUpdate(Null):
+    """Puts the update's entries in random order."""
+
     subjects = ("update",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
@@ -92,6 +98,8 @@ def shuffled_weights(pair: Pair, index: int) -> Pair:
 
 
 class ShuffledWeights(Null):
+    """Puts the matrix's entries in random order."""
+
     subjects = ("weights",)
 
     def draw(self, pair: Pair, index: int) -> Pair:
@@ -100,6 +108,8 @@ class ShuffledWeights(Null):
 
 
 class ShuffledGradient(Null):
+    """Puts the gradient's entries in random order."""
+
     subjects = ("gradient",)
 
     def draw(self, pair: Pair, index: int) -> Pair:

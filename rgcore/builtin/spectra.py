@@ -29,11 +29,15 @@ def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
 
 
 class WeightEsd(Spectrum):
+    """sigma(W)^2, without the modes below the stored resolution."""
+
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _squares(pair.after, pair.after.rank)
 
 
 class UpdateEsd(Spectrum):
+    """sigma(W1 - W0)^2, without the modes that rounding could give."""
+
     singular_values_only = True
 
     def __init__(self, lag: Lag = 1) -> None:
@@ -44,6 +48,8 @@ class UpdateEsd(Spectrum):
 
 
 class GradientEsd(Spectrum):
+    """sigma^2 of the clipped gradient."""
+
     needs_gradient = True
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
@@ -61,6 +67,8 @@ def _log_squares(pair: Pair) -> Tensor:
 
 
 class RelativeFlow(Flow):
+    """sigma(W1 pinv(W0))^2."""
+
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         if pair.before.modes_above(PINV_RTOL) == 0:
             return Unavailable("rank-deficient", "the earlier matrix is zero")
@@ -71,6 +79,8 @@ class RelativeFlow(Flow):
 
 
 class LogFlow(LogDeviation):
+    """abs(log) of the relative flow, for the modes that moved."""
+
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         if problem := rank_problem(pair.before):
             return problem

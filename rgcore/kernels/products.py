@@ -72,6 +72,8 @@ def _lower_panels(x: Tensor) -> Iterator[tuple[int, int, Tensor]]:
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer whose three products all take the faster route."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)

@@ -9,7 +9,7 @@ from ..base.errors import InputError
 from ..plugin.hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND
 from ..plugin.registry import Registry
 
-_RESERVED = ("none", "builtin")
+_RESERVED = ("none", "builtin", "local")
 
 
 def write_plugin(kind: str, name: str, registry: Registry, commands: list[str]) -> list[Path]:

@@ -17,6 +17,8 @@ INFO = DataInfo("features", 72, 6)
 
 
 class Clusters(Dataset):
+    """Points scattered around one centre for each class."""
+
     info = INFO
 
     def batches_per_epoch(self, batch_size: int) -> float:
@@ -39,6 +41,8 @@ class Clusters(Dataset):
 
 @attrs.frozen
 class ToyData:
+    """The config of `Clusters`."""
+
     def build(self) -> Dataset:
         return Clusters()
 

@@ -13,6 +13,8 @@ MAX_SQUARED_TANGENT = 1e3  # beyond this M is nearly singular, and the exact rou
 
 
 class Alignment(NamedTuple):
+    """How one row space turns into the other, and what changes within it."""
+
     angles: Tensor  # ascending, without those that dimension forces to zero
     core_change: Tensor  # the aligned core, less L
 

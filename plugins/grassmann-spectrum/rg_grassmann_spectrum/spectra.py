@@ -21,6 +21,8 @@ def _rank_problem(pair: Pair) -> Unavailable | None:
 
 
 class CoreFlow(flows.LogDeviation):
+    """The flow within the row space, once the two row spaces are aligned."""
+
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _rank_problem(pair) or flows.log_deviation(pair, pair.shared(_core_log_squares))
 

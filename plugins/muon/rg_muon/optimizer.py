@@ -28,6 +28,8 @@ def _cost(stack: Stack) -> float:
 
 @attrs.frozen
 class MuonRule:
+    """Momentum, orthogonalised, for one group of matrices."""
+
     momentum: float
     nesterov: bool
     iterations: int

@@ -19,6 +19,8 @@ DOUBTFUL = 1e-4  # of the trace; a float32 Gram matrix cannot vouch for an eigen
 
 @attrs.frozen
 class ToTolerance:
+    """The retraction that iterates until its error is below a tolerance."""
+
     tolerance: float
 
     def __call__(self, factors: Tensor) -> Tensor:

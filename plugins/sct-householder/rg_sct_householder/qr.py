@@ -20,6 +20,8 @@ def householder(factors: Tensor) -> Tensor:
 
 
 class ByCholesky:
+    """QR from the Cholesky factor of the Gram matrix."""
+
     def __call__(self, factors: Tensor) -> Tensor:
         inverse, sound = _inverse_cholesky(factors.mT @ factors)
         result = factors @ inverse
