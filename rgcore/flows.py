@@ -89,12 +89,14 @@ def _is_short_by_chance(matrix: Matrix, lost: int) -> bool:
     """Whether so few modes below the stored resolution are what any such matrix has.
 
     A square matrix's singular values reach evenly down to zero, so in 16 bits some are under it.
+    Each further column lifts them, so a wide matrix has none.
     """
     if not matrix.is_coarse or lost > matrix.rows / 10:
         return False
     expected = matrix.rows / 2 * matrix.resolution / float(matrix.singular_values.median())
     largest, smallest = matrix.extremes
-    return lost <= 4 * expected + 2 and smallest > FULL_RANK_RTOL * largest
+    excess = matrix.columns - matrix.rows
+    return lost + excess <= 4 * expected + 2 and smallest > FULL_RANK_RTOL * largest
 
 
 def resolvable(pair: Pair, log_squares: Tensor) -> Tensor:

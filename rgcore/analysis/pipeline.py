@@ -197,6 +197,7 @@ class Pipeline:
             columns["alpha_hill"] = hill_alpha(values)
         if fit.alpha is not None and fit.xmin:
             columns["decades"] = math.log10(values[-1] / fit.xmin)
+        if fit.alpha is not None:
             # A sample that was read back from disk no longer knows who gave its columns.
             owners = dict.fromkeys(sample.columns, "the stored spectrum") | sample.owners
             for chosen, metric in self._metrics_of(source):

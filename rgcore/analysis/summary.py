@@ -61,7 +61,7 @@ def _describe(rows: Sequence[FitRow], followed: Sequence[str]) -> Row:
     statuses = Counter(fit.status for fit in fits)
     others = Counter(fit.status for fit in fits if fit.status != "ok")
     status = "ok" if 2 * statuses["ok"] >= len(rows) else others.most_common()[0][0]
-    columns = {key: flat[-1].get(key) for key in ("matrix", "spectrum", "type", "block")} | {
+    columns: Row = {key: flat[-1].get(key) for key in ("matrix", "spectrum", "type", "block")} | {
         "status": status,
         "reason": next(fit.reason for fit in reversed(fits) if fit.status == status),
         "bound_hits": statuses["at-bound"],

@@ -69,7 +69,7 @@ def null_test(
 def judge(rows: Sequence[FitRow], null: str) -> Row:
     """The effects and p-values of one matrix and spectrum in a window. `decide` finishes them."""
     tests = [row.nulls[null] for row in rows if null in row.nulls]
-    columns = {"null": null} | effects(tests, len(rows)) | _null_alpha(tests)
+    columns: Row = {"null": null} | effects(tests, len(rows)) | _null_alpha(tests)
     columns |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
     if not (tests := [test for test in tests if test.draws]) or 2 * len(tests) < len(rows):
         return columns
@@ -80,12 +80,14 @@ def judge(rows: Sequence[FitRow], null: str) -> Row:
     hill, shape = int(p[:_HILLS].argmin()), _HILLS + int(p[_HILLS:].argmin())
     if p[hill] >= FALSE_DISCOVERIES:  # no depth stands out, so show the usual one
         hill = steady.HILL_DEPTHS.index(4)
+    # Under pure weight decay the tail is only rounding, which scatters widely and means nothing.
+    can_tell = scatter[:_HILLS].min() <= MAX_SCATTER or columns["spectrum_effect"] < NEGLIGIBLE
     return columns | {
         "hill_depth": 1 / steady.HILL_DEPTHS[hill],
         "hill_observed": 1 + math.exp(expected[hill] + shifts[hill]),
         "hill_null": 1 + math.exp(expected[hill]),
         "p": min(1.0, float(p[:_HILLS].min())),
-        "verdict": SAME if scatter[:_HILLS].min() <= MAX_SCATTER else INCONCLUSIVE,
+        "verdict": SAME if can_tell else INCONCLUSIVE,
         "shape_statistic": steady.SHAPES[shape - _HILLS],
         "shape_ratio": math.exp(shifts[shape]),
         "spectrum_p": min(1.0, float(p[shape])),

@@ -36,7 +36,7 @@ def seeded_rng(*keys: Any) -> np.random.Generator:
 def narrowest(tensor: Tensor) -> Tensor:
     """In the coarsest type that holds it exactly: weights that were upcast are no finer for it."""
     if tensor.itemsize == 1:
-        return tensor.bfloat16()
+        return tensor
     corner = tensor[(slice(16),) * tensor.ndim]  # which settles it for nearly all
     for coarse in (torch.bfloat16, torch.float16, torch.float32):
         if coarse == tensor.dtype:
@@ -74,8 +74,10 @@ class Matrix(_Sharing):
         super().__init__()
         flat = (tensor.detach() if dtype else narrowest(tensor.detach())).flatten(1)
         self.transposed = flat.shape[0] > flat.shape[1]
-        self.stored = flat.T if self.transposed else flat
         self.dtype = dtype or flat.dtype
+        if flat.itemsize == 1:  # torch has hardly any arithmetic in 8 bits
+            flat = flat.bfloat16()
+        self.stored = flat.T if self.transposed else flat
         self.rows, self.columns = self.stored.shape
         self.is_null_draw = False
 

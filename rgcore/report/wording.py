@@ -69,7 +69,7 @@ def tally(verdicts: Sequence[str]) -> str:
 
 
 def _overall(summary: Sequence[Row]) -> str:
-    if any(map(_was_tested, summary)):
+    if any(row["null"] for row in summary):
         effects = [row["spectrum_effect"] for row in summary if row["spectrum_effect"] is not None]
         text = (
             f"The median spectrum's values lie {_apart(median(effects))} from its null's. "
@@ -109,13 +109,18 @@ def _differs(row: Row) -> bool:
 
 def _apart(log_ratio: float) -> str:
     ratio = math.exp(log_ratio)
-    return f"a factor of {ratio:.2g}" if ratio >= 2 else f"{100 * (ratio - 1):.2g}%"
+    size = float(f"{ratio if ratio >= 2 else 100 * (ratio - 1):.2g}")
+    return f"a factor of {size:g}" if ratio >= 2 else f"{size:g}%"
 
 
 def _sentence(row: Row) -> str:
     """The size of the effect, the two verdicts, and then the fit."""
     if not _was_tested(row):
-        cause = "it has too few values to test" if row["null"] else "no null tested it"
+        cause = (
+            f"its test against {row['null']} is inconclusive"
+            if row["null"]
+            else "no null tested it"
+        )
         return f"{_subject(row)}: {cause}. {_fit(row)}"
     effect = row["spectrum_effect"]
     size = "is set against" if effect is None else f"lies {_apart(effect)} from"
@@ -124,7 +129,7 @@ def _sentence(row: Row) -> str:
 
 
 def _outcome(verdict: str, q: float | None) -> str:
-    sure = "" if q is None else " (q < 1e-06)" if q < 1e-6 else f" (q = {q:.1g})"
+    sure = "" if q is None else " (q < 1e-06)" if q < 1e-6 else f" (q = {q:.2g})"
     words = {DIFFERS: "a difference", SAME: "no evidence of a difference"}
     return words[verdict] + sure if verdict in words else "inconclusive"
 
@@ -151,7 +156,8 @@ def _fit(row: Row) -> str:
     if not _has_exponent(row):
         return f"It has no alpha ({row['reason']})."
     span = "" if row["decades_median"] is None else f" over {row['decades_median']:.1f} decades"
-    text = f"Its alpha is {row['alpha_median']:.2f}, from {row['n_tail_median']:g} values{span}"
+    count = "" if row["n_tail_median"] is None else f", from {row['n_tail_median']:g} values"
+    text = f"Its alpha is {row['alpha_median']:.2f}{count}{span}"
     text += ": too short a tail to call a power law." if row["tail"] == "short" else "."
     if row["status"] == "at-bound":
         return f"{text} That is at-bound, the best in the fitter's range: {row['reason']}."

@@ -16,7 +16,7 @@ from ...spec.draft import flatten
 from ...spec.values import show
 from ...store.folder import RunFolder
 from ...store.recipe import deciding, differences
-from .gather import CODE, CONTROL, Member, Trained, complete
+from .gather import CODE, CONTROL, TEST, Member, Trained, complete
 from .intervals import contrast, exponential, interval
 
 MAX_ARMS_FOR_ALL_PAIRS = 20
@@ -86,6 +86,7 @@ class Comparison:
                 specs[arm], codes[arm] = analysis | known.recipe, known.code
                 if known.pools_spectra:
                     codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith(CODE)}
+                    codes[arm][TEST] = str(known.record.test)
         by_key: dict[str, dict[str, str]] = defaultdict(dict)
         for key in dict.fromkeys(key for spec in specs.values() for key in spec):
             by_key[key] = {arm: show(x[key]) if key in x else "" for arm, x in specs.items()}

@@ -21,6 +21,7 @@ from ..sweep.folder import SweepFolder
 
 MAX_DEPTH = 3
 CONTROL = "control"  # the part of a data set's identity that arms may differ in
+TEST = "version of the null test"
 CODE = "code of "  # before a plugin's name, in the key for its digest
 
 
@@ -70,7 +71,7 @@ class Trained(Member):
         """What decides the figures of its spectra."""
         keys = flatten(deciding(self.record.settings, ("bootstrap", "drop_largest")), "analysis")
         keys["capture.dtype"] = captured_dtype(self.manifest.spec["capture"])
-        keys["version of the null test"] = self.record.test
+        keys[TEST] = self.record.test
         return keys | {CODE + name: digest for name, digest in self.record.code.items()}
 
 
