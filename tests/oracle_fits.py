@@ -27,6 +27,20 @@ def fit(values, alpha_max=math.inf):
     return row
 
 
+def tail_length(n_tail, decades):
+    return None if n_tail is None else "long" if n_tail >= 50 and decades >= 1 else "short"
+
+
+def beside_alpha(values, found):
+    """The columns that say how far to trust a fit."""
+    row, top = dict.fromkeys(("alpha_hill", "decades")), len(values) // 4
+    if found["status"] != "few-values":
+        row["alpha_hill"] = 1 + top / sum(math.log(x / values[-top - 1]) for x in values[-top:])
+    if found["alpha"]:
+        row["decades"] = math.log10(max(values) / found["xmin"])
+    return row | {"tail": tail_length(found["n_tail"], row["decades"])}
+
+
 def outliers(values, alpha_max=math.inf):
     """How many values drop_largest = "auto" drops."""
     whole = fit(values, alpha_max)["alpha"]

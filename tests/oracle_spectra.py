@@ -19,6 +19,7 @@ from scipy.spatial.distance import jensenshannon
 EPS = float(np.finfo(np.float32).eps)
 FLOWS = ("relative-flow", "log-flow", "core-flow", "grassmann-angles")
 TESTS = {
+    "random-signs": ("weight-esd", "update-esd", "gradient-esd"),
     "shuffled-weights": ("weight-esd",),
     "shuffled-update": ("update-esd",),
     "shuffled-gradient": ("gradient-esd",),
@@ -70,8 +71,11 @@ def check_draws(stored, key, real, before, after):
         np.testing.assert_allclose(values.sum(), real.sum(), rtol=1e-4, err_msg=str(key))
         return
     # An update D moves no mode further than ||D|| ||pinv(W0)||, whatever its direction.
-    size = torch.linalg.matrix_norm(after - before, 2 if null == "rotated-update" else "fro")
-    reach = float(size / torch.linalg.svdvals(before)[-1])
+    update, along = after - before, 0.0
+    if null == "rotated-update":  # which keeps the part along W0, and turns only the rest
+        along = float((update * before).sum() / before.square().sum())
+    size = torch.linalg.matrix_norm(update - along * before, 2 if along else "fro")
+    reach = abs(along) + float(size / torch.linalg.svdvals(before)[-1])
     if name == "relative-flow":
         assert np.abs(np.sqrt(values) - 1).max() <= reach, key
     elif name == "grassmann-angles":
@@ -87,6 +91,8 @@ def weightwatcher(weight, shuffled, fit):
     logs = np.log(values / values.mean())
     bulk = math.sqrt(m) + math.sqrt(n)
     edge = bulk**2 + 2.02 * bulk * (1 / math.sqrt(m) + 1 / math.sqrt(n)) ** (1 / 3)
+    kurtosis = 3 / float((weight != 0).double().mean()) - 3  # of Gaussian entries among zeros
+    edge += 2 * kurtosis * bulk**2 / math.sqrt(m * n)
     edge *= float(weight.square().mean())
     row = {
         "rank_loss": len(values) - rank,
@@ -107,6 +113,16 @@ def weightwatcher(weight, shuffled, fit):
     return row
 
 
+def overlap(before, after, k):
+    before, after = before.double().flatten(1), after.double().flatten(1)
+    (u0, _, v0), (u1, _, v1) = (torch.linalg.svd(w, full_matrices=False) for w in (before, after))
+    return {
+        "overlap_left": float((u0[:, :k].T @ u1[:, :k]).square().sum() / k),
+        "overlap_right": float((v0[:k] @ v1[:k].T).square().sum() / k),
+        "relative_update": float((after - before).norm() / before.norm()),
+    }
+
+
 def fit_row(label, settings, seed, stored, before, after, gradient=None):
     """The row for `label`'s step, matrix and spectrum. "nulls" holds what the verdicts need."""
     matrix, name = label["matrix"], label["spectrum"]
@@ -125,6 +141,12 @@ def fit_row(label, settings, seed, stored, before, after, gradient=None):
     np.testing.assert_allclose(values**0.5, expected**0.5, 1e-5, floor, err_msg=str(label))
     alpha_max = settings.get("fitter", {}).get("alpha_max", math.inf)
     row |= (fit := oracle_fits.fit(values, alpha_max))
+    row |= oracle_fits.beside_alpha(values, fit)
+    if name in ("log-flow", "core-flow") and after.shape[0] == after.shape[1]:
+        law = stats.halfcauchy(scale=float(2 * (after - before).norm() / before.norm()))
+        row["cauchy_distance"] = stats.kstest(expected, law.cdf).statistic
+    if name == "update-esd" and "overlap" in settings.get("metrics", ()):
+        row |= overlap(before, after, 8)
     if name == "grassmann-angles":
         row["max_angle"] = math.sqrt(expected[-1])
     if name == "weight-esd":

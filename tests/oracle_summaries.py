@@ -5,13 +5,26 @@ import math
 from collections import Counter, defaultdict
 
 import numpy as np
+from oracle_fits import tail_length
+from oracle_spectra import FLOWS
+from oracle_verdicts import (
+    DIFFERS,
+    INCONCLUSIVE,
+    SAME,
+    control_false_discoveries,
+    matched_logs,
+    tested,
+)
 from scipy import stats
 
-DIFFERS, SAME, INCONCLUSIVE = "differs-from-null", "same-as-null", "inconclusive"
-FOLLOWED = ("erg_gap", "effective_rank", "num_traps", "max_angle", "trimmed_alpha")
+FOLLOWED = (
+    *("erg_gap", "effective_rank", "num_traps", "max_angle", "trimmed_alpha", "cauchy_distance"),
+    *("overlap_left", "overlap_right", "relative_update"),
+)
 JUDGED = (
     *("null", "null_alpha_median", "null_alpha_low", "null_alpha_high"),
-    *("spectrum_effect", "null_effect", "scale_ratio"),
+    *("spectrum_effect", "null_effect", "scale_ratio", "hill_depth", "hill_observed", "hill_null"),
+    *("p", "q", "shape_statistic", "shape_ratio", "spectrum_p", "spectrum_q"),
 )
 
 
@@ -30,18 +43,18 @@ def summaries(fits, window):
     """Windows are counted back from the last sampled step."""
     steps, verdicts, summary = sorted({row["step"] for row in fits}), [], []
     for end in reversed(range(len(steps), 0, -window)):
-        inside, summary = steps[max(0, end - window) : end], []
+        inside, summary, in_window = steps[max(0, end - window) : end], [], []
         for rows in grouped(
             [r for r in fits if r["step"] in inside], "matrix", "spectrum"
         ).values():
             row = _describe(rows) | dict.fromkeys(JUDGED)
             row |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
-            judged = [
-                row | {"null": null} | _exponent(rows, null) | _shape(rows, null)
-                for null in rows[0]["nulls"]
-            ]
-            verdicts += judged or [row]
-            summary.append(judged[0] if judged else row)
+            judged = [row | _judged(rows, null) for null in rows[0]["nulls"]] or [row]
+            in_window += judged
+            summary.append(judged[0])
+        for family in grouped(in_window, "spectrum", "null").values():
+            control_false_discoveries(family)
+        verdicts += in_window
     return {"summary": summary, "verdicts": verdicts}
 
 
@@ -60,57 +73,39 @@ def _describe(rows):
         "alpha_mean": np.mean(alphas) if alphas else None,
         "alpha_std": np.std(alphas, ddof=1) if len(alphas) > 1 else None,
     }
-    for key in ("alpha", "ks", "n_tail", "n_values", *FOLLOWED):
+    for key in ("alpha", "ks", "n_tail", "n_values", "decades", "alpha_hill", *FOLLOWED):
         described[f"{key}_median"] = np.median(found) if (found := present(rows, key)) else None
+    described["tail"] = tail_length(described["n_tail_median"], described["decades_median"])
     return described | {f"{k}_last": rows[-1].get(k) for k in ("alpha", *FOLLOWED)}
 
 
-def _limit(groups):
-    """Half of a 99% prediction interval, from the scatter within each step."""
-    residuals = np.concatenate([group - group.mean() for group in groups])
-    freedom = len(residuals) - len(groups)
-    if freedom < 2:
-        return None
-    deviation = math.sqrt(residuals @ residuals / freedom)
-    return stats.t.ppf(0.995, freedom) * deviation * math.sqrt(1 + 1 / len(residuals))
+def _judged(rows, null):
+    tests = [row["nulls"][null] for row in rows if null in row["nulls"]]
+    columns = {"null": null} | _null_alpha(tests) | _effects(tests)
+    return columns | tested(tests, len(rows), two_sided=rows[0]["spectrum"] in FLOWS)
 
 
-def _verdict(outside, limit):
-    return DIFFERS if outside else SAME if math.exp(limit) <= 4 else INCONCLUSIVE
+def _null_alpha(tests):
+    """The median of the draws' alphas, and a 99% prediction interval, in log(alpha - 1)."""
+    logs = np.log(np.concatenate([test["alphas"] for test in tests]) - 1)
+    ends = {"median": np.median(logs)} if len(logs) else {}
+    if len(logs) > 2:
+        half = stats.t.ppf(0.995, len(logs) - 1) * logs.std(ddof=1) * math.sqrt(1 + 1 / len(logs))
+        ends |= {"low": ends["median"] - half, "high": ends["median"] + half}
+    return {f"null_alpha_{name}": 1 + math.exp(end) for name, end in ends.items()}
 
 
-def _exponent(rows, null):
-    drawn = [row for row in rows if len(row["nulls"][null]["alphas"])]
-    paired = [row for row in drawn if row["alpha"]]
-    enough = len(paired) >= len(rows) / 2
-    groups = [np.log(row["nulls"][null]["alphas"] - 1) for row in (paired if enough else drawn)]
-    if not groups:
-        return {}
-    centre, limit = np.median(np.concatenate(groups)), _limit(groups)
-    columns = {"null_alpha_median": 1 + math.exp(centre)}
-    if limit is not None:
-        low, high = 1 + np.exp([centre - limit, centre + limit])
-        columns |= {"null_alpha_low": low, "null_alpha_high": high}
-        if enough:
-            outside = not low <= np.median(present(paired, "alpha")) <= high
-            columns["verdict"] = _verdict(outside, limit)
-    return columns
-
-
-def _shape(rows, null):
+def _effects(tests):
     ratios, chance = [], []
-    for test in (row["nulls"][null] for row in rows):
-        size, count = min(map(len, [test["real"], *test["draws"]])), len(test["draws"])
-        logs = np.log([draw[-size:] for draw in test["draws"]])
-        ratios.append(np.log(test["real"][-size:]) - logs.mean(0))
-        chance.append(np.abs(logs - logs.mean(0)).mean(1) * math.sqrt((count + 1) / (count - 1)))
-    effects = np.array([np.abs(ratio).mean() for ratio in ratios])
-    typical, limit = stats.gmean(chance, axis=1), _limit(np.log(chance))
+    for own, logs in map(matched_logs, tests):
+        ratios.append(own - logs.mean(0))
+        if (count := len(logs)) > 2:
+            distances = np.abs(logs - logs.mean(0)).mean(1) * math.sqrt((count + 1) / (count - 1))
+            chance.append(stats.gmean(distances))
     return {
-        "spectrum_effect": np.median(effects),
-        "null_effect": np.median(typical),
+        "spectrum_effect": np.median([np.abs(ratio).mean() for ratio in ratios]),
+        "null_effect": np.median(chance) if chance else None,
         "scale_ratio": math.exp(np.median([np.median(ratio) for ratio in ratios])),
-        "spectrum_verdict": _verdict(np.median(effects / typical) > math.exp(limit), limit),
     }
 
 
@@ -202,9 +197,9 @@ def _pooled(rows):
             columns |= {f"{name}_{end}": value for end, value in found.items()}
     counts = {f"{n} {status}" for status, n in Counter(row["status"] for row in rows).items()}
     columns["status"] = lambda cell: set(cell.split(", ")) == counts
+    columns["short_tails"] = present(rows, "tail").count("short")
     for key in ("verdict", "spectrum_verdict"):
-        tested = [row[key] for row in rows if row[key] != INCONCLUSIVE]
-        columns[key] = (
-            f"{tested.count(DIFFERS)} of {len(tested)} differ" if tested else INCONCLUSIVE
-        )
+        differ, same, unsure = map(present(rows, key).count, (DIFFERS, SAME, INCONCLUSIVE))
+        assert differ + same + unsure == len(rows)
+        columns[key] = f"{differ} differ, {same} same as null, {unsure} inconclusive"
     return columns

@@ -12,10 +12,11 @@ import pandas as pd
 import pytest
 import torch
 from oracle_spectra import FLOWS, TESTS, fit_row, stored_spectra
-from oracle_summaries import DIFFERS, SAME, comparison, present, summaries
+from oracle_summaries import comparison, present, summaries
 from oracle_training import Replay, dense
+from oracle_verdicts import DIFFERS, SAME
 from safetensors.torch import save_file
-from support import gaussian, rg
+from support import gaussian, rg, with_singular_values
 
 import rgcore
 
@@ -132,7 +133,7 @@ def perceptron(digits):
 def test_a_run_with_every_spectrum_and_null(digits):
     spectra = ["weight-esd", "update-esd", "gradient-esd", *FLOWS]
     spec = base_spec(23, every=1, matrices=["fc1.weight", "fc2.weight"], spectra=spectra)
-    spec["analysis"]["drop_largest"] = 2
+    spec["analysis"] |= {"drop_largest": 2, "metrics": ["weightwatcher", "traps", "overlap"]}
     tables = train_and_check(spec | perceptron(digits), "run")
     rg("compare", "run", "--out", "comparison")
     check(Path("comparison"), comparison({"run": {spec["seed"]: tables}}, perplexities=False))
@@ -141,6 +142,8 @@ def test_a_run_with_every_spectrum_and_null(digits):
     assert max(present(tables["fits"], "alpha")) > 10
     for column in ("verdict", "spectrum_verdict"):
         assert {DIFFERS, SAME} <= set(present(tables["verdicts"], column))
+    assert present(tables["fits"], "cauchy_distance") and present(tables["fits"], "overlap_left")
+    assert len(set(present(tables["verdicts"], "hill_depth"))) == 3
 
 
 def test_a_run_with_factors_and_a_range_on_alpha(digits):
@@ -180,6 +183,31 @@ def test_an_inspection_with_a_bootstrap():
     check(Path("run"), {"fits": fits, "skipped": skipped} | summaries(fits, 1))
     for column in ("num_traps", "gof_p", "lr_lognormal", "lr_truncated_power_law"):
         assert any(present(fits, column)), column
+
+
+def test_an_inspection_of_several_layers_with_one_draw():
+    sigma = np.arange(1, 65) ** -0.5
+    weights = {
+        "noise": gaussian(32, 48),
+        "pruned": gaussian(48, 40, seed=1) * (gaussian(48, 40, seed=2) > 0.8),
+        "spiked": gaussian(32, 48, seed=3) + 0.3,
+        "power": with_singular_values(sigma, 70).float(),
+        "tiny": gaussian(7, 30),
+    }
+    weights = {f"blocks.{at}.mlp.{name}.weight": weights[name] for at, name in enumerate(weights)}
+    save_file(weights, "w.safetensors")
+    settings = {"spectra": ["weight-esd"], "nulls": ["random-signs", "shuffled-weights"]}
+    settings["null_draws"] = 1
+    rgcore.inspect("w.safetensors", out="run", **settings)
+    stored, fits = stored_spectra(Path("run"), 0), []
+    for name, weight in weights.items():
+        row = label(0, None, name, "weight-esd", weight) | {"checkpoint": "w.safetensors"}
+        fits.append(fit_row(row, settings, 0, stored, None, weight.double()))
+    tables = {"fits": fits} | summaries(fits, 1)
+    check(Path("run"), tables)
+    assert set(present(fits, "tail")) == {"short", "long"}
+    assert any(row["p"] < row["q"] for row in tables["summary"] if row["p"])
+    assert len(set(present(tables["summary"], "spectrum_verdict"))) == 3
 
 
 def gpt_spec(seed, lr):

@@ -27,7 +27,7 @@ def test_a_steep_alpha_is_reported_and_stays_in_view():
     (row,), (by_matrix, log_log) = panels_of(run)
     assert row["status"] == "ok" and row["alpha_median"] > 12
     (stored,) = run.folder.analysis(1).rows()
-    assert len(stored.nulls["shuffled-weights"].alphas) == 3
+    assert len(stored.nulls["random-signs"].alphas) == 8
     assert by_matrix.log_y and by_matrix.series[-1].y == [row["alpha_median"]]
     assert by_matrix.y_limits is None or by_matrix.y_limits[1] > row["alpha_median"]
     assert min(log_log.series[-1].y) >= 0.1 / 60
@@ -42,7 +42,7 @@ def test_an_at_bound_row_keeps_its_numbers_and_says_so():
     assert fit.erg_gap == fit.detx_num - fit.n_tail and fit.alpha_high <= 5 and fit.null_alpha <= 5
     assert (row["bound_hits"], row["n_ok"]) == (1, 0)
     sentence = findings([row])[1]
-    assert f"has alpha {fit.alpha:.2f}" in sentence and fit.reason in sentence
+    assert f"alpha is {fit.alpha:.2f}" in sentence and fit.reason in sentence
     assert "at-bound" in by_matrix.series[-1].label and "at-bound" in log_log.series[-1].label
 
 
@@ -98,3 +98,13 @@ def test_every_column_of_rgs_own_is_reserved():
     options = {"spectra": "update-esd", "bootstrap": 3, "drop_largest": 1}
     columns = set(rgcore.inspect(NOISE, later, **options).fits.columns)
     assert columns == RESERVED - {"measured", "nulls", "lr_refused"}
+
+
+def test_a_fit_without_an_xmin_still_gets_its_metrics():
+    def slope(values):
+        return rgcore.Fit("ok", len(values), alpha=2.5)
+
+    doubled = metric(of_fit=lambda _, values, fit, columns: {"doubled": 2 * fit.alpha})
+    extra = plugin(fitter={"slope": slope}, metric={"doubled": doubled})
+    changes = {"analysis.fitter": "slope", "analysis.metrics": ["doubled"]}
+    assert set(train_toy("run", changes, extra).fits.doubled) == {5}

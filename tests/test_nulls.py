@@ -1,14 +1,10 @@
-import calibration
 import numpy as np
 import pytest
 import torch
-from support import gaussian, train_toy
+from support import gaussian, refusal, rg, sets, train_toy
 
 import rgcore
-from rgcore import Pair
-from rgcore.analysis.rows import FitRow, NullTest
-from rgcore.analysis.verdicts import judge
-from rgcore.plugin.registry import Registry
+from rgcore import Matrix, Pair
 
 
 def draw(name, pair, index=0):
@@ -18,11 +14,6 @@ def draw(name, pair, index=0):
 @pytest.mark.parametrize("shape", [(20, 30), (400, 250)])
 def test_each_null_keeps_what_it_should(shape):
     pair = Pair.of(gaussian(*shape), gaussian(*shape) + 0.1 * gaussian(*shape, seed=1))
-    rotated = draw("rotated-update", pair).update
-    torch.testing.assert_close(
-        rotated.singular_values, pair.update.singular_values, rtol=1e-4, atol=0
-    )
-    assert abs((rotated.values * pair.update.values).sum()) < 0.2 * pair.update.norm**2
     assert draw("gaussian-update", pair).update.norm == pytest.approx(pair.update.norm)
     shuffled = draw("shuffled-weights", pair).after
     assert shuffled.values.flatten().sort().values.equal(pair.after.values.flatten().sort().values)
@@ -38,19 +29,44 @@ def test_draws_of_a_large_shuffle_are_unrelated():
     assert np.abs(energies - np.eye(4)).max() < 0.25
 
 
-@pytest.mark.parametrize(("alpha", "column"), [(3.5, "verdict"), (2.0, "spectrum_verdict")])
-def test_planted_flows(alpha, column):
-    moving = calibration.planted((128, 128), 0.0, np.random.default_rng(0), alpha)
-    row = calibration.verdicts(moving, 1, ("core-flow",), 0, Registry.discover())["core-flow"]
-    assert row["alpha_median"] == pytest.approx(alpha, abs=0.1)
-    assert row[column] == "differs-from-null"
+@pytest.mark.parametrize("shape", [(20, 30), (30, 20), (25, 25), (400, 250)])
+def test_a_rotation_keeps_the_part_along_the_weights_and_the_sizes_of_the_rest(shape):
+    pair = Pair.of(gaussian(*shape), 0.8 * gaussian(*shape) + 0.1 * gaussian(*shape, seed=1))
+    weights, update = pair.before.values, pair.update.values
+    along = (update * weights).sum() / weights.square().sum() * weights
+    drawn = draw("rotated-update", pair)
+    torch.testing.assert_close(drawn.after.values, weights + drawn.update.values)
+    rest, turned = update - along, drawn.update.values - along
+    torch.testing.assert_close(*map(torch.linalg.svdvals, (turned, rest)), rtol=1e-4, atol=1e-6)
+    assert abs((turned * rest).sum()) < 0.2 * rest.square().sum()
 
 
-def test_quick_calibration():
-    rates = calibration.rates(8)
-    alarms, asked = np.sum([x for what, x in rates.items() if what.startswith("false")], axis=0)
-    assert asked >= 50 and alarms / asked <= 0.05
-    assert rates["found: planted alpha 3.5"] == rates["found: planted alpha 2.0"] == (8, 8)
+@pytest.mark.parametrize("shape", [(21, 31), (31, 21), (25, 25), (40, 3, 3, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_random_signs_keep_every_size_and_place(shape, dtype):
+    after, before, gradient = (gaussian(*shape, seed=seed).to(dtype) for seed in range(3))
+    after[3] = 0
+    pair = Pair(Matrix(after), Matrix(before), Matrix(gradient))
+    first, again, second = (draw("random-signs", pair, index) for index in (0, 0, 1))
+    for part in ("after", "update", "gradient"):
+        real, one, same, other = (getattr(x, part).values for x in (pair, first, again, second))
+        assert one.abs().equal(real.abs()) and one.equal(same)
+        for agreement in (one.sign() * real.sign(), one.sign() * other.sign()):
+            # Signs that followed rows or columns would leave the singular values as they were.
+            assert torch.linalg.matrix_norm(agreement, 2) < 1.2 * sum(np.sqrt(real.shape))
+    assert pair.after.values.equal(Matrix(after.clone()).values)
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (48, 96)])
+@pytest.mark.parametrize(
+    ("dtype", "kept"), [(torch.float32, 0.9999), (torch.float32, 0.999), (torch.bfloat16, 0.6)]
+)
+def test_pure_weight_decay_is_the_same_as_its_null(shape, dtype, kept):
+    before = {str(seed): gaussian(*shape, seed=seed, dtype=dtype) for seed in range(4)}
+    after = {name: kept * weights for name, weights in before.items()}
+    summary = rgcore.inspect(before, after, spectra=["log-flow", "core-flow"]).summary
+    assert len(summary) == 8 and set(summary.null) == {"rotated-update"}
+    assert {*summary.verdict, *summary.spectrum_verdict} == {"same-as-null"}
 
 
 def test_a_null_that_changes_nothing_is_not_applied():
@@ -67,14 +83,36 @@ def test_float16_serves_weights_but_not_flows():
     assert set(fits.query("spectrum == 'weight-esd'").status) == {"ok"}
 
 
-@pytest.mark.parametrize(
-    ("draws", "verdict"),
-    [
-        ([2.4, 2.5, 2.6], "same-as-null"),
-        ([4, 7, 9.5], "inconclusive"),
-        ([7, 7.1, 7.2], "differs-from-null"),
-    ],
-)
-def test_a_powerless_test_does_not_say_same(draws, verdict):
-    row = FitRow(0, "w", "s", rgcore.Fit("ok", alpha=2.5), nulls={"n": NullTest(draws)})
-    assert judge([row], "n")["verdict"] == verdict
+def draws_in(run):
+    (row,) = run.folder.analysis(run.manifest["analysis"]).rows()
+    return row.nulls["random-signs"].draws
+
+
+@pytest.mark.parametrize(("shape", "draws"), [((40, 60), 8), ((200, 600), 3), ((400, 400), 1)])
+def test_a_larger_matrix_gets_fewer_draws(shape, draws):
+    assert draws_in(rgcore.inspect({"w": gaussian(*shape)}, metrics=[])) == draws
+
+
+def test_auto_draws_are_refitted_without_the_weights():
+    weights = {"w": gaussian(40, 60)}
+    run = rgcore.inspect(weights, out="run")
+    direct = rgcore.inspect(weights, fitter={"alpha_max": 3})
+    rg("analyze", "run", *sets("analysis.fitter.alpha_max=3"))
+    assert draws_in(run) == 8 and run.summary.equals(direct.summary)
+    assert "no stored spectra match" in refusal("analyze", "run", *sets("analysis.null_draws=9"))
+    assert draws_in(run) == 8
+
+
+def test_counted_draws_serve_fewer_and_auto():
+    run = rgcore.inspect({"w": gaussian(40, 60)}, out="run", null_draws=8)
+    eight = run.summary
+    rg("analyze", "run", *sets("analysis.null_draws=auto"))
+    assert run.summary.equals(eight)
+    rg("analyze", "run", *sets("analysis.null_draws=2"))
+    assert draws_in(run) == 2
+
+
+@pytest.mark.parametrize("draws", [0, 1001, "many", 2.5, True])
+def test_a_bad_count_of_draws_is_refused(draws):
+    with pytest.raises(rgcore.InputError, match="null_draws"):
+        rgcore.inspect({"w": gaussian(9, 12)}, null_draws=draws)

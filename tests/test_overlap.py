@@ -2,21 +2,13 @@
 
 import pytest
 import torch
-from support import gaussian, plugin, train_toy, with_singular_values
+from oracle_spectra import overlap as plain
+from support import gaussian, train_toy, with_singular_values
 
+import rgcore
 from rgcore import Matrix, Pair
 from rgcore.analysis import factored
 from rgcore.builtin.analysis_configs import Overlap
-
-
-def plain(before, after, k):
-    before, after = before.double().flatten(1), after.double().flatten(1)
-    (u0, _, v0), (u1, _, v1) = (torch.linalg.svd(w, full_matrices=False) for w in (before, after))
-    return {
-        "overlap_left": float((u0[:, :k].T @ u1[:, :k]).square().sum() / k),
-        "overlap_right": float((v0[:k] @ v1[:k].T).square().sum() / k),
-        "relative_update": float((after - before).norm() / before.norm()),
-    }
 
 
 def ours(pair, **options):
@@ -65,7 +57,17 @@ def test_what_is_undefined_is_left_out():
 
 
 def test_its_columns_reach_the_tables():
-    changes = {"analysis.spectra": ["update-esd"], "analysis.metrics": ["own-overlap"]}
-    run = train_toy("run", changes, plugin(metric={"own-overlap": Overlap}))
+    changes = {"analysis.spectra": ["update-esd"], "analysis.metrics": ["overlap"]}
+    run = train_toy("run", changes)
     assert run.fits.overlap_left.between(0.5, 1).all() and (run.fits.relative_update > 0).all()
     assert run.summary.overlap_right_median.notna().all()
+
+
+def test_it_is_there_when_the_update_is_below_precision():
+    before = gaussian(40, 60).bfloat16()
+    after = (before + 0.01 * gaussian(40, 60, seed=1)).bfloat16()
+    run = rgcore.inspect({"w": before}, {"w": after}, spectra="update-esd", metrics="overlap")
+    row, expected = run.fits.iloc[0], plain(before, after, 8)
+    assert row.status == "below-precision"
+    assert row[list(expected)].to_dict() == pytest.approx(expected, 1e-9)
+    assert run.summary.overlap_left_last[0] == row.overlap_left

@@ -27,6 +27,15 @@ def test_a_known_turn_and_stretch_are_told_apart(largest):
         )
 
 
+@pytest.mark.parametrize("name", ["grassmann-angles", "core-flow"])
+def test_a_wide_16_bit_matrix_lacks_no_mode_by_chance(name):
+    """Centred columns cost it one, whose direction is then only rounding."""
+    before = gaussian(64, 256)
+    after = before + 0.3 * gaussian(64, 256, seed=1)
+    centred = ((w - w.mean(0)).bfloat16() for w in (before, after))
+    assert getattr(compute(name, *centred), "status", "ok") == "rank-deficient"
+
+
 def test_a_square_matrix_has_no_angles():
     assert (
         compute("grassmann-angles", gaussian(8, 8), gaussian(8, 8, seed=1)).status == "few-values"

@@ -46,6 +46,30 @@ def test_gzip_and_torchvisions_layout_are_the_same_data():
     assert load(path="data")[1] == load(path=str(digits))[1]
 
 
+def test_random_labels_change_only_the_training_labels():
+    path = str(write_digits(Path("data")))
+    (real, identity), (random, control), (again, _) = (
+        load(path=path, labels=labels) for labels in ("real", "random", "random")
+    )
+    assert identity == load(path=path)[1] and control == identity | {
+        "control": {"labels": "random"}
+    }
+    for split in ("val", "test"):
+        torch.testing.assert_close(*(list(x.probe(split)) for x in (real, random)), rtol=0, atol=0)
+    (images, labels), (same, shuffled) = (next(x.batches(1, 440, 0)) for x in (real, random))
+    assert images.equal(same) and labels.bincount().equal(shuffled.bincount())
+    assert (labels == shuffled).float().mean() < 0.16
+
+    def labelled(batches):
+        return {
+            (x.numpy().tobytes(), int(y)) for batch in batches for x, y in zip(*batch, strict=True)
+        }
+
+    # An image keeps its label in every epoch, under every seed, and in the training probe.
+    fixed = labelled([(same, shuffled)])
+    assert labelled([next(again.batches(2, 440, 3))]) == fixed >= labelled(random.probe("train"))
+
+
 @pytest.mark.parametrize(("keep", "cause"), [(0, "not an IDX file"), (200, "does not hold")])
 def test_a_broken_file_is_named(keep, cause):
     file = write_digits(Path("data")) / "train-images-idx3-ubyte"

@@ -62,3 +62,27 @@ def test_traps_and_the_null_shuffle_only_once(monkeypatch):
     rgcore.choose("null", "shuffled-weights").build().draw(pair, 0)
     monkeypatch.setattr(rgcore.Pair, "rng", lambda *_: pytest.fail("it shuffled again"))
     assert rgcore.choose("metric", "traps").build().of_matrix(pair)["num_traps"] == 0
+
+
+def pruned(shape, kept, by_magnitude, seed):
+    rng = np.random.default_rng(seed)
+    weights = rng.standard_normal(shape)
+    scores = np.abs(weights) if by_magnitude else rng.random(shape)
+    return torch.from_numpy(weights * (scores > np.quantile(scores, 1 - kept)))
+
+
+def traps(weights):
+    pair = rgcore.Pair(rgcore.Matrix(weights))
+    return rgcore.choose("metric", "traps").build().of_matrix(pair)["num_traps"]
+
+
+@pytest.mark.parametrize("by_magnitude", [False, True])
+@pytest.mark.parametrize("kept", [0.5, 0.1, 0.03])
+def test_pruned_noise_has_no_traps_but_for_its_large_entries(kept, by_magnitude):
+    shapes = [(112, 300), (128, 128)] * 15
+    layers = [pruned(shape, kept, by_magnitude, seed) for seed, shape in enumerate(shapes)]
+    assert sum(traps(weights) > 0 for weights in layers) <= 1
+    for weights in layers[:2]:
+        top = torch.linalg.matrix_norm(weights, 2)
+        weights[3, 4], weights[50, 60] = 1.6 * top, -2 * top
+        assert traps(weights) == 2
