@@ -12,11 +12,12 @@ MATRIX = (-2, -1)  # its axes in a stack
 def orthogonalize(matrix: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
     """X <- aX + (bG + cG^2)X with G = XX^T, on one matrix or on a stack of them."""
     tall = matrix.shape[-2] > matrix.shape[-1]
-    x = _unit_norm(matrix.mT if tall else matrix).to(dtype)
+    x = _unit_norm(matrix.mT if tall else matrix).to(dtype).contiguous()
     for _ in range(iterations):
         g = gram(x)
-        polynomial = B * g + C * gram(g)  # G is symmetric, so its square is its Gram matrix
-        x = A * x + times_transpose(polynomial, x.mT)
+        square = gram(g)  # since G is symmetric
+        polynomial = square.mul_(C).add_(g, alpha=B)
+        x = times_transpose(polynomial, x.mT).add_(x, alpha=A)
     return (x.mT if tall else x).to(matrix.dtype)
 
 
@@ -24,4 +25,4 @@ def _unit_norm(x: Tensor) -> Tensor:
     """Each matrix over its Frobenius norm. Zero stays zero."""
     # With the largest entry at 1 first, no square that counts can underflow or overflow.
     x = x / x.abs().amax(MATRIX, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    return x / torch.linalg.vector_norm(x, dim=MATRIX, keepdim=True).clamp(min=1)
+    return x.div_(torch.linalg.vector_norm(x, dim=MATRIX, keepdim=True).clamp(min=1))
