@@ -105,13 +105,13 @@ def _hook(cls: type) -> Any:
     return make_dict_structure_fn(cls, converter, **hooks)
 
 
-def _config(cls: type[T], entry: _Entry, owner: str, other_keys: Iterable[str] = ()) -> T:
+def _config(cls: type, entry: _Entry, owner: str, other_keys: Iterable[str] = ()) -> Any:
     if not isinstance(entry.value, dict):
         raise InputError(f"{entry.path} must be a table, not {show(entry.value)}.")
     fields = attrs.fields_dict(attrs.resolve_types(cls))
     entries, problems = _entries(fields, entry)
     try:
-        config: T = _hook(cls)(entries)
+        config = _hook(cls)(entries)
     except ClassValidationError as errors:
         of_fields, of_class = errors.group_exceptions()
         unknown = [

@@ -68,6 +68,10 @@ def _has_fixed_length(kind: Any) -> bool:
     return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
 
 
+def _has_origin(*origins: object) -> Callable[[Any], bool]:
+    return lambda kind: typing.get_origin(kind) in origins
+
+
 def _only(allowed: tuple[type, ...], hook: Hook = lambda value, _: value) -> Hook:
     def strict(value: Any, kind: Any) -> Any:
         if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
@@ -109,8 +113,6 @@ converter.register_structure_hook(float, _only((int, float), lambda value, _: fl
 converter.register_structure_hook(  # absolute, so that the stored spec runs from any folder
     Path, _only((str,), lambda value, _: Path(value).expanduser().absolute())
 )
-converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _literal)
+converter.register_structure_hook_func(_has_origin(Literal), _literal)
 converter.register_structure_hook_func(_is_union, _first_member)
-converter.register_structure_hook_factory(
-    lambda kind: typing.get_origin(kind) in (tuple, list, dict), _container
-)
+converter.register_structure_hook_factory(_has_origin(tuple, list, dict), _container)
