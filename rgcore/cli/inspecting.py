@@ -26,7 +26,15 @@ from .shared import PATH, device_option, json_option, print_summary, set_option
 @click.option(
     "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only the matrices that match."
 )
-@click.option("--drop-largest", default=0, metavar="K", help="Also fit without the top K values.")
+@click.option("--split", is_flag=True, help="Give q, k and v, and gate and up, their own rows.")
+@click.option(
+    "--layout",
+    "layouts",
+    multiple=True,
+    metavar="GLOB=KIND",
+    help="State what the tensors that match are, such as conv, experts or qkv.",
+)
+@click.option("--drop-largest", metavar="K|auto", help="Also fit without the top K values.")
 @click.option("--seed", default=1337, show_default=True, help="Of the nulls.")
 @device_option
 @set_option
@@ -38,6 +46,8 @@ def inspect(
     checkpoints: tuple[str, ...],
     changes: dict[str, Any],
     seed: int,
+    split: bool,
+    layouts: tuple[str, ...],
     out: Path | None,
     overwrite: bool,
     resume: bool,
@@ -50,6 +60,8 @@ def inspect(
     """
     from ..writing.inspect import inspect as inspect_weights
 
+    if re.fullmatch(r"[-+]?[0-9]{1,18}", chosen["drop_largest"] or ""):
+        chosen["drop_largest"] = int(chosen["drop_largest"])
     analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
     if "none" in analysis.get("nulls", ()):
         if len(analysis["nulls"]) > 1:
@@ -61,15 +73,16 @@ def inspect(
         if key.removeprefix("analysis.") in analysis:
             raise InputError(f"{key} is given by an option and by --set. Keep one.")
     analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
-    result = inspect_weights(
-        *checkpoints, out=out, overwrite=overwrite, resume=resume, seed=seed, **analysis
-    )
+    options = {"seed": seed, "split": split, "layouts": _by_glob(layouts)} | analysis
+    result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **options)
     run = result.folder
     skipped: dict[str, list[str]] = {}
+    kept = {matrix.name for matrix in run.manifest().matrices}
     for row in run.read_table("skipped"):
-        skipped.setdefault(row["reason"], []).append(row["tensor"])
+        start = "Kept, though" if row["tensor"] in kept else "Skipped, because"
+        skipped.setdefault(f"{start} {row['reason']}", []).append(row["tensor"])
     for reason, names in skipped.items():
-        note(f"Skipped, because {reason}: {_by_pattern(names)}")
+        note(f"{reason}: {_by_pattern(names)}")
     if as_json:
         rows = [row.flat() for row in run.analysis(1).rows()]
         blank = {key: None for row in rows for key in row}
@@ -78,6 +91,16 @@ def inspect(
         print_summary(run.summary(), column_headings(run.analysis(1).record.columns))
     if out:
         note(f"Report: {out / 'report.html'}")
+
+
+def _by_glob(layouts: tuple[str, ...]) -> dict[str, str]:
+    stated: dict[str, str] = {}
+    for text in layouts:
+        glob, _, kind = text.rpartition("=")
+        if not glob or not kind:
+            raise InputError(f'--layout takes GLOB=KIND, such as "*.w1=experts", not "{text}".')
+        stated[glob] = f"{stated[glob]},{kind}" if glob in stated else kind
+    return stated
 
 
 def _by_pattern(names: list[str]) -> str:

@@ -6,7 +6,7 @@ from ..base.console import Row
 from ..base.errors import InputError
 from ..base.globs import select
 from ..plugin.weights import Checkpoint, MatrixRef, Weights
-from .layouts import FoundMatrices
+from .found import FoundMatrices
 from .source import WeightSource
 
 
@@ -50,10 +50,7 @@ class CheckpointSeries(WeightSource):
 
     def holds(self, step: int, matrix: MatrixRef) -> bool:
         own = self._found[step].matrices.get(matrix.name)
-        return own is not None and (own.shape, own.is_factored) == (
-            matrix.shape,
-            matrix.is_factored,
-        )
+        return own is not None and _form(own) == _form(matrix)
 
     def read(self, step: int, matrix: MatrixRef) -> Weights:
         found = self._found[step]
@@ -61,3 +58,8 @@ class CheckpointSeries(WeightSource):
 
     def columns(self, step: int) -> Row:
         return {"checkpoint": self._found[step].checkpoint.label}
+
+
+def _form(matrix: MatrixRef) -> tuple[object, ...]:
+    """Two matrices can be compared only if this is the same."""
+    return matrix.shape, matrix.is_factored, getattr(matrix.view, "rank", None)

@@ -1,91 +1,111 @@
-"""Which of a checkpoint's tensors are weight matrices, and what they are called."""
+"""Asks the installed layouts which matrices a checkpoint's tensors stand for."""
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+import shlex
+from collections.abc import Hashable, Mapping, Sequence
 
-import attrs
-import torch
-import xxhash
-
+from ..base.errors import InputError, PluginError, suggest
 from ..kernels.matrices import too_large
-from ..plugin.weights import Checkpoint, MatrixRef, StoredTensor, Whole
+from ..plugin.layouts import Inventory, Layout
+from ..plugin.options import Component
+from ..plugin.registry import Registry
+from ..plugin.weights import Checkpoint, MatrixRef, Whole
+from ..spec.structure import choose
+from .found import FoundMatrices
+from .modules import layers_of
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-_EMBEDDING = re.compile(r"emb|wte|shared", re.I)
-_HEAD = re.compile(r"head|output|decoder|projector|emb", re.I)
 
 
-@attrs.define
-class FoundMatrices:
-    """The matrices of one checkpoint, and why its other tensors give none."""
+class Layouts:
+    """The installed layouts, and what the user has said: `{glob: "kind,kind"}`, and `split`."""
 
-    checkpoint: Checkpoint
-    matrices: dict[str, MatrixRef] = attrs.Factory(dict)
-    skipped: dict[str, str] = attrs.Factory(dict)  # by tensor
+    def __init__(
+        self, registry: Registry, stated: Mapping[str, str] | None = None, split: bool = False
+    ) -> None:
+        uses = [f"{p.name}:{x}" for p in registry.plugins for x in p.provides.get("layout", {})]
+        if not uses:
+            why = [f'"{p.name}" is {p.status}. ' for p in registry.plugins if p.status != "ok"]
+            raise InputError(f"No plugin provides layouts. {''.join(why)}See rg list-plugins.")
+        chosen = [choose("layout", use, registry) for use in uses]
+        self.turns: list[tuple[Component, Layout]] = [(x, x.call(x.build)) for x in chosen]
+        self.turns.sort(key=lambda turn: (turn[1].order, turn[0].use.split(":")[::-1]))
+        stated = {} if stated is None else stated
+        is_table = isinstance(stated, Mapping)
+        if not is_table or not all(isinstance(x, str) for pair in stated.items() for x in pair):
+            raise InputError('layouts must map globs to kinds, as in {"*.w1": "experts"}.')
+        if not isinstance(split, bool):
+            raise InputError(f"split must be True or False, not {split!r}.")
+        self._split, known = split, [kind for _, layout in self.turns for kind in layout.kinds]
+        self._stated = [(glob, x.strip()) for glob in stated for x in stated[glob].split(",")]
+        for _, kind in self._stated:
+            if (name := kind.partition(":")[0]) not in known:
+                raise InputError(f'There is no layout "{name}". {suggest(name, known)}')
 
-    def keep(self, names: Sequence[str]) -> None:
-        """Narrow to these, less any head that was saved as a copy of an embedding."""
-        self.matrices = {name: self.matrices[name] for name in names if name in self.matrices}
-        outside_blocks = [name for name, matrix in self.matrices.items() if matrix.block is None]
-        named = [n for n in outside_blocks if _EMBEDDING.search(n) or _HEAD.search(n)]
-        for alike in _possible_ties(
-            named, lambda n: (self.matrices[n].shape, self.matrices[n].dtype)
-        ):
-            for copies in _possible_ties(alike, self._digest):
-                embedding = next(filter(_EMBEDDING.search, copies))
-                for head in filter(_HEAD.search, copies):
-                    if head != embedding:
-                        self.skipped[head] = f"it is tied to {embedding}"
-                        del self.matrices[head]
+    def source(self, checkpoint: Checkpoint) -> str:
+        """Its label, and how it was read."""
+        options = [f"--layout {shlex.quote(f'{glob}={kind}')}" for glob, kind in self._stated]
+        return " ".join([checkpoint.label, *["--split"] * self._split, *options])
 
-    def _digest(self, name: str) -> bytes:
-        return xxhash.xxh3_128_digest(
-            self.checkpoint.tensors[name].read(()).contiguous().view(torch.uint8).numpy().data
-        )
+    def find(self, checkpoints: Sequence[Checkpoint]) -> list[FoundMatrices]:
+        inventories = [self.inventory(checkpoint) for checkpoint in checkpoints]
+        for glob, kind in self._stated:
+            if all((glob, kind) in inventory.unused for inventory in inventories):
+                names = [x for x, tensor in checkpoints[0].tensors.items() if len(tensor.shape) > 1]
+                raise InputError(
+                    f'layouts: nothing that could be "{kind}" matches "{glob}". '
+                    + suggest(glob, [name for name in names if name != glob])
+                )
+        return [_found(inventory) for inventory in inventories]
 
-
-def _possible_ties(names: Sequence[str], key: Callable[[str], Hashable]) -> list[list[str]]:
-    """The groups with one key that have an embedding, a head, and more than one member."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
-    return [
-        group
-        for group in groups.values()
-        if len(group) > 1 and any(map(_EMBEDDING.search, group)) and any(map(_HEAD.search, group))
-    ]
+    def inventory(self, checkpoint: Checkpoint) -> Inventory:
+        layers = {} if checkpoint.module is None else layers_of(checkpoint.module)
+        inventory = Inventory(checkpoint, layers, self._stated, self._split)
+        firsts: dict[Hashable, str] = {}
+        for name, tensor in checkpoint.tensors.items():
+            if tensor.problem:
+                inventory.note(name, tensor.problem)
+                continue
+            # Tied tensors get one view, so whatever layouts make of them is alike too.
+            first = firsts.setdefault((tensor.memory or name, tensor.dtype), name)
+            shape, encoding = checkpoint.tensors[first].shape, tensor.encoding
+            inventory.add(MatrixRef(name, shape, tensor.dtype, Whole(first), encoding=encoding))
+        for chosen, layout in self.turns:
+            try:
+                chosen.call(layout.apply, inventory)
+            except PluginError as error:
+                raise (
+                    error.__cause__ if isinstance(error.__cause__, InputError) else error
+                ) from None
+        return inventory
 
 
 def find_matrices(checkpoint: Checkpoint) -> FoundMatrices:
-    found, owners = FoundMatrices(checkpoint), dict[Hashable, str]()
-    for name, tensor in checkpoint.tensors.items():
-        if reason := unsuitable(tensor):
+    return Layouts(Registry.discover()).find([checkpoint])[0]
+
+
+def _found(inventory: Inventory) -> FoundMatrices:
+    found, owners = FoundMatrices(inventory.checkpoint, origins=inventory.origins), dict[str, str]()
+    for name, entry in inventory.items():
+        if reason := _unsuitable(entry, name in inventory.confirmed):
             found.skipped[name] = reason
-        elif tensor.memory and owners.setdefault(tensor.memory, name) != name:
-            found.skipped[name] = f"it is tied to {owners[tensor.memory]}"
+        elif (first := owners.setdefault(repr(entry.view), name)) != name:
+            found.skipped[name] = f"it is tied to {first}"
         else:
-            found.matrices[name] = _whole(name, tensor)
+            found.matrices[name] = entry
+    found.skipped = {each.name: each.reason for each in inventory.skipped} | found.skipped
     return found
 
 
-def unsuitable(tensor: StoredTensor) -> str | None:
-    if tensor.problem:
-        return tensor.problem
-    if len(tensor.shape) < 2:
+def _unsuitable(entry: MatrixRef, is_confirmed: bool) -> str | None:
+    if len(entry.shape) < 2:
         return "it is a vector or a scalar"
-    rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
-    if min(rows, columns) < 2:
+    if entry.sides[0] < 2:
         return "it flattens to a single row or column"
-    if tensor.dtype not in _FLOATS:
-        return f"it holds {tensor.dtype}, not floating-point weights"
-    return too_large(rows, columns)
-
-
-def _whole(name: str, tensor: StoredTensor) -> MatrixRef:
-    matrix = MatrixRef(name, tensor.shape, tensor.dtype, Whole(name))
-    found = re.search(r"(?:^|\.)([0-9]+)\.(.+?)(?:\.weight)?$", name)
-    if not found or found[2] == "weight":
-        return matrix
-    return attrs.evolve(matrix, type=found[2], block=int(found[1]))
+    if entry.dtype not in _FLOATS:
+        return f"it holds {entry.dtype}, not floating-point weights"
+    if len(entry.shape) > 2 and not is_confirmed:
+        return (
+            "it has more than two axes, and nothing tells which matrices it holds. "
+            "State that with --layout GLOB=KIND"
+        )
+    return None if entry.is_factored else too_large(*entry.sides)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from ..analysis.pipeline import Pipeline
 from ..analysis.pool import CPU
@@ -17,9 +17,12 @@ from ..kernels.isolation import default_settings
 from ..plugin.registry import Registry
 from ..plugin.weights import Checkpoint
 from ..sources.checkpoints import CheckpointSeries
-from ..sources.layouts import find_matrices
+from ..sources.found import FoundMatrices, row_globs
+from ..sources.layouts import Layouts
+from ..sources.modules import is_sharded
 from ..sources.series import open_checkpoints
 from ..spec.keywords import analysis_spec
+from ..spec.sections import AnalysisSpec
 from ..store.folder import RunFolder
 from ..store.manifest import Launch, Manifest, digest
 from ..store.run import Run
@@ -36,6 +39,8 @@ def inspect(
     overwrite: bool = False,
     resume: bool = False,
     seed: int = 1337,
+    layouts: Mapping[str, str] | None = None,
+    split: bool = False,
     **analysis: Any,
 ) -> Run:
     """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
@@ -43,10 +48,15 @@ def inspect(
     Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `device` and so on.
     `out` keeps the tables and a report; without it, they last as long as the result does. If it
     holds this very inspection unfinished, that goes on; with `resume`, it may be finished too.
+    `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
+    Every rank must call this on sharded weights. All get the result, and rank 0 writes `out`.
     """
     if resume and (overwrite or out is None):
         raise InputError("--resume needs --out, and cannot go with --overwrite.")
     registry = Registry.discover()
+    reading = Layouts(registry, layouts, split)
+    if is_sharded(weights) and distributed.get_rank() > 0:
+        out = None
     scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
     run = RunFolder(scratch.name if scratch else out or ".")
     with default_settings():
@@ -56,13 +66,14 @@ def inspect(
         if "nulls" in analysis and not analysis["nulls"]:
             defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
         spec = analysis_spec(defaults | analysis, seed, registry)
+        found = reading.find(list(checkpoints.values()))
+        spec = with_row_names(spec, found)
         writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
-        found = [find_matrices(checkpoint) for checkpoint in checkpoints.values()]
         series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
         inspection = Inspection(series, writer.pipeline)
         launch = Launch.now(spec, registry, writer.gpus[0] if writer.gpus else CPU)
         manifest = Manifest.new("inspection", spec, inspection.matrices(), launch, window=1)
-        manifest.sources = [checkpoint.label for checkpoint in series.checkpoints]
+        manifest.sources = [reading.source(checkpoint) for checkpoint in series.checkpoints]
         manifest.fingerprint = _fingerprint(series, manifest, writer)
         stored = None if overwrite else _same_inspection(run, manifest)
         if stored and stored.status == "complete" and resume:
@@ -80,6 +91,18 @@ def inspect(
             writer.manifest.step = series.steps()[-1]
             writer.finish("complete", report=not scratch)
     return Run(run, scratch)
+
+
+def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> AnalysisSpec:
+    if not all(each.matrices for each in found):  # which has a better message of its own
+        return spec
+    analysed = row_globs(found, spec.analysis.matrices, "matrices")
+    captured = row_globs(found, spec.capture.matrices, "capture.matrices")
+    return attrs.evolve(
+        spec,
+        analysis=attrs.evolve(spec.analysis, matrices=analysed),
+        capture=attrs.evolve(spec.capture, matrices=captured),
+    )
 
 
 def _check_inputs_stay(checkpoints: Sequence[Checkpoint], run: RunFolder) -> None:

@@ -17,15 +17,15 @@ from ..base.console import Row
 from ..base.errors import InputError, describe
 from ..kernels.isolation import default_settings
 from ..plugin.registry import Registry
-from ..sources.layouts import find_matrices
-from ..sources.series import live_checkpoint
+from ..sources.layouts import Layouts
+from ..sources.modules import gathered, is_sharded, live_checkpoint
 from ..spec.keywords import analysis_spec
 from ..store.folder import RunFolder
 from ..store.manifest import Launch, Manifest
 from ..store.run import Run
 from ..store.weights import save_weights, weights_of
 from .capture_plan import LARGE_CAPTURE, CapturePlan
-from .inspect import SERIES_SPECTRA
+from .inspect import SERIES_SPECTRA, with_row_names
 from .observer import Observer
 from .writer import RunWriter, status_after
 
@@ -40,7 +40,8 @@ class Recorder:
 
     Use it in a `with` block, and call `step()` after each `optimizer.step()`.
     Other keywords are those of [analysis]. `capture` is a [capture] table, or "none". Captures
-    stop, and the analysis goes on, at 8 GiB or when the disk is nearly full.
+    stop, and the analysis goes on, at 8 GiB or when the disk is nearly full. `layouts` and `split`
+    are as for `inspect`.
     """
 
     def __init__(
@@ -52,6 +53,8 @@ class Recorder:
         overwrite: bool = False,
         allow_large_capture: bool = False,
         seed: int = 1337,
+        layouts: Mapping[str, str] | None = None,
+        split: bool = False,
         **analysis: Any,
     ) -> None:
         registry, self._model = Registry.discover(), model
@@ -60,7 +63,14 @@ class Recorder:
             names = analysis["matrices"]
             capture = {"use": capture, "matrices": [names] if isinstance(names, str) else names}
         spec = analysis_spec(analysis, seed, registry, capture)
-        found = find_matrices(live_checkpoint(model))
+        if is_sharded(model):
+            raise InputError(
+                "This model is sharded over several ranks, and a recorder needs whole matrices. "
+                "Call rgcore.inspect(model) on every rank instead, or inspect its checkpoints."
+            )
+        reading = Layouts(registry, layouts, split)
+        (found,) = reading.find([live_checkpoint(model)])
+        spec = with_row_names(spec, [found])
         if not found.matrices:
             raise InputError(f"This {type(model).__name__} holds no weight matrix.")
         self._device = next((parameter.device for parameter in model.parameters()), CPU)
@@ -82,7 +92,9 @@ class Recorder:
             advice = "Pass overwrite=True, or choose another folder."
             opened.enter_context(writer.claimed(None if overwrite else advice))
             launch = Launch.now(spec, registry, self._device)
-            writer.begin(Manifest.new("recording", spec, found.matrices.values(), launch), rehearse)
+            manifest = Manifest.new("recording", spec, found.matrices.values(), launch)
+            manifest.sources = [reading.source(found.checkpoint)] if layouts or split else []
+            writer.begin(manifest, rehearse)
             for name, reason in found.skipped.items():
                 writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
             self._observer = Observer(writer, plan, tensors)
@@ -131,7 +143,7 @@ class Recorder:
                 writer.manifest.error = describe(error) if error else None
                 self._commit()
                 for path in writer.folder.ledger.claim_vacant(["final.safetensors"]).values():
-                    save_weights(path, weights_of(self._model), self.steps)
+                    save_weights(path, gathered(weights_of(self._model)), self.steps)
                 writer.finish(status_after(error) if error else "complete")
         return Run(writer.folder)
 
