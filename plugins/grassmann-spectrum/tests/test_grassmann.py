@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from support import gaussian
 
 import rgcore
+
+
+def gaussian(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 def compute(name, before, after):

@@ -2,10 +2,13 @@ import math
 
 import pytest
 import torch
-from support import gaussian
 from torch import nn
 
 import rgcore
+
+
+def gaussian(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 def build(shapes, **options):

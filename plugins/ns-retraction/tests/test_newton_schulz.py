@@ -1,11 +1,57 @@
+import json
+
 import numpy as np
-import plain_retraction as plain
 import pytest
 import torch
-from support import gaussian, refusal, rg, rg_json, train_toy, with_singular_values
+from click.testing import CliRunner
 
 import rgcore
+from rgcore.cli import rg as command
 from rgcore.factors import orthogonality_error
+from rgcore.testing import toy
+
+
+def gaussian(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def with_singular_values(sigma, columns):
+    rows = len(sigma)
+    left = torch.linalg.qr(gaussian(rows, rows, dtype=torch.float64)).Q
+    right = torch.linalg.qr(gaussian(columns, rows, seed=1, dtype=torch.float64)).Q
+    return left * torch.as_tensor(sigma, dtype=torch.float64) @ right.T
+
+
+def train_toy(out, changes=None, **choices):
+    table = {"data": "toy", "model": "toy", "optimizer": "adamw", "train": {"steps": 12}}
+    table["analysis"] = {"every": 4, "matrices": ["fc2.weight"]}
+    return rgcore.run(table, out, changes, plugins={"toy": toy}, **choices)
+
+
+def rg(*arguments, status=0):
+    result = CliRunner().invoke(command, arguments)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def rg_json(*arguments):
+    return json.loads(rg(*arguments, "--json").stdout)
+
+
+def refusal(*arguments):
+    return rg(*arguments, status=2).stderr
+
+
+def published_loop(factor, iterations, frobenius):
+    gram = factor.T @ factor
+    v = gram.sum(1)
+    for _ in range(5):
+        v = gram @ (v / v.norm())
+    u = factor / (factor.norm() if frobenius else 1.05 * (v @ gram @ v / (v @ v)).sqrt())
+    for _ in range(iterations):
+        gram = u.T @ u
+        u = 15 / 8 * u + u @ (-5 / 4 * gram + 3 / 8 * gram @ gram)
+    return u
 
 
 def newton_schulz(**options):
@@ -27,7 +73,7 @@ def test_equals_the_polar_factor(shape, spread, scale):
 @pytest.mark.parametrize("iterations", [1, 3, 5])
 def test_a_fixed_count_equals_the_published_loop(iterations, prescale):
     factors = gaussian(3, 200, 16) * torch.linspace(1, 4, 16)
-    expected = [plain.newton_schulz(x, iterations, prescale == "frobenius") for x in factors]
+    expected = [published_loop(x, iterations, prescale == "frobenius") for x in factors]
     torch.testing.assert_close(
         list(newton_schulz(iterations=iterations, prescale=prescale)(factors)), expected
     )

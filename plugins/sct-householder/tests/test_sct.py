@@ -1,15 +1,68 @@
+import json
+from importlib import import_module
+from pathlib import Path
+
 import numpy as np
-import plain_retraction as plain
-import plain_spectra
 import pytest
 import torch
-from kills import fingerprint
-from support import gaussian, refusal, rg_json, train_toy, with_singular_values
+from click.testing import CliRunner
 
 import rgcore
-from _rg_bundled.rg_sct_householder.quantize import quantize, straight_through
+from rgcore.cli import rg as command
 from rgcore.factors import orthogonality_error
 from rgcore.testing import toy
+
+# The copy that rg uses: the installed one, or else the bundled one.
+PACKAGE = type(rgcore.choose("intervention", "sct").config).__module__
+quantizers = import_module(f"{PACKAGE}.quantize")
+quantize, straight_through = quantizers.quantize, quantizers.straight_through
+
+
+def gaussian(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def with_singular_values(sigma, columns):
+    rows = len(sigma)
+    left = torch.linalg.qr(gaussian(rows, rows, dtype=torch.float64)).Q
+    right = torch.linalg.qr(gaussian(columns, rows, seed=1, dtype=torch.float64)).Q
+    return left * torch.as_tensor(sigma, dtype=torch.float64) @ right.T
+
+
+def train_toy(out, changes=None, **choices):
+    table = {"data": "toy", "model": "toy", "optimizer": "adamw", "train": {"steps": 12}}
+    table["analysis"] = {"every": 4, "matrices": ["fc2.weight"]}
+    return rgcore.run(table, out, changes, plugins={"toy": toy}, **choices)
+
+
+def rg(*arguments, status=0):
+    result = CliRunner().invoke(command, arguments)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def rg_json(*arguments):
+    return json.loads(rg(*arguments, "--json").stdout)
+
+
+def refusal(*arguments):
+    return rg(*arguments, status=2).stderr
+
+
+def plain_householder(factor):
+    q, r = torch.linalg.qr(factor)
+    return q * torch.where(r.diagonal() < 0, -1, 1)
+
+
+def plain_orthogonality_error(factor):
+    u, rank = factor.double(), factor.shape[1]
+    return (u.T @ u - torch.eye(rank)).norm().item() / rank
+
+
+def fingerprint(folder):
+    names = ("final.safetensors", "best.safetensors", "metrics.csv", "fits.csv", "summary.csv")
+    files = [*(Path(folder, name) for name in names), *Path(folder).glob("captures/*/c.*")]
+    return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 def sct(**options):
@@ -25,7 +78,7 @@ def test_equals_lapack_with_the_signs_fixed(name, shape):
     result = rgcore.choose("retraction", name).build()(factors)
     assert orthogonality_error(result).max() < 1e-6
     for found, factor, spread in zip(result, factors, spreads, strict=True):
-        assert (found - plain.householder(factor.double())).abs().max() < 1e-6 * spread
+        assert (found - plain_householder(factor.double())).abs().max() < 1e-6 * spread
 
 
 @pytest.mark.parametrize("name", ["cholesky-qr", "newton-schulz"])
@@ -36,7 +89,7 @@ def test_every_route_in_place_equals_the_plain_formula(name, rows, far, threads,
     torch_threads(threads)
     shapes = [*((n, 64) for n in rows), (50, 8)]
     factors = {
-        f"f{i}": plain.householder(gaussian(*shape, seed=i)).contiguous()
+        f"f{i}": plain_householder(gaussian(*shape, seed=i)).contiguous()
         + 1e-3 * gaussian(*shape, seed=i + 9)
         for i, shape in enumerate(shapes)
     }
@@ -47,7 +100,7 @@ def test_every_route_in_place_equals_the_plain_formula(name, rows, far, threads,
         left, _, right = torch.linalg.svd(factor, full_matrices=False)
         return left @ right
 
-    formula = polar if name == "newton-schulz" else plain.householder
+    formula = polar if name == "newton-schulz" else plain_householder
     expected = {key: formula(factor.double()).float() for key, factor in factors.items()}
     retraction = rgcore.choose("retraction", name).build()
     rgcore.factors.retract_in_place(factors, retraction)
@@ -89,12 +142,12 @@ def test_factors_train_stay_orthonormal_and_frozen_ones_stay_put():
     assert run.matrix("fc1.V", 0).equal(run.matrix("fc1.V", 12))
     for name in ("fc1.U", "fc2.U", "fc2.V"):
         assert (run.matrix(name, 12) - run.matrix(name, 11)).norm() > 1e-3
-        assert plain.orthogonality_error(run.matrix(name, 11)) < 1e-6
+        assert plain_orthogonality_error(run.matrix(name, 11)) < 1e-6
     table = run.table("retraction")
     assert sorted(set(table.step)) == [1, 4, 8, 12] and len(table) == 12
     assert (table.error_before > 1e-5).all() and (table.error_after < 1e-6).all()
     assert (table.spread > 1).all() and (table.update_norm > 0).all() and (table.seconds > 0).all()
-    dense = plain_spectra.weight_esd(run.matrix("fc2.weight", 12))[-16:]
+    dense = torch.linalg.svdvals(run.matrix("fc2.weight", 12).double())[:16].flip(0) ** 2
     np.testing.assert_allclose(run.spectrum("fc2.weight"), dense, rtol=1e-5)
 
 
@@ -102,7 +155,7 @@ def test_the_latch_fires_at_the_first_bad_step_and_survives_a_resume(capsys):
     changes = sct(every="never", quantize="e4m3", latch=5e-3) | {"capture.every": 1}
     run = train_toy("whole", changes)
     names = [f"fc{i}.{side}" for i in (1, 2) for side in "UV"]
-    errors = [max(plain.orthogonality_error(run.matrix(n, s)) for n in names) for s in range(13)]
+    errors = [max(plain_orthogonality_error(run.matrix(n, s)) for n in names) for s in range(13)]
     (fired,) = run.table("events").step
     assert 1 < fired == next(step for step, error in enumerate(errors) if error > 5e-3) < 10
     assert "latch has fired" in capsys.readouterr().err
@@ -139,4 +192,4 @@ def test_gpt_with_a_factored_head():
     }
     run = rgcore.run(spec, "run", short | {"data.bleu_prompts": 2})
     assert run.metrics.val_loss.iloc[-1] < run.metrics.val_loss.iloc[0]
-    assert plain.orthogonality_error(run.weights()["head.V"]) < 1e-6
+    assert plain_orthogonality_error(run.weights()["head.V"]) < 1e-6
