@@ -83,7 +83,7 @@ class Registry:
             plugin
             for plugin in self.plugins
             if name in plugin.provides.get(kind, {})
-            and (wanted in ("", plugin.name) or (wanted, plugin.provider) == ("builtin", "rgcore"))
+            and (wanted in ("", plugin.name) or (wanted == "builtin" and plugin.name in _bundled()))
         ]
         if len(found) == 1:
             return found[0], found[0].provides[kind][name]
@@ -108,6 +108,10 @@ def installed(kind: str) -> list[str]:
     ]
     names = [name for _, name in pairs]
     return [name if names.count(name) == 1 else f"{plugin}:{name}" for plugin, name in pairs]
+
+
+def _bundled() -> set[str]:
+    return metadata.entry_points(group="rgcore.bundled").names
 
 
 def rg_version() -> str:
