@@ -6,7 +6,7 @@ import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeAlias, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import attrs
 
@@ -128,21 +128,15 @@ class Inventory(Mapping[str, MatrixRef]):
         return kind, arguments
 
 
-_Inventory, _Slice = Inventory, Slice
-
-
 class Layout(ABC):
     """Tells which matrices some stored tensors stand for."""
-
-    Inventory: TypeAlias = _Inventory
-    Slice: TypeAlias = _Slice
 
     # Layouts take turns by this, then by name. The bundled ones are at 10, 20, ... 70.
     order: ClassVar[int] = 0
     kinds: ClassVar[tuple[str, ...]] = ()  # that a user may state, as in --layout GLOB=KIND
 
     @abstractmethod
-    def apply(self, inventory: _Inventory) -> None:
+    def apply(self, inventory: Inventory) -> None:
         """Replace or skip the entries that it knows, and leave the rest.
 
         It goes by names, shapes and configs, and reads no weights. The `repr` of its views must

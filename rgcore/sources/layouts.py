@@ -85,7 +85,9 @@ def find_matrices(checkpoint: Checkpoint) -> FoundMatrices:
 
 def _found(inventory: Inventory) -> FoundMatrices:
     found, owners = FoundMatrices(inventory.checkpoint, origins=inventory.origins), dict[str, str]()
-    for name, entry in inventory.items():
+    places = {name: at for at, name in enumerate(inventory.checkpoint.tensors)}
+    for name in sorted(inventory, key=lambda name: places.get(inventory.origins[name][0], 0)):
+        entry = inventory[name]
         if reason := _unsuitable(entry, name in inventory.confirmed):
             found.skipped[name] = reason
         elif (first := owners.setdefault(repr(entry.view), name)) != name:

@@ -6,9 +6,9 @@ one that is shorter than the weight is interleaved.
 
 import re
 
-from rgcore import MatrixRef
+from rgcore import Inventory, MatrixRef
 
-from .common import Config, Inventory, ModelConfigs, count, table
+from .common import Config, ModelConfigs, count, table
 
 Arrangement = list[tuple[str, int]]
 

@@ -10,10 +10,9 @@ import re
 import attrs
 from torch import nn
 
-from rgcore import Layout, MatrixRef
+from rgcore import Inventory, Layout, MatrixRef
 
 from .common import (
-    Inventory,
     Permuted,
     UnknownError,
     leaf,
@@ -37,7 +36,7 @@ _TRANSPOSED = re.compile(r"deconv|(?<![a-z])t_?conv|conv_?tr?(?![a-z])|transpose
 _ENLARGING = re.compile(
     r"(^|[._])ups?([._0-9]|$)|upsampl|upscal|upconv|resize|fpn|decoder|generator", re.I
 )
-_SHRINKING = re.compile(r"conv|patch|down|stem", re.I)
+_SHRINKING = re.compile(r"conv|patch|down|stem|reduction|embed", re.I)
 _CONV_OR_TRANSPOSED = (
     "it may be a convolution or a transposed one. Inspect the live module, or state "
     "--layout GLOB=conv or GLOB=conv-transposed"

@@ -1,15 +1,13 @@
 """What the layouts share: names, configs, and the view that moves axes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import attrs
 from torch import Tensor, nn
 
-from rgcore import InputError, Layout, MatrixRef, Tensors, View
+from rgcore import InputError, Inventory, MatrixRef, Tensors, View
 
-Inventory: TypeAlias = Layout.Inventory
-Slice: TypeAlias = Layout.Slice
 Config = Mapping[str, Any]
 
 
@@ -102,7 +100,7 @@ class ModelConfigs:
         while name:
             name = owner(name)
             config: Any = getattr(self._layers.get(name), "config", None)
-            if hasattr(config, "to_dict") and getattr(config, "model_type", ""):
+            if hasattr(config, "to_dict") and getattr(config, "model_type", None):
                 if id(config) not in self._converted:
                     self._converted[id(config)] = config.to_dict()
                 return self._converted[id(config)]

@@ -5,13 +5,11 @@ import re
 import attrs
 from torch import nn
 
-from rgcore import Layout, MatrixRef
+from rgcore import Inventory, Layout, MatrixRef, Slice
 
 from .axes import AxesLayout
 from .common import (
-    Inventory,
     ModelConfigs,
-    Slice,
     count,
     leaf,
     live_layer,

@@ -3,10 +3,10 @@
 import attrs
 from torch import Tensor
 
-from rgcore import Layout, MatrixRef, Tensors, View, Weights
+from rgcore import Inventory, Layout, MatrixRef, Slice, Tensors, View, Weights
 
 from .arrangements import FUSED, Arrangement, arrangement
-from .common import Inventory, ModelConfigs, Slice, misfit, part_name, whole_numbers
+from .common import ModelConfigs, misfit, part_name, whole_numbers
 
 _PARTS = {"qkv": ("q", "k", "v"), "gate-up": ("gate", "up"), "up-gate": ("up", "gate")}
 _UNKNOWN = (

@@ -10,16 +10,16 @@ import attrs
 import torch
 from torch import Tensor
 
-from rgcore import InputError, Layout, MatrixRef, Tensors, View
+from rgcore import InputError, Inventory, Layout, MatrixRef, Tensors, View
 
-from .common import Config, Inventory, UnknownError, count, dense, leaf, owner, sibling, table
+from .common import Config, UnknownError, count, dense, leaf, owner, sibling, table
 
 # PEFT's names, in a file and with the adapter's name in a module; then kohya's and loralib's.
 _HALF = re.compile(
     r"(.+?)[._]lora[._](embedding_)?(A|B|down|up)(?:\.(?!weight$)([^.]+))?(?:\.weight)?"
 )
 _OF_A_TUNER = re.compile(
-    r"[._]lora_(?!(?:A|B)_)(A|B|E|embedding_|magnitude|mid|down|up)|\.(hada|lokr|oft|boft|vera|ia3)_"
+    r"(^|[._])lora_([ABEab](\.|$)|embedding_|magnitude|mid|down|up)|\.(hada|lokr|b?oft|vera|ia3)_"
     r"|\.dora_scale$|\.trainable_tokens_|(^|\.)prompt_encoder\.[^.]+\.embedding\.weight$"
 )
 _VARIANTS = (
@@ -141,7 +141,7 @@ def _replace_pair(
     a, b = (inventory[name] for name in names)
     is_pair = len(a.shape) > 1 and len(b.shape) > 1 and math.prod(b.shape[1:]) == a.shape[0] > 0
     layer, stored = inventory.layers.get(stem), inventory.checkpoint.tensors
-    marks = ("dora_scale", "lora_E", "lora_magnitude_vector", "lora_magnitude_vector.weight")
+    marks = ["dora_scale", "lora_E", "lora_magnitude_vector", "lora_magnitude_vector.weight"]
     marks += (f"lora_magnitude_vector.{adapter}.weight", f"lora_E.{adapter}", "lora_mid.weight")
     is_variant = any(f"{stem}.{mark}" in stored for mark in marks)
     is_variant |= config.get("peft_type", "LORA") != "LORA" or any(map(config.get, _VARIANTS))
@@ -244,6 +244,7 @@ def _tuner_test(inventory: Inventory, config: Config) -> Callable[[str], bool]:
         f"{name}.{part}"
         for name, layer in inventory.layers.items()
         for part in getattr(type(layer), "adapter_layer_names", ())
+        if part != "modules_to_save"  # which are whole layers
     }
     is_another_tuner = config.get("peft_type", "LORA") != "LORA"
     saved = config.get("modules_to_save")
@@ -252,7 +253,7 @@ def _tuner_test(inventory: Inventory, config: Config) -> Callable[[str], bool]:
     def is_of_a_tuner(name: str) -> bool:
         if _OF_A_TUNER.search(name):
             return True
-        if is_another_tuner:
+        if is_another_tuner and name.startswith(("base_model.", "prompt_")):
             return not any(f".{layer}." in name for layer in whole_layers)
         while name and adapter_parts and name not in adapter_parts:
             name = owner(name)

@@ -8,19 +8,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from rgcore import Layout, MatrixRef, Tensors, View
+from rgcore import Inventory, Layout, MatrixRef, Slice, Tensors, View
 
-from .common import (
-    Config,
-    Inventory,
-    Slice,
-    UnknownError,
-    dense,
-    leaf,
-    sibling,
-    table,
-    whole_numbers,
-)
+from .common import Config, UnknownError, dense, leaf, sibling, table, whole_numbers
 
 SMALLEST_BLOCK = 16  # that is inferred from shapes
 MXFP4_BLOCK = 32
@@ -210,9 +200,9 @@ def _block_of(settings: Config) -> list[int]:
     groups = table(settings, "config_groups")
     sizes = [table(table(groups, key), "weights").get("block_structure") for key in groups]
     for size in (settings.get("weight_block_size"), *sizes):
-        is_pair = isinstance(size, list | tuple) and len(size) == 2
-        if is_pair and all(type(side) is int and side > 0 for side in size):
-            return list(size)
+        sides = list(size) if isinstance(size, list | tuple) else []
+        if len(sides) == 2 and all(type(side) is int and side > 0 for side in sides):
+            return sides
     return []
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from rgcore import Layout, MatrixRef, Tensors, View, dtype_name, first_line
+from rgcore import Inventory, Layout, MatrixRef, Tensors, View, dtype_name, first_line
 
-from .common import Inventory, dense, leaf, live_layer
+from .common import dense, leaf, live_layer
 
 ALIGNED = 0.9  # the cosine of u and W v, once the power iteration has run
 _PARAMETRIZED = re.compile(r"((?:.*\.)?)parametrizations\.([^.]+)\.(.+)")
@@ -75,9 +75,10 @@ class Parametrized(View):
 
     chain: nn.Module = attrs.field(repr=False)
     parts: tuple[tuple[str, View], ...]  # by their names within the chain
+    steps: tuple[str, ...]  # its classes, so that two functions of one tensor are not taken as tied
 
     def read(self, tensors: Tensors) -> Tensor:
-        own = dict(self.chain.named_parameters(remove_duplicate=False))
+        own = dict[str, Tensor](self.chain.named_parameters(remove_duplicate=False))
         own |= self.chain.named_buffers(remove_duplicate=False)
         copies = {id(own[name]): dense(view, tensors).clone() for name, view in self.parts}
         device = next(iter(copies.values())).device.type
@@ -99,7 +100,7 @@ class ReparametrisedLayout(Layout):
                 if mask and mask.shape == inventory[name].shape:
                     view = Masked(inventory[name].view, mask.view)
                     _put(inventory, stem, [name, mask.name], view)
-        chains = defaultdict(dict[str, str])
+        chains: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for name in inventory:
             if found := _PARAMETRIZED.fullmatch(name):
                 chains[found[1], found[2]][found[3]] = name
@@ -145,7 +146,8 @@ def _spectral_norm(inventory: Inventory, name: str, parts: list[str]) -> bool:
 def _chain(inventory: Inventory, prefix: str, attribute: str, parts: dict[str, str]) -> None:
     name, reason = prefix + attribute, _UNKNOWN
     if (chain := inventory.layers.get(f"{prefix}parametrizations.{attribute}")) is not None:
-        view = Parametrized(chain, tuple((own, inventory[x].view) for own, x in parts.items()))
+        views = tuple((own, inventory[part].view) for own, part in parts.items())
+        view = Parametrized(chain, views, tuple(type(step).__name__ for step in chain.children()))
         try:
             weight = view.read(inventory.checkpoint.tensors)  # only this tells its shape
         except Exception as error:  # of the user's code

@@ -4,10 +4,10 @@ import re
 
 from torch import nn
 
-from rgcore import Layout, MatrixRef
+from rgcore import Inventory, Layout, MatrixRef
 
 from .axes import AxesLayout
-from .common import Inventory, leaf, live_layer, owner, sibling
+from .common import leaf, live_layer, owner, sibling
 from .experts import ExpertsLayout
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
@@ -19,7 +19,8 @@ _BY_LEAF = {
     "a mask": r"(^|_)mask$|^tril$",
     "a table of relative positions": r"^rel_pos_[hw]$|^relative_coords_table$",
     "a fixed table of positions or frequencies": r"^(cos|sin)(_cached?)?$|freqs|^pe$|^mel_filters$",
-    "a set of learned tokens": r"_tokens?$|^cls$",
+    "a set of learned tokens": r"_tokens?$|^cls$|^latents$|^level_embed$",
+    "a running statistic": r"^embed_(avg|sum)$|^running_(mean|var)$",
     "a table of decay rates": r"^A_log$|^ssm_a$",
 }
 _PATTERNS = {what: re.compile(pattern) for what, pattern in _BY_LEAF.items()}
