@@ -1,7 +1,8 @@
 """How often the verdicts are wrong, on random matrices whose truth is known.
 
-The test's constants were set on sides of 32, 40, 48, 64, 96, 100, 150, 160 and 300, with seed 0.
-The figures are reported on other seeds, and but for 32 x 32 on other shapes.
+The test's constants were set on smaller sides of 32, 40, 48, 64, 96, 100, 150, 160 and 300. The
+figures are reported on other seeds, and but for 32 x 32 on other shapes. One constant, the peak's
+scatter with few draws, was added after these shapes had raised false alarms with seeds from 1000.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from rgcore.kernels.threads import map_over_cores
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec
 
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 # With how many matrices of each kind are tried.
 SHAPES = {
     (32, 32): 100,

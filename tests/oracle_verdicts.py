@@ -10,7 +10,7 @@ DIFFERS, SAME, INCONCLUSIVE = "differs-from-null", "same-as-null", "inconclusive
 DEPTHS = (8, 4, 2)
 SHAPES = ("concentration", "peak", "scale", "spread")
 # The calibrated constants, on purpose not imported: a change to one has to be made twice.
-EDGE_FACTORS = {"concentration": 1.1, "peak": 1.4}
+EDGE_FACTORS, PEAK_FACTOR_OF_ONE_DRAW = {"concentration": 1.1, "peak": 1.3}, 0.5
 SHARES = dict.fromkeys(DEPTHS, 1 / 3) | dict.fromkeys(SHAPES, 1 / 6) | {"peak": 1 / 2}
 LEVEL, NEGLIGIBLE, NEGLIGIBLE_TILT, MAX_SCATTER = 0.01, 0.01, 1e-3, 0.4
 MODEL_DRAWS, FREEDOM, MIN_VALUES = 10, 60, 8
@@ -32,7 +32,7 @@ def statistic(name, logs):
     }[name]
 
 
-def modelled_scatter(name, logs, two_sided):
+def modelled_scatter(name, logs, two_sided, draws):
     count, point = len(logs), torch.tensor(logs, requires_grad=True)
     (gradient,) = torch.autograd.grad(statistic(name, point), point)
     effects = []  # of each value straying by one local spacing
@@ -48,7 +48,8 @@ def modelled_scatter(name, logs, two_sided):
     variance = sum(
         effects[i] * covariance[i, j] * effects[j] for i in range(count) for j in range(count)
     )
-    return math.sqrt(variance * (2 if two_sided else 1)) * EDGE_FACTORS.get(name, 1)
+    factor = EDGE_FACTORS.get(name, 1) + (name == "peak") * PEAK_FACTOR_OF_ONE_DRAW / draws
+    return math.sqrt(variance * (2 if two_sided else 1)) * factor
 
 
 def matched_logs(test):
@@ -62,7 +63,7 @@ def _one_statistic(name, steps, two_sided):
     drawn = [np.array([float(statistic(name, x)) for x in torch.tensor(d)]) for _, d in steps]
     centres, count = np.array([each.mean() for each in drawn]), sum(map(len, drawn))
     expected, shift = np.median(centres), np.median(real - centres)
-    model = np.median([modelled_scatter(name, draws.mean(0), two_sided) for _, draws in steps]) ** 2
+    model = np.median([modelled_scatter(name, d.mean(0), two_sided, len(d)) for _, d in steps]) ** 2
     squares = sum(((each - each.mean()) ** 2).sum() for each in drawn)
     blend = (MODEL_DRAWS * model + squares) / (MODEL_DRAWS + count - len(steps))
     scatter = math.sqrt(max(model, blend) * (1 + 1 / count))

@@ -65,11 +65,6 @@ def test_reading_reporting_comparing_and_an_ended_resume_keep_them(stored):
     assert_kept(stored)
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="a default that has moved is taken for a change to the spec",
-)
 @pytest.mark.parametrize("stored", ["v1"], indirect=True)
 def test_so_does_an_ended_resume_from_a_spec_that_relied_on_the_defaults(stored):
     table = tomllib.loads(Path("run/spec.toml").read_text())

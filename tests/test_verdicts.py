@@ -65,8 +65,8 @@ def test_the_statistics_and_their_scatter_equal_their_formulas(count, two_sided)
     names = (*oracle_verdicts.DEPTHS, *oracle_verdicts.SHAPES)
     plain = [float(oracle_verdicts.statistic(name, torch.tensor(logs))) for name in names]
     np.testing.assert_allclose(steady.statistics(logs)[0], plain, rtol=1e-10)
-    plain = [oracle_verdicts.modelled_scatter(name, logs, two_sided) for name in names]
-    np.testing.assert_allclose(steady.chance_scatter(logs, two_sided), plain, rtol=1e-10)
+    plain = [oracle_verdicts.modelled_scatter(name, logs, two_sided, 2) for name in names]
+    np.testing.assert_allclose(steady.chance_scatter(logs, two_sided, 2), plain, rtol=1e-10)
 
 
 def judged(real, draws):

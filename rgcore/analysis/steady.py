@@ -16,8 +16,6 @@ import numpy as np
 HILL_DEPTHS = (8, 4, 2)
 SHAPES = ("concentration", "peak", "scale", "spread")
 MIN_VALUES = 8
-# Rigidity is a law of the bulk. At the top edge of a Gaussian spectrum, it falls short by these.
-_EDGE_FACTORS = np.array([1.0, 1.0, 1.0, 1.1, 1.4, 1.0, 1.0])
 
 
 def hill_alpha(values: np.ndarray) -> float | None:
@@ -55,8 +53,8 @@ def statistics(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, gradients
 
 
-def chance_scatter(logs: np.ndarray, two_sided: bool) -> np.ndarray:
-    """The standard deviation of each statistic among spectra like this one.
+def chance_scatter(logs: np.ndarray, two_sided: bool, draws: int) -> np.ndarray:
+    """The standard deviation of each statistic among spectra like this mean of some `draws`.
 
     `two_sided` is for the absolute values of a spectrum, whose two halves stray independently.
     """
@@ -67,4 +65,7 @@ def chance_scatter(logs: np.ndarray, two_sided: bool) -> np.ndarray:
     # In units of the spacing, the strays are a sine series whose k-th term has variance 2/(pi^2 k).
     terms = np.abs(np.fft.rfft(np.hstack([weights, -weights[:, ::-1]]))[:, 1:]) / 2
     variance = 2 / math.pi**2 * (terms**2 / (places + 1)).sum(1)
-    return np.sqrt(variance * (2 if two_sided else 1)) * _EDGE_FACTORS
+    # Rigidity is a law of the bulk. At the top edge of a Gaussian spectrum it falls short by these,
+    # and more so where few draws have to show the top spacing.
+    edge_factors = np.array([1.0, 1.0, 1.0, 1.1, 1.3 + 0.5 / draws, 1.0, 1.0])
+    return np.sqrt(variance * (2 if two_sided else 1)) * edge_factors

@@ -62,7 +62,7 @@ def null_test(
         observed=steady.statistics(own)[0].tolist(),
         expected=drawn.mean(0).tolist(),
         variance=drawn.var(0).tolist(),
-        scatter=steady.chance_scatter(centre, two_sided).tolist(),
+        scatter=steady.chance_scatter(centre, two_sided, n).tolist(),
     )
 
 

@@ -15,6 +15,15 @@ from ..store.manifest import digest
 from ..store.recipe import analysis_behind, deciding, differences, recipe
 
 MAX_RATES_COMPARED = 10_000
+# Keys of [analysis] whose default has moved since the first null test, each as (then, now).
+MOVED_DEFAULTS = {
+    "nulls": (
+        [{"use": "rotated-update"}, {"use": "shuffled-weights"}, {"use": "shuffled-update"}],
+        [{"use": "rotated-update"}, {"use": "random-signs"}],
+    ),
+    "null_draws": (3, "auto"),
+    "fitter": ({"use": "clauset", "alpha_min": 1.01, "alpha_max": 10}, {"use": "clauset"}),
+}
 
 
 class StoredRun:
@@ -57,6 +66,8 @@ class StoredRun:
         current, asked = self.manifest.spec["analysis"], unstructure(spec.analysis)
         before = self.manifest.launch_analysis or asked
         changed = {key for key in before | asked if before.get(key) != asked.get(key)}
+        if self.folder.analysis(self.manifest.analysis).record.test == 1:  # the spec is as it was
+            changed -= {k for k, pair in MOVED_DEFAULTS.items() if (before[k], asked[k]) == pair}
         cadence = {"every", "every_epochs"}
         changed |= {"device", *(cadence if changed & cadence else ())}
         kept = {key: value for key, value in current.items() if key not in changed}

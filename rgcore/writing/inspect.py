@@ -62,9 +62,7 @@ def inspect(
     with default_settings():
         checkpoints = open_checkpoints(weights, registry)
         _check_inputs_stay(list(checkpoints.values()), run)
-        defaults: dict[str, Any] = {"spectra": SERIES_SPECTRA} if len(checkpoints) > 1 else {}
-        if "nulls" in analysis and not analysis["nulls"]:
-            defaults["metrics"] = ("weightwatcher",)  # counting traps takes a shuffle too
+        defaults = _defaults(len(checkpoints) > 1, bool(analysis.get("nulls", True)))
         spec = analysis_spec(defaults | analysis, seed, registry)
         found = reading.find(list(checkpoints.values()))
         spec = with_row_names(spec, found)
@@ -91,6 +89,12 @@ def inspect(
             writer.manifest.step = series.steps()[-1]
             writer.finish("complete", report=not scratch)
     return Run(run, scratch)
+
+
+def _defaults(is_series: bool, has_nulls: bool) -> dict[str, Any]:
+    # Counting traps takes a shuffle, which costs as much as a null.
+    metrics = ["weightwatcher", *["traps"] * has_nulls, *["overlap"] * is_series]
+    return {"metrics": metrics} | ({"spectra": SERIES_SPECTRA} if is_series else {})
 
 
 def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> AnalysisSpec:
