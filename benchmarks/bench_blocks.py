@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 
 import rgcore
 
-# A tool, and its shuffles of each matrix. rg's default is three, and the others' most is one.
-CASES = [("weightwatcher", 0), ("diffract", 0), ("rg", 0)]
-CASES += [("weightwatcher", 1), ("diffract", 1), ("rg", 1), ("rg", 3)]
+# A tool, and whether it has its nulls: rg's defaults with the traps, or the others' one shuffle.
+CASES = [("weightwatcher", 0), ("diffract", 0), ("rg", 0), ("rg", 1)]
+SHUFFLING_PEERS = [("weightwatcher", 1), ("diffract", 1)]  # too slow for the larger blocks
 
 
 def heavy_tailed(rows, columns, generator):
@@ -50,46 +50,46 @@ def _write(file, sizes):
     return {name: rgcore.fit(values.numpy())["alpha"] for name, values in spectra.items()}
 
 
-def _once(python, tool, file, shuffles, exact):
+def _once(python, tool, file, nulls, exact):
     script = ROOT / "benchmarks" / "block_tools.py"
-    finished = process("env", "CUDA_VISIBLE_DEVICES=", python, script, tool, file, shuffles)
+    finished = process("env", "CUDA_VISIBLE_DEVICES=", python, script, tool, file, nulls)
     found = json.loads(finished.output.splitlines()[-1])
     error = np.max([abs(found["alphas"][name] / alpha - 1) for name, alpha in exact.items()])
     return found["seconds"], finished.megabytes, float(error)
 
 
-def compare(sizes, repeat):
+def compare(sizes, repeat, cases=CASES):
     pythons = {"rg": sys.executable, "weightwatcher": sys.executable}
     if python := os.environ.get("DIFFRACT_PYTHON"):
         pythons["diffract"] = python
     else:
         rgcore.note("diffract is left out, since DIFFRACT_PYTHON names no interpreter for it.")
-    rounds = {case: [] for case in CASES if case[0] in pythons}
+    rounds = {case: [] for case in cases if case[0] in pythons}
     with tempfile.TemporaryDirectory() as folder:
         exact = _write(file := Path(folder, "block.safetensors"), sizes)
         for _ in range(repeat):
-            for (tool, shuffles), results in rounds.items():
-                results.append(_once(pythons[tool], tool, file, shuffles, exact))
+            for (tool, nulls), results in rounds.items():
+                results.append(_once(pythons[tool], tool, file, nulls, exact))
     medians = {case: list(map(median, zip(*x, strict=True))) for case, x in rounds.items()}
-    for (tool, shuffles), (seconds, megabytes, error) in medians.items():
-        theirs = medians["weightwatcher", min(shuffles, 1)][0]
+    for (tool, nulls), (seconds, megabytes, error) in medians.items():
+        theirs = medians["weightwatcher", 0][0]
         yield {
             "tool": tool,
-            "shuffles": shuffles,
+            "nulls": "yes" if nulls else "no",
             "seconds": seconds,
-            "against WeightWatcher": f"{theirs / seconds:.2f}x",
+            "against plain WeightWatcher": f"{theirs / seconds:.2f}x",
             "peak MB": round(megabytes),
             "largest error of alpha": f"{error:.1e}",
         }
 
 
 def blocks(repeat):
-    """Llama 3.2 1B. The target, with no shuffle: 6x WeightWatcher, and alpha within 1e-3."""
+    """Llama 3.2 1B. The targets: 6x WeightWatcher, 2.5x with nulls, and alpha within 1e-3."""
     return compare((2048, 512, 8192), repeat)
 
 
 def blocks_135m(repeat):
-    return compare((576, 192, 1536), repeat)
+    return compare((576, 192, 1536), repeat, CASES + SHUFFLING_PEERS)
 
 
 def blocks_8b(repeat):
