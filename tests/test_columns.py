@@ -169,7 +169,7 @@ def test_an_inspection_with_a_bootstrap():
         files[step], weights[step] = f"step-{step}.safetensors", weight.double()
         save_file(tensors, files[step])
     settings = {"spectra": ["weight-esd", "update-esd"], "nulls": [*TESTS], "null_draws": 4}
-    settings |= {"bootstrap": 20, "drop_largest": 1}
+    settings |= {"bootstrap": 20, "drop_largest": 1, "metrics": ["weightwatcher", "traps"]}
     rgcore.inspect(*files.values(), out="run", seed=5, **settings)
     fits = []
     for step, spectrum in ((100, "weight-esd"), (250, "weight-esd"), (250, "update-esd")):

@@ -96,7 +96,7 @@ def test_a_stored_column_does_not_hide_the_fit():
 def test_every_column_of_rgs_own_is_reserved():
     later = {"w": NOISE["w"] + 0.1 * gaussian(60, 600, seed=1)}
     options = {"spectra": "update-esd", "bootstrap": 3, "drop_largest": 1}
-    columns = set(rgcore.inspect(NOISE, later, **options).fits.columns)
+    columns = set(rgcore.inspect(NOISE, later, metrics=[], **options).fits.columns)
     assert columns == RESERVED - {"measured", "nulls", "lr_refused"}
 
 
