@@ -35,10 +35,10 @@ def made(old_python, tmp_path_factory, digits):
     return folder
 
 
-def assert_same_table(found, file, key):
+def assert_same_table(found, file, key, without=()):
     """Every row and column that the old release wrote, to 1e-6, but for wording and paths."""
     wanted = pd.read_csv(file).dropna(axis=1, how="all")
-    wanted = wanted.drop(columns=["reason", "folder"], errors="ignore")
+    wanted = wanted.drop(columns=["reason", "folder", *without], errors="ignore")
     assert len(wanted) > 0
     tables = [x[wanted.columns].sort_values(list(key), ignore_index=True) for x in (found, wanted)]
     pd.testing.assert_frame_equal(*tables, check_dtype=False, rtol=1e-6, atol=1e-9)
@@ -48,7 +48,8 @@ def assert_same_fits(folder, stored):
     found = pd.read_csv(f"{folder}/fits.csv")
     # Where the range of alpha shut out the best fit, 0.2.0 gave the same numbers as "ok".
     found.loc[(found.status == "at-bound") & found.alpha.notna(), "status"] = "ok"
-    assert_same_table(found, stored / "fits.csv", KEY)
+    # The nulls are others by now, and test_nulls.py holds them to their definitions.
+    assert_same_table(found, stored / "fits.csv", KEY, without=["null", "null_alpha"])
 
 
 def assert_opens_whole(stored):
@@ -132,7 +133,7 @@ def test_a_sweep_is_skipped_and_compares_as_it_did(made):
         wanted = pd.read_csv(made / f"comparison/{table}.csv")
         for tally in {"verdict", "spectrum_verdict"} & {*wanted}:  # worded otherwise by now
             for each in (found, wanted):
-                each[tally] = each[tally].str.extract(r"^(\d+) ", expand=False).astype(float)
+                each[tally] = each[tally].str.extract(r"^(\d+) ")[0].astype(float).fillna(0)
         wanted.to_csv("wanted.csv", index=False)
         assert_same_table(found, "wanted.csv", key)
     written = {file: file.stat().st_mtime_ns for file in Path("sweep").rglob("checkpoint.pt")}

@@ -12,7 +12,7 @@ import torch
 from rgcore import StoredTensor
 
 from .files import Contents, explained
-from .regions import MAX_GAPS, Archive, Index, Region, Stretch, whole_file
+from .regions import Archive, Index, Region, Stretch, whole_file
 
 MAGIC = b"\x93NUMPY"
 
@@ -49,7 +49,7 @@ def _checked(path: Path, archive: Archive, name: str) -> StoredTensor:
     @functools.cache
     def verify() -> None:
         with explained(path), archive.zip.open(name) as member:
-            while member.read(MAX_GAPS):
+            while member.read(2**20):
                 pass
 
     def read(index: Index) -> torch.Tensor:

@@ -25,8 +25,10 @@ class Rows:
         right = torch.linalg.svdvals(matrix.detach().double().flatten(1))
         if len(values) > len(right):
             return False
-        padded = torch.cat([values.sqrt(), right.new_zeros(len(right) - len(values))])
-        return bool((padded - right).abs().max() < 1e-5 * right[0])
+        kept, lacking = right[: len(values)], right[len(values) :]
+        rounding = max(1e-5, torch.finfo(matrix.dtype).eps / 2)
+        close = ((values.sqrt() - kept).abs() < 1e-5 * right[0]).all()
+        return bool(close and (lacking < rounding * right[0]).all())
 
     def are(self, matrices):
         assert sorted(self.names) == sorted(matrices), self.skipped
