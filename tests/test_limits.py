@@ -17,8 +17,9 @@ from torch import nn
 import rgcore
 from rgcore.base import memory
 from rgcore.base.errors import explain
+from rgcore.plugin.registry import Registry
 from rgcore.plugin.weights import Checkpoint, StoredTensor
-from rgcore.sources.layouts import find_matrices
+from rgcore.sources.layouts import Layouts
 from rgcore.training import sizing
 
 GIB = 2**30
@@ -129,7 +130,8 @@ def test_ties_among_many_embeddings_take_one_read_each():
     def counted(name):
         return StoredTensor((4, 6), "float32", lambda _: reads.update([name]) or state[name])
 
-    found = find_matrices(Checkpoint("many", {name: counted(name) for name in state}))
+    checkpoint = Checkpoint("many", {name: counted(name) for name in state})
+    (found,) = Layouts(Registry.discover()).find([checkpoint])
     found.keep(list(state))
     assert found.skipped == {"emb_999": "it is tied to emb_0", "head": "it is tied to emb_7"}
     assert len(reads) == 1001 and set(reads.values()) == {1}

@@ -79,10 +79,6 @@ class Layouts:
         return inventory
 
 
-def find_matrices(checkpoint: Checkpoint) -> FoundMatrices:
-    return Layouts(Registry.discover()).find([checkpoint])[0]
-
-
 def _found(inventory: Inventory) -> FoundMatrices:
     found, owners = FoundMatrices(inventory.checkpoint, origins=inventory.origins), dict[str, str]()
     places = {name: at for at, name in enumerate(inventory.checkpoint.tensors)}
