@@ -21,6 +21,7 @@ from .plugin.analysis import (
     LawFitter,
     Metric,
     Null,
+    SampledFit,
     Sink,
     Spectrum,
     Unavailable,
@@ -31,6 +32,7 @@ from .plugin.layouts import Inventory, Layout, Skipped, Slice
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
 from .plugin.readers import Reader
 from .plugin.registry import installed
+from .plugin.trackers import Tracker
 from .plugin.training import (
     Batch,
     Chart,
@@ -68,10 +70,13 @@ if TYPE_CHECKING:
     from .writing.recorder import Recorder
 
 _HEAVY = {
+    "LightningCallback": "writing.lightning_callback",
     "Matrix": "kernels.matrices",
     "Pair": "kernels.matrices",
     "Recorder": "writing.recorder",
     "Run": "store.run",
+    "TrainerCallback": "writing.trainer_callback",
+    "figure": "report.paper",
     "fit": "analysis.fit_array",
     "inspect": "writing.inspect",
     "open_run": "store.run",
@@ -115,6 +120,7 @@ __all__ = [
     "RetractionError",
     "RgError",
     "Run",
+    "SampledFit",
     "Schedule",
     "Sink",
     "Skipped",
@@ -126,6 +132,7 @@ __all__ = [
     "SweepInfo",
     "Task",
     "Tensors",
+    "Tracker",
     "Unavailable",
     "View",
     "Weights",

@@ -59,7 +59,7 @@ def measure(pipeline, case, device):
         for x in CASES[case]()
     )
     earlier = {name: before if lag else None for name, lag in pipeline.lags.items()}
-    return pipeline.measure(1, "w", after, earlier, gaussian(9, 14).to(device))
+    return pipeline.measure(1, "w", after, earlier, {"grad": gaussian(9, 14).to(device)})
 
 
 def test_the_stand_in_is_as_strict_as_a_gpu():

@@ -14,7 +14,7 @@ from ..base.errors import InputError, PluginError
 from ..kernels.matrices import Matrix, Pair, seeded_rng
 from ..plugin.analysis import Column, Fit, Lag, Metric, Null, Spectrum, Unavailable
 from ..plugin.options import Component
-from ..plugin.weights import Weights
+from ..plugin.weights import GRADIENT, Weights
 from ..spec.sections import Analysis
 from . import factored, verdicts
 from .fitting import Fitting, usable
@@ -41,7 +41,13 @@ class Pipeline:
         fitter = settings.fitter
         self.fitting = Fitting(fitter.call(fitter.build), settings, fitter.call)
         self.lags: dict[str, Lag] = {chosen.label: each.lag for chosen, each in self.spectra}
-        self.gradient_spectra = {c.label for c, each in self.spectra if each.needs_gradient}
+        # By spectrum, the tensor that it needs beside the weights. Only a step of training has it.
+        self.published: dict[str, str] = {}
+        for chosen, spectrum in self.spectra:
+            if spectrum.reads and (spectrum.lag or spectrum.needs_gradient):
+                raise InputError(f"{chosen} reads a published tensor, so it can need nothing else.")
+            if spectrum.reads or spectrum.needs_gradient:
+                self.published[chosen.label] = spectrum.reads or GRADIENT
         self.columns = list({column.name: column for column in self._try_columns()}.values())
 
     def _try_columns(self) -> Iterator[Column]:
@@ -79,11 +85,12 @@ class Pipeline:
         name: str,
         after: Weights,
         earlier: Mapping[str, Weights | None],
-        gradient: Tensor | None = None,
+        published: Mapping[str, Tensor] | None = None,
     ) -> list[Sample]:
         """The spectra named in `earlier`, which holds the matrix that each is compared with."""
         latest = Matrix(after) if isinstance(after, Tensor) else None
-        slope = None if gradient is None else Matrix(gradient)
+        others = {key: Matrix(tensor) for key, tensor in (published or {}).items()}
+        slope = others.get(GRADIENT)
         shared: dict[Any, tuple[Pair, list[tuple[Component, Spectrum, Sample]]]] = {}
         samples = []
         for chosen, spectrum in self.spectra:
@@ -91,9 +98,15 @@ class Pipeline:
                 continue
             before = earlier[chosen.label]
             samples.append(sample := Sample(step, name, chosen.label))
-            key = (id(before), latest is None and spectrum.subject == "update")
+            if spectrum.reads and spectrum.reads not in others:
+                reason = f'nothing was published as "{spectrum.reads}" for this matrix'
+                sample.values = Unavailable("degenerate", reason)
+                continue
+            if spectrum.reads and published:
+                sample.columns["shape"] = "x".join(map(str, published[spectrum.reads].shape))
+            key = (id(before), latest is None and spectrum.subject == "update", spectrum.reads)
             if key not in shared:
-                now, then = _views(latest, after, before, jointly=key[1])
+                now, then = _views(others.get(spectrum.reads, latest), after, before, key[1])
                 shared[key] = Pair(now, then, slope, name=name, step=step, seed=self.seed), []
             shared[key][1].append((chosen, spectrum, sample))
         for pair, members in shared.values():

@@ -24,8 +24,7 @@ from .shared import (
 arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [sweep].")
 ENDINGS = {
     "interrupted": "Interrupted at step {step}. Continue with the same command and --resume.",
-    "diverged": "The run diverged: a loss, gradient or weight was no longer finite. "
-    "final.safetensors holds step {step}, the last with finite weights.",
+    "diverged": "The run diverged: after step {step}, a loss, gradient or weight was not finite.",
 }
 
 
@@ -50,11 +49,13 @@ def run(
     """Train, capture, analyse and report."""
     from ..base.files import safe_name
     from ..store.folder import RunFolder
-    from ..training.start import Permissions, start
+    from ..training.start import Permissions, start_on_every_rank
 
     spec = one_spec(Draft.read(spec_file), changes, arm, registry())
     out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
-    summary = start(spec, folder := RunFolder(out), registry(), Permissions(**choices))
+    folder = RunFolder(out)
+    if (summary := start_on_every_rank(spec, folder, registry(), Permissions(**choices))) is None:
+        return
     manifest = folder.manifest()
     status, final = manifest.status, manifest.final
     if as_json:
@@ -66,6 +67,8 @@ def run(
         note(f"Report: {out / 'report.html'}")
     if status != "complete":
         note(ENDINGS[status].format(step=manifest.step))
+        if status == "diverged" and "final.safetensors" in folder.ledger.names():
+            note("final.safetensors holds the last finite weights.")
         sys.exit(1)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..kernels.matrices import Pair
+    from ..training.step import Step
 
 Status = Literal[
     "ok",
@@ -86,6 +87,7 @@ class Spectrum(ABC):
 
     lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
     needs_gradient: bool = False
+    reads: str = ""  # a published tensor, which is `pair.after` in place of the weights; no lag
     singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
     columns: Sequence[Column] = ()  # those from `describe` that are worth following
 
@@ -98,6 +100,13 @@ class Spectrum(ABC):
 
     @abstractmethod
     def compute(self, pair: Pair) -> Tensor | ndarray | Unavailable: ...
+
+    def publish(self, step: Step) -> None:
+        """Called at each sampled step of training, to `step.publish` what this spectrum `reads`.
+
+        It may leave that to an intervention. It must not change the model or the optimizer.
+        """
+        return
 
     def describe(self, pair: Pair) -> dict[str, float]:
         """Further columns for fits.csv. Not asked of null draws."""
@@ -133,6 +142,14 @@ class Fit:
     ks: float | None = None
     n_tail: int | None = None
     reason: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class SampledFit(Fit):
+    """A fit, with the step that it is of and its other columns of fits.csv."""
+
+    step: int
+    columns: Mapping[str, Any]
 
 
 class Fitter(Protocol):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 Role = Literal["hidden", "head", "embedding", "factor"]
 Split = Literal["train", "val", "test"]
-Batch = tuple["Tensor", "Tensor"]  # inputs, targets
+Batch = Any  # (inputs, targets), or a dict of tensors; each has the examples on its first axis
 
 
 @attrs.frozen
@@ -65,15 +66,21 @@ class MatrixInfo:
 
 
 class Model:
-    """A module with named matrices. The default loss and metrics are those of a classifier."""
+    """A module with named matrices. The default loss and metrics are those of a classifier.
+
+    A batch that is a dict goes to the module as keywords, and that returns the loss, or a `.loss`.
+    """
 
     def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo]) -> None:
         self.module = module
         self.matrices = matrices
 
     def loss(self, batch: Batch) -> Tensor:
+        """The mean over the batch's examples."""
         from torch.nn.functional import cross_entropy
 
+        if isinstance(batch, Mapping):
+            return getattr(output := self.module(**batch), "loss", output)
         return cross_entropy(self.module(batch[0]), batch[1])
 
     def batches_per_pass(self, batch: Batch) -> int:
@@ -85,12 +92,19 @@ class Model:
         from torch.nn.functional import cross_entropy
 
         loss = correct = count = 0.0
-        for inputs, targets in batches:
+        for batch in batches:
+            if isinstance(batch, Mapping):
+                size = len(next(iter(batch.values())))
+                loss, correct, count = loss + size * float(self.loss(batch)), math.nan, count + size
+                continue
+            inputs, targets = batch
             logits = self.module(inputs).float()
             loss += cross_entropy(logits, targets, reduction="sum").item()
             correct += (logits.argmax(1) == targets).sum().item()
             count += len(targets)
-        return {"loss": loss / count, "accuracy": correct / count}
+        return {"loss": loss / count} | (
+            {} if math.isnan(correct) else {"accuracy": correct / count}
+        )
 
     def monitor(self, dataset: Dataset) -> dict[str, float]:
         """Further test metrics, which no selection ever reads."""
@@ -112,12 +126,14 @@ class Optimizer(Protocol):
     """The part of `torch.optim.Optimizer` that the loop uses, so any such optimizer will do.
 
     A group's first "lr" is its peak. It may also have a "min_lr" (default 0) and a "name".
+    `step` gets a closure if it refuses to go without one, or if `needs_closure` is True. If there
+    are `train()` and `eval()`, the weights are scored, saved and analysed after `eval()`.
     """
 
     param_groups: list[dict[str, Any]]
     state: Any  # parameter -> dict of buffers
 
-    def step(self) -> Any: ...
+    def step(self, closure: Any = None) -> Any: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -147,6 +163,9 @@ class Intervention:
     """Acts around each optimizer step. Its config's `build(model)` may alter the model."""
 
     charts: Sequence[Chart] = ()
+    # The parameters that it calls `Step.update` or `set_update` on; None is all of them. A large
+    # model's step copies only these.
+    needs_updates: Collection[str] | None = None
 
     def before_step(self, step: Step) -> None:
         """Gradients are ready and clipped."""

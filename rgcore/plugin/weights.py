@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # A matrix, or factors (left, scales, right) that stand for left diag(scales) right^T.
 Weights: TypeAlias = Union["Tensor", Sequence["Tensor"]]
 Index = tuple[int | slice, ...]
+GRADIENT = "grad"  # the name that rg itself publishes a matrix's gradient under
 
 
 def dtype_name(dtype: object) -> str:
@@ -156,3 +157,7 @@ class MatrixRef:
     @property
     def captured_as(self) -> tuple[str, ...]:
         return self.view.factor_names or (self.name,)
+
+    def published_as(self, tensor: str) -> str:
+        """The name in captures of a tensor that belongs to this matrix, such as its momentum."""
+        return f"{self.name}:{tensor}"

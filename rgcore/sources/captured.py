@@ -8,8 +8,6 @@ from torch import Tensor
 from ..plugin.weights import MatrixRef, Weights
 from .source import WeightSource
 
-GRADIENT = ":grad"  # after a matrix's name
-
 
 @attrs.frozen
 class Captured(WeightSource):
@@ -33,9 +31,9 @@ class Captured(WeightSource):
         tensors = [self.read_tensor(step, name) for name in matrix.captured_as]
         return tensors if matrix.is_factored else tensors[0]
 
-    def has_gradient(self, step: int, matrix: MatrixRef) -> bool:
-        return matrix.name + GRADIENT in self.contents.get(step, ())
+    def has_published(self, step: int, matrix: MatrixRef, tensor: str) -> bool:
+        return matrix.published_as(tensor) in self.contents.get(step, ())
 
-    def gradient(self, step: int, matrix: MatrixRef) -> Tensor | None:
-        held = self.has_gradient(step, matrix)
-        return self.read_tensor(step, matrix.name + GRADIENT) if held else None
+    def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
+        held = self.has_published(step, matrix, tensor)
+        return self.read_tensor(step, matrix.published_as(tensor)) if held else None

@@ -6,8 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from ..plugin.weights import MatrixRef, Tensors
-from .captured import GRADIENT
+from ..plugin.weights import GRADIENT, MatrixRef, Tensors
 
 Snapshot = dict[str, Tensor]  # by the names that captures have
 
@@ -25,13 +24,13 @@ class LiveWeights:
             if any(name not in copies for name in matrix.captured_as):
                 weights = matrix.view.read(self.tensors)
                 parts = [weights] if isinstance(weights, Tensor) else weights
-                copies |= zip(matrix.captured_as, map(self._copy, parts), strict=True)
+                copies |= zip(matrix.captured_as, map(self.copy_tensor, parts), strict=True)
         return copies
 
     def copy_gradients(self, matrices: Iterable[MatrixRef]) -> Snapshot:
-        found = ((matrix.name, matrix.view.gradient(self.tensors)) for matrix in matrices)
-        return {name + GRADIENT: self._copy(each) for name, each in found if each is not None}
+        found = ((matrix, matrix.view.gradient(self.tensors)) for matrix in matrices)
+        return {m.published_as(GRADIENT): self.copy_tensor(x) for m, x in found if x is not None}
 
-    def _copy(self, tensor: Tensor) -> Tensor:
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
         # In two moves: MPS cannot make float64.
         return tensor.detach().to("cpu", copy=True).to(self.dtype or tensor.dtype).contiguous()

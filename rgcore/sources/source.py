@@ -30,7 +30,8 @@ class WeightSource(ABC):
     @abstractmethod
     def read(self, step: int, matrix: MatrixRef) -> Weights: ...
 
-    def gradient(self, step: int, matrix: MatrixRef) -> Tensor | None:
+    def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
+        """A tensor that goes with the matrix at that step, such as its gradient."""
         return None
 
     def columns(self, step: int) -> Row:
@@ -67,12 +68,10 @@ class Measurement:
         steps = {step, *self.earlier.values()}
         loaded = {at: _on(device, source.read(at, matrix)) for at in steps if at is not None}
         before = {label: None if at is None else loaded[at] for label, at in self.earlier.items()}
-        gradient = None
-        if not self.pipeline.gradient_spectra.isdisjoint(self.earlier):
-            gradient = (
-                found.to(device) if (found := source.gradient(step, matrix)) is not None else None
-            )
-        samples = self.pipeline.measure(step, matrix.name, loaded[step], before, gradient)
+        wanted = {name for label, name in self.pipeline.published.items() if label in self.earlier}
+        found = {name: source.published(step, matrix, name) for name in wanted}
+        published = {name: x.to(device) for name, x in found.items() if x is not None}
+        samples = self.pipeline.measure(step, matrix.name, loaded[step], before, published)
         for sample in samples:
             sample.columns = self.columns(sample.spectrum) | sample.columns | source.columns(step)
         return samples

@@ -37,6 +37,7 @@ class Launch:
     versions: dict[str, str | None]
     plugins: dict[str, dict[str, str]]  # the provider and version of each that it used
     code: dict[str, str] = attrs.Factory(dict)  # a digest of each plugin that decides the weights
+    ranks: int = 1  # the processes that shared its steps
 
     @classmethod
     def now(cls, spec: object, registry: Registry, device: "torch.device") -> "Launch":

@@ -1,43 +1,89 @@
 """Training checkpoints and weight files."""
 
-import io
+import os
 import pickle
+import re
+import tempfile
 import zipfile
 import zlib
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import DamagedError, InputError, RgError
-from ..base.files import write_bytes
+from ..base.files import replacing
 
 
-def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """A copy of the state dict on the CPU. A tied tensor goes under its first name only."""
+def weights_of(module: nn.Module, copy: bool = True) -> dict[str, Tensor]:
+    """The state dict on the CPU. A tied tensor goes under its first name only."""
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
             unique.setdefault(id(tensor), (name, tensor))
-    return {name: t.detach().to("cpu", copy=True).contiguous() for name, t in unique.values()}
+    storages = Counter(t.untyped_storage().data_ptr() for _, t in unique.values() if not copy)
+    return {  # safetensors refuses tensors that share their memory
+        name: t.detach()
+        .to("cpu", copy=copy or storages[t.untyped_storage().data_ptr()] > 1)
+        .contiguous()
+        for name, t in unique.values()
+    }
+
+
+class KeptWeights:
+    """A copy of some weights: in memory or, given a folder, in a nameless file there."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._weights = folder, dict[str, Tensor]()
+        self._file: IO[bytes] | None = None
+
+    def keep(self, weights: dict[str, Tensor]) -> None:
+        if self._folder is None:
+            self._weights = {name: tensor.clone() for name, tensor in weights.items()}
+        else:
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            _save(weights, self._file)
+
+    def read(self) -> dict[str, Tensor]:
+        if self._file is None:
+            return self._weights
+        self._file.seek(0)
+        return dict(torch.load(self._file, weights_only=True))
 
 
 def save_weights(path: Path, weights: dict[str, Tensor], step: int) -> None:
-    write_bytes(path, safetensors.torch.save(weights, metadata={"step": str(step)}))
+    with replacing(path) as file:  # by name, since through memory it would take two more copies
+        mode = os.fstat(file.fileno()).st_mode
+        try:
+            safetensors.torch.save_file(weights, file.name, metadata={"step": str(step)})
+        except safetensors.SafetensorError as error:
+            if found := re.search(r"os error ([0-9]+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+            raise
+        os.chmod(file.name, mode)  # the library puts a private file of its own in its place
+        with open(file.name, "rb") as written:
+            os.fsync(written.fileno())
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    # Through memory, because torch's own writer reports a full disk as an internal error.
-    torch.save(state, buffer := io.BytesIO())
-    buffer.seek(0)
-    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
-        raise RgError(
-            f"A plugin's state_dict() holds {', '.join(unsafe)}, which could not be resumed from. "
-            "It may hold only tensors and plain Python values."
-        )
-    write_bytes(path, buffer.getbuffer())
+    with replacing(path) as file:
+        _save(state, file)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise RgError(
+                f"A plugin's state_dict() holds {', '.join(unsafe)}, which could not be resumed "
+                "from. It may hold only tensors and plain Python values."
+            )
+
+
+def _save(state: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:  # torch reports a full disk as an internal error
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    file.flush()
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

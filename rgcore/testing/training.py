@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..spec.sections import Spec
 from ..store.folder import RunFolder
 from ..store.run import open_run
 from ..store.weights import load_checkpoint, save_checkpoint
+from ..training.optimizer_state import restore_optimizer, saved_optimizer
 from ..training.start import Permissions, start
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits
@@ -50,7 +52,7 @@ def check_dataset(chosen: Component) -> None:
             probe and same_bits(probe, _take(twin.probe(split), 3)), f"The {split} probe varies."
         )
     expect(not same_bits(probes["val"], probes["test"]), "The val and test probes are the same.")
-    for inputs, targets in (*stream, *probes["test"]):
+    for inputs, targets in (x for x in (*stream, *probes["test"]) if not isinstance(x, Mapping)):
         expect(inputs[0].numel() == data.info.input_size, "Inputs differ from info.input_size.")
         expect(0 <= targets.min() <= targets.max() < data.info.classes, "A target is no class.")
 
@@ -127,10 +129,11 @@ def check_optimizer(chosen: Component) -> None:
     other.module.load_state_dict(model.module.state_dict())
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            save_checkpoint(file := Path(scratch, "state.pt"), optimizer.state_dict())
+            state = saved_optimizer(optimizer, model.parameters())["optimizer"]  # its state_dict()
+            save_checkpoint(file := Path(scratch, "state.pt"), {"optimizer": state})
+            restore_optimizer(resumed, other.parameters(), load_checkpoint(file))
         except RgError as error:
             raise ContractError(str(error)) from error
-        resumed.load_state_dict(load_checkpoint(file))
     _descend(model, optimizer, 30, 3)
     _descend(other, resumed, 30, 3)
     expect(same_bits(model.parameters(), other.parameters()), "A resume changes the weights.")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import attrs
 
@@ -43,20 +44,23 @@ class Checkpoints:
                 write_log_tables(writer.folder)
                 self._tables_written = time.monotonic()
 
-    def save_results(self, final_weights: bool) -> None:
+    def save_results(self, status: str) -> None:
         trainer, writer = self._trainer, self._writer
         trainer.observer.commit()
         self._save_feedback()
         self._save_best()
         writer.manifest.step, writer.manifest.final = trainer.step, trainer.latest
-        if final_weights:
-            weights = weights_of(trainer.experiment.model.module)
+        if status == "interrupted" or not trainer.has_finite_weights:
+            return
+        # After a divergence, the optimizer's own state may not be finite.
+        with trainer.learner.at_evaluation_point() if status == "complete" else nullcontext():
+            weights = weights_of(trainer.experiment.model.module, copy=False)
             save_weights(writer.folder.claim_file("final.safetensors"), weights, trainer.step)
 
     def _save_feedback(self) -> None:
         trainer, manifest = self._trainer, self._writer.manifest
-        if trainer.spectra_read - set(manifest.spectra_read):
-            note_feedback(manifest, trainer.experiment.spec, trainer.spectra_read)
+        if trainer.watcher.spectra_read - set(manifest.spectra_read):
+            note_feedback(manifest, trainer.experiment.spec, trainer.watcher.spectra_read)
             self._writer.save_manifest()
 
     def _save_best(self) -> None:
@@ -64,5 +68,5 @@ class Checkpoints:
         best = self._writer.manifest.best = evaluation.best
         if best and best["step"] != self._best_written:
             path = self._writer.folder.claim_file("best.safetensors")
-            save_weights(path, evaluation.best_weights, best["step"])
+            save_weights(path, evaluation.best_weights.read(), best["step"])
             self._best_written = best["step"]

@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..plugin.training import Batch
 from ..spec.sections import Train
 
 COMPILER_CONFIG, COMPILER_VARIABLE = "torch._inductor.config", "TORCHINDUCTOR_DETERMINISTIC"
@@ -59,15 +57,6 @@ def _deterministic(on: bool) -> Iterator[None]:
 
 def autocast(settings: Train, device: torch.device) -> Any:
     return torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bfloat16")
-
-
-def move(batch: Batch, device: torch.device) -> Batch:
-    def send(tensor: Tensor) -> Tensor:
-        if device.type == "cuda":  # from pageable memory, a copy would wait for the GPU
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
-
-    return send(batch[0]), send(batch[1])
 
 
 def seed_everything(seed: int) -> None:

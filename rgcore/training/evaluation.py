@@ -1,6 +1,7 @@
 """Rows of metrics.csv, and the weights with the lowest validation loss."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ import torch
 from ..analysis.sampling import Cadence
 from ..base.errors import InputError
 from ..plugin.training import Split
-from ..store.weights import weights_of
-from .device import autocast, move, rng_state, set_rng_state
+from ..store.weights import KeptWeights, weights_of
+from .batches import move
+from .device import autocast, rng_state, set_rng_state
+from .earlier import is_large
 from .experiment import Experiment
 from .monitor import COLUMNS
 
@@ -24,13 +27,13 @@ def is_host_column(name: str) -> bool:
 class Evaluation:
     """Scores the model on its probes, and remembers its best weights."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, folder: Path) -> None:
         self._experiment, train = experiment, experiment.spec.train
         self._rows = Cadence(train.eval_every)
         epochs = train.test_every_epochs
         self._tests = Cadence(epochs * experiment.steps_per_epoch) if epochs else self._rows
         self.best: dict[str, Any] = {}  # its row
-        self.best_weights: dict[str, torch.Tensor] = {}
+        self.best_weights = KeptWeights(folder if is_large(experiment.model.module) else None)
 
     def due(self, step: int) -> bool:
         return self._rows.due(step) or self._tests_due(step)
@@ -56,7 +59,8 @@ class Evaluation:
         set_rng_state(random_state, experiment.device)  # how often we look must not change the run
         row |= extra
         if improved:
-            self.best, self.best_weights = row, weights_of(model.module)
+            self.best = row
+            self.best_weights.keep(weights_of(model.module, copy=False))
         return row
 
     def _probe(self, split: Split) -> dict[str, float]:
@@ -65,7 +69,8 @@ class Evaluation:
         return {f"{split}_{k}": float(v) for k, v in experiment.model.evaluate(batches).items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"row": self.best, "weights": self.best_weights}
+        return {"row": self.best, "weights": self.best_weights.read()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.best_weights = state["row"], state["weights"]
+        self.best = state["row"]
+        self.best_weights.keep(state["weights"])

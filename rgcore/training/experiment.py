@@ -7,7 +7,7 @@ import torch
 
 from ..analysis.limits import analysed_matrices
 from ..analysis.pipeline import Pipeline
-from ..analysis.sampling import Sampling
+from ..analysis.sampling import Cadence, Sampling
 from ..base.errors import InputError
 from ..base.memory import check_memory
 from ..kernels.threads import core_count
@@ -31,6 +31,7 @@ class Experiment:
         self._runs_here = runs_here
         self.dataset: Dataset = spec.data.build()
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
+        self.epochs = Cadence(self.steps_per_epoch)
         self.horizon = train.horizon(self.steps_per_epoch)
         if not 1 <= self.horizon <= MAX_STEPS:
             raise InputError(f"train.epochs comes to {self.horizon:.3g} steps; rg runs 1 to 10^9.")

@@ -7,7 +7,6 @@ import attrs
 from ..base.console import Row, note
 from ..base.errors import InputError
 from ..base.stopwatch import Stopwatch
-from ..kernels.devices import choose_device
 from ..kernels.isolation import own_generators
 from ..plugin.registry import Registry
 from ..spec.sections import Spec
@@ -22,7 +21,9 @@ from ..writing.writer import RunWriter
 from .checkpoints import Checkpoints, note_feedback
 from .device import configured
 from .experiment import Experiment
+from .follower import call_followers
 from .loop import Trainer
+from .ranks import Ranks
 from .resume import StoredRun, data_record, training_code
 from .stopping import stop_on_signals
 
@@ -30,9 +31,11 @@ if TYPE_CHECKING:
     from .start import Permissions
 
 
-def launch(spec: Spec, folder: RunFolder, registry: Registry, allowed: "Permissions") -> list[Row]:
+def launch(
+    spec: Spec, folder: RunFolder, registry: Registry, allowed: "Permissions", ranks: Ranks
+) -> list[Row]:
     """Train. Nothing on disk changes until the spec has proved sound. Returns the summary."""
-    stopwatch, device, asked = Stopwatch(), choose_device(spec.train.device), spec.analysis
+    stopwatch, device, asked = Stopwatch(), ranks.device(spec.train.device), spec.analysis
     if stored := StoredRun(folder) if allowed.resume and folder.exists() else None:
         # A bootstrap or a trimmed fit that `rg analyze` has added stays.
         added = {key: stored.merged_analysis(spec)[key] for key in ("bootstrap", "drop_largest")}
@@ -45,31 +48,32 @@ def launch(spec: Spec, folder: RunFolder, registry: Registry, allowed: "Permissi
         check_storage(
             experiment.capture_bytes(), folder.captures, allow_large=large, reclaimed=held
         )
-        manifest = _manifest(experiment, registry, unstructure(asked))
+        manifest = _manifest(experiment, registry, unstructure(asked), ranks.count)
         writer = RunWriter(folder, spec.for_analysis(), experiment.pipeline, device)
         writer.stopwatch = stopwatch
-        trainer = Trainer(experiment, writer)
+        trainer = Trainer(experiment, writer, ranks)
         with writer.claimed(allowed.refusal):
             stored = StoredRun(folder) if allowed.resume and folder.exists() else None
             if not (stored and _resume(stored, trainer, manifest, allowed.allow_changed_code)):
                 writer.begin(manifest, lambda trial: _rehearse(experiment, trial))
             checkpoints = Checkpoints(trainer)
             with stop_on_signals() as stop:
+                call_followers(ranks, trainer.learner, manifest.data["identity"])
                 status = trainer.run(checkpoints.save, stop)
-            checkpoints.save_results(final_weights=status != "interrupted")
+            checkpoints.save_results(status)
             if status == "interrupted":
                 write_log_tables(folder)
             return writer.finish(status, report=status != "interrupted")
 
 
-def _manifest(experiment: Experiment, registry: Registry, asked: Table) -> Manifest:
+def _manifest(experiment: Experiment, registry: Registry, asked: Table, ranks: int) -> Manifest:
     spec = experiment.spec
     now = Launch.now(spec, registry, experiment.device)
     return Manifest.new(
         "training",
         spec,
         experiment.matrices.values(),
-        attrs.evolve(now, code=training_code(spec, [])),
+        attrs.evolve(now, code=training_code(spec, []), ranks=ranks),
         steps=experiment.steps,
         horizon=experiment.horizon,
         steps_per_epoch=experiment.steps_per_epoch,
@@ -86,7 +90,7 @@ def _rehearse(experiment: Experiment, writer: RunWriter) -> None:
     with own_generators():
         twin = Experiment(experiment.spec, experiment.device)
         twin.dataset = experiment.dataset  # which is loaded
-        trainer = Trainer(twin, writer)
+        trainer = Trainer(twin, writer, Ranks())
         trainer.run(Checkpoints(trainer).save, stop=lambda: True)
 
 
@@ -111,7 +115,7 @@ def _resume(stored: StoredRun, trainer: Trainer, new: Manifest, changed_code: bo
     if trainer.experiment.steps <= step and new.steps != old.steps:
         raise InputError(f"{folder.path} has reached step {step}; train.max_steps must be later.")
     trainer.load_state_dict(state)  # before anything is removed, since it may fail
-    keys = ("device", "device_name", "threads", "versions", "plugins")
+    keys = ("device", "device_name", "threads", "ranks", "versions", "plugins")
     if changed := [key for key in keys if getattr(old.launch, key) != getattr(new.launch, key)]:
         note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")
     new.earlier_launches = [*old.earlier_launches, old.launch]

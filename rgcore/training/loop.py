@@ -1,51 +1,45 @@
-"""The training loop: backward, clip, step, interventions, capture, always in that order."""
+"""The training loop of a run's leader: step, capture, checkpoint, evaluate."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..analysis.sampling import Cadence
 from ..base.console import Row, progress
-from ..base.errors import InputError
+from ..base.errors import InputError, PluginError
 from ..kernels.threads import reserved_cores
-from ..optim import gradients
-from ..plugin.training import Batch
-from ..plugin.weights import StoredTensor
+from ..plugin.weights import GRADIENT, StoredTensor
 from ..writing.observer import Observer
 from ..writing.writer import RunWriter
-from .device import autocast, move, rng_state, set_rng_state
+from .device import rng_state, set_rng_state
+from .earlier import is_large
 from .evaluation import Evaluation, is_host_column
 from .experiment import Experiment
-from .monitor import StepMonitor
-from .step import Step
+from .learner import Learner
+from .ranks import Order, Ranks
+from .step import Step, Watcher
 
 STEPS_BETWEEN_GPU_CHECKS = 50
-
-
-def _passes(batches: list[Batch], size: int) -> Iterator[tuple[Batch, float]]:
-    """Batches joined `size` at a time, each with its share of the step's examples."""
-    examples = sum(len(targets) for _, targets in batches)
-    for start in range(0, len(batches), size):
-        group = batches[start : start + size]
-        inputs, targets = map(torch.cat, zip(*group, strict=True)) if len(group) > 1 else group[0]
-        yield (inputs, targets), len(targets) / examples
 
 
 class Trainer:
     """Steps an experiment, and shows its weights to a run's writer."""
 
-    def __init__(self, experiment: Experiment, writer: RunWriter) -> None:
-        self.experiment, self.writer, self.settings = experiment, writer, experiment.spec.train
+    def __init__(self, experiment: Experiment, writer: RunWriter, ranks: Ranks) -> None:
+        self.experiment, self.writer, self.ranks = experiment, writer, ranks
         tensors = {name: StoredTensor.of(each) for name, each in experiment.parameters.items()}
         self.observer = Observer(writer, experiment.plan, tensors)
-        self.epochs = Cadence(experiment.steps_per_epoch)
-        self.evaluation = Evaluation(experiment)
-        self.monitor = StepMonitor(experiment.model.module, 0)
-        self.step = 0
+        self.watcher = Watcher(self.observer, writer.log)
+        self.learner = Learner(experiment, ranks, self.watcher)
+        self.evaluation = Evaluation(experiment, writer.folder.path)
         self.latest: Row = {}  # of metrics.csv
-        self.spectra_read: set[str] = set()  # by interventions
+        self.has_finite_weights = True
+        self._complaints: set[str] = set()
+
+    @property
+    def step(self) -> int:
+        return self.learner.step
 
     def run(self, save: Callable[[], None], stop: Callable[[], bool]) -> str:
         """Train to the end, or until `stop()`. Returns the run's status."""
@@ -54,15 +48,16 @@ class Trainer:
             self.writer.stopwatch.phase("train"),
             reserved_cores(self.experiment.spare_cores()),
         ):
-            return self._run(save, stop, advance)
+            status = self._run(save, stop, advance)
+        self.ranks.exchange(Order.END)
+        return status
 
     def _run(
         self, save: Callable[[], None], stop: Callable[[], bool], advance: Callable[..., None]
     ) -> str:
-        experiment, settings = self.experiment, self.settings
-        start = self.step * settings.accumulate
-        batches = experiment.dataset.batches(experiment.spec.seed, settings.batch_size, start)
-        check_every = 1 if experiment.device.type == "cpu" else STEPS_BETWEEN_GPU_CHECKS
+        experiment, learner = self.experiment, self.learner
+        can_wait = experiment.device.type == "cpu" or is_large(experiment.model.module)
+        check_every = 1 if can_wait else STEPS_BETWEEN_GPU_CHECKS
         if self.step == 0:
             self.observer.observe(0)
         # A step's checkpoint comes before its evaluation, so a run that is extended goes on
@@ -70,18 +65,22 @@ class Trainer:
         while self._evaluate():
             if self.step == experiment.steps:
                 return "complete"
-            self.step += 1
-            self._update([next(batches) for _ in range(settings.accumulate)])
-            stopping, last = stop(), self.step == experiment.steps
-            saving = stopping or last or self.step % settings.checkpoint_every == 0
+            _, others_stop = self.ranks.exchange(Order.STEP)
+            step = learner.advance()
+            stopping, last = stop() or others_stop, self.step == experiment.steps
+            saving = stopping or last or self.step % experiment.spec.train.checkpoint_every == 0
             observing = self.observer.wants(self.step)
             looking = saving or observing or self.evaluation.due(self.step)
-            if (looking or self.step % check_every == 0) and not self.monitor.alive():
-                self.step = self.monitor.restore()
+            if (looking or self.step % check_every == 0) and not learner.monitor.alive():
+                self.has_finite_weights = learner.monitor.earlier.restore()
+                learner.step = learner.monitor.good_step
                 break
             if observing:
-                self.observer.observe(self.step)
+                self._observe(step)
+            if looking:  # so that any copy of the weights takes the gradient's memory
+                experiment.model.module.zero_grad()
             if saving:
+                self._compare_ranks()
                 save()
             if stopping and not last:
                 return "interrupted"
@@ -89,53 +88,41 @@ class Trainer:
             advance(self.step, f"step {self.step:,}{loss}")
         return "diverged"
 
-    def _update(self, batches: list[Batch]) -> None:
-        experiment, settings = self.experiment, self.settings
-        model, optimizer, device = experiment.model, experiment.optimizer, experiment.device
-        for group, rate in zip(optimizer.param_groups, self._rates(), strict=True):
-            group["lr"] = rate
-        model.module.zero_grad()
-        loss = torch.zeros((), device=device)
-        for batch, weight in _passes(batches, model.batches_per_pass(batches[0])):
-            with autocast(settings, device):
-                share = model.loss(move(batch, device)) * weight
-            share.backward()
-            loss += share.detach()
-        with torch.no_grad():
-            parameters = [p for p in model.module.parameters() if p.grad is not None]
-            norm = torch.nn.utils.get_total_norm(gradients(parameters)).to(device)
-            if settings.clip_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip_norm, norm)
-            step = Step(self, self.step)
-            acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
-            try:
-                for chosen, intervention in acting:
-                    chosen.call(intervention.before_step, step)
-                experiment.spec.optimizer.call(optimizer.step)
-                for chosen, intervention in acting:
-                    chosen.call(intervention.after_step, step)
-            except Exception:
-                self.monitor.record(loss, norm, settings.clip_norm)
-                if self.monitor.alive():  # otherwise it only choked on a run that had diverged
-                    raise
-            else:
-                self.monitor.record(loss, norm, settings.clip_norm)
+    def _observe(self, step: Step) -> None:
+        experiment = self.experiment
+        with self.learner.at_evaluation_point():
+            if step.is_sampled and experiment.plan.published - {GRADIENT}:
+                self._let_spectra_publish(step)
+            if GRADIENT not in experiment.plan.published:
+                experiment.model.module.zero_grad()
+            self.observer.observe(self.step, published=self.watcher.take_published())
 
-    def _rates(self) -> list[float]:
-        """Of the update that produces the current step."""
-        schedule, groups = self.experiment.schedule, self.experiment.groups
-        update = min(self.step, self.experiment.horizon) - 1
-        return [schedule(update, peak, floor) for _, peak, floor in groups]
+    def _let_spectra_publish(self, step: Step) -> None:
+        random_state = rng_state(self.experiment.device)
+        for chosen, spectrum in self.experiment.pipeline.spectra:
+            try:
+                with torch.no_grad():
+                    chosen.call(spectrum.publish, step)
+            except PluginError as error:  # it costs that spectrum's rows, and not the run
+                if str(error) not in self._complaints:
+                    self._complaints.add(str(error))
+                    step.announce("error", str(error))
+        set_rng_state(random_state, self.experiment.device)
+
+    def _compare_ranks(self) -> None:
+        if self.ranks.count > 1:
+            self.ranks.exchange(Order.COMPARE)
+            self.learner.compare_ranks()
 
     def _evaluate(self) -> bool:
         """Add a row of metrics if one is due. False if the model has diverged."""
         if not self.evaluation.due(self.step):
             return True
+        experiment, learner = self.experiment, self.learner
         with self.writer.stopwatch.phase("evaluate"), reserved_cores(0):
-            names = (f"lr_{name}" for name, _, _ in self.experiment.groups)
-            rates = dict(zip(names, self._rates(), strict=True)) if self.step else {}
-            columns = rates | self.monitor.take_row()
-            experiment = self.experiment
+            names = (f"lr_{name}" for name, _, _ in experiment.groups)
+            rates = dict(zip(names, learner.rates(), strict=True)) if self.step else {}
+            columns = rates | learner.monitor.take_row()
             for chosen, each in zip(
                 experiment.spec.interventions, experiment.interventions, strict=True
             ):
@@ -144,35 +131,17 @@ class Trainer:
                     if key in columns or is_host_column(key):
                         raise InputError(f'{chosen} gives the column "{key}", which is taken.')
                 columns |= own
-            self.latest = self.evaluation.row(self.step, columns)
+            with learner.at_evaluation_point():
+                self.latest = self.evaluation.row(self.step, columns)
             self.writer.log.add("metrics", self.latest)
         return math.isfinite(self.latest["val_loss"])
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the position in the data, which follows from the step."""
-        experiment = self.experiment
         rows = self.observer.commit()
-        return {
-            "step": self.step,
-            "model": experiment.model.module.state_dict(),
-            "optimizer": experiment.optimizer.state_dict(),
-            "interventions": [each.state_dict() for each in experiment.interventions],
-            "rng": rng_state(experiment.device),
-            "vitals": self.monitor.state_dict(),
-            "best": self.evaluation.state_dict(),
-            "observer": self.observer.state_dict(),
-            "log": rows,
-        }
+        own = {"best": self.evaluation.state_dict(), "observer": self.observer.state_dict()}
+        return self.learner.state_dict() | own | {"log": rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """All but the observer's part, which needs the run folder to be wound back first."""
-        experiment = self.experiment
-        self.step = state["step"]
-        experiment.model.module.load_state_dict(state["model"])
-        experiment.optimizer.load_state_dict(state["optimizer"])
-        for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
-            each.load_state_dict(saved)
-        set_rng_state(state["rng"], experiment.device)
-        self.monitor = StepMonitor(experiment.model.module, self.step)
-        self.monitor.load_state_dict(state["vitals"])
+        self.learner.load_state_dict(state)
         self.evaluation.load_state_dict(state["best"])

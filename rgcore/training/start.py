@@ -15,11 +15,12 @@ from ..spec.draft import Draft
 from ..spec.sections import Spec
 from ..spec.structure import unstructure
 from ..store.folder import RunFolder
-from ..store.recipe import deciding
+from ..store.recipe import deciding, recipe
 from .resume import StoredRun, data_record
 
 if TYPE_CHECKING:
     from ..store.run import Run
+    from .ranks import Ranks
 
 
 @attrs.frozen(kw_only=True)
@@ -72,7 +73,36 @@ def run(
     return open_run(out)
 
 
-def start(spec: Spec, folder: RunFolder, registry: Registry, allowed: Permissions) -> list[Row]:
+def start_on_every_rank(
+    spec: Spec, folder: RunFolder, registry: Registry, allowed: Permissions
+) -> list[Row] | None:
+    """`start`, with the other processes that torchrun has started. Only rank 0 gets a summary."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return start(spec, folder, registry, allowed)
+    from .follower import follow
+    from .ranks import Ranks
+
+    with Ranks.joined() as ranks:
+        table = unstructure(spec)
+        if not ranks.agree([recipe(table), table["train"].get("max_steps"), allowed]):
+            raise InputError("The ranks were given different specs, and they are to share one run.")
+        if ranks.rank > 0:
+            follow(ranks, registry)
+            return None
+        try:
+            return start(spec, folder, registry, allowed, ranks)
+        finally:
+            if not ranks.have_met:
+                ranks.from_leader(None)
+
+
+def start(
+    spec: Spec,
+    folder: RunFolder,
+    registry: Registry,
+    allowed: Permissions,
+    ranks: "Ranks | None" = None,
+) -> list[Row]:
     """Train, resume, or find that there is nothing to do. Returns the summary."""
     spec = attrs.evolve(spec, sweep=None)
     folder.check_claim(allowed.refusal)
@@ -82,11 +112,12 @@ def start(spec: Spec, folder: RunFolder, registry: Registry, allowed: Permission
     # Only now, so that a refusal is quick.
     from ..kernels.isolation import default_settings, own_generators
     from .launch import launch
+    from .ranks import Ranks
 
     with default_settings(), own_generators():
         if stored and stored.has_ended(spec):
             return _revisit(stored, spec, registry)
-        return launch(spec, folder, registry, allowed)
+        return launch(spec, folder, registry, allowed, ranks or Ranks())
 
 
 def _revisit(stored: StoredRun, spec: Spec, registry: Registry) -> list[Row]:

@@ -29,7 +29,7 @@ class CapturePlan:
     sampling: Sampling
     captured: list[MatrixRef]
     analysed: list[MatrixRef]
-    with_gradients: bool
+    published: frozenset[str]  # the tensors beside the weights that the analysis reads
 
     @classmethod
     def of(
@@ -44,7 +44,7 @@ class CapturePlan:
         analysed = analysed_matrices(pipeline, matrices, runs_here=runs_here)
         names = select(matrices, settings.matrices, "capture.matrices") if settings.sink else []
         captured = [matrices[name] for name in names]
-        plan = cls(settings, sampling, captured, analysed, bool(pipeline.gradient_spectra))
+        plan = cls(settings, sampling, captured, analysed, frozenset(pipeline.published.values()))
         if settings.sink:
             plan._check_needs()
         return plan
@@ -78,11 +78,11 @@ class CapturePlan:
         tensors = {name for matrix in self.captured for name in matrix.captured_as}
         width = self.dtype.itemsize
         total = self.count(last) * sum(sizes[name] * width + FILE_OVERHEAD for name in tensors)
-        if self.with_gradients:
+        if self.published:  # each is taken to be of its matrix's size
             dense = sum(
                 m.entries * width + FILE_OVERHEAD for m in self.analysed if not m.is_factored
             )
-            total += dense * (self.sampling.cadence.count(last) + 1)
+            total += len(self.published) * dense * (self.sampling.cadence.count(last) + 1)
         return total
 
     def _check_needs(self) -> None:

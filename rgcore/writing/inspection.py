@@ -13,7 +13,7 @@ from ..analysis.pool import CPU, Job
 from ..analysis.rows import Result, Sample
 from ..base.console import Row, note, progress
 from ..base.errors import InputError
-from ..plugin.weights import MatrixRef
+from ..plugin.weights import GRADIENT, MatrixRef
 from ..sources.checkpoints import CheckpointSeries
 from ..sources.source import Measurement, measurements
 from ..spec.sections import Analysis
@@ -38,8 +38,9 @@ class Inspection:
         if not pipeline.spectra:
             raise InputError("analysis.spectra is empty, so there is nothing to inspect.")
         for label, lag in pipeline.lags.items():
-            if label in pipeline.gradient_spectra:
-                raise InputError(f"{label} needs gradients, which checkpoints do not hold.")
+            if label in pipeline.published:
+                needs = "gradients" if pipeline.published[label] == GRADIENT else "a step of rg run"
+                raise InputError(f"{label} needs {needs}, which checkpoints do not hold.")
             if len(series.steps()) < (needed := 2 if lag == "start" else 1 + lag):
                 raise InputError(f"{label} compares checkpoints, so it needs {needed}.")
         check_analysis_memory(pipeline, series.selected())

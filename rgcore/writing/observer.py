@@ -1,8 +1,12 @@
 """Watches live weights: captures them, and hands them to the analysis."""
 
+import attrs
+from torch import Tensor
+
 from ..analysis.pool import Job
-from ..plugin.analysis import Fit
-from ..plugin.weights import Tensors
+from ..base.console import finite_json
+from ..plugin.analysis import SampledFit
+from ..plugin.weights import GRADIENT, Tensors
 from ..sources.captured import Captured
 from ..sources.live import LiveWeights, Snapshot
 from ..sources.source import measurements
@@ -26,26 +30,34 @@ class Observer:
     def wants(self, step: int) -> bool:
         return self.plan.stores(step) or self.plan.sampling.needs(step)
 
-    def observe(self, step: int, store: bool = True) -> None:
+    def observe(self, step: int, store: bool = True, published: Snapshot | None = None) -> None:
+        """`published` has the tensors that go with the matrices, from `copy`."""
         plan, sampling, sink = self.plan, self.plan.sampling, self._writer.sink
         stored = plan.captured if store and plan.stores(step) else []
         analysed = plan.analysed if sampling.needs(step) else []
         with self._writer.stopwatch.phase("capture"):
-            copies, gradients = self._live.copy([*stored, *analysed]), {}
-            if plan.with_gradients and sampling.samples(step):
-                gradients = self._live.copy_gradients(analysed)
+            copies, others = self._live.copy([*stored, *analysed]), dict(published or {})
+            if GRADIENT in plan.published and sampling.samples(step):
+                others |= self._live.copy_gradients(analysed)
             if stored and sink:
-                sink.append(step, {n: copies[n] for m in stored for n in m.captured_as} | gradients)
+                sink.append(step, {n: copies[n] for m in stored for n in m.captured_as} | others)
         if analysed:
-            self._kept[step] = {n: copies[n] for m in analysed for n in m.captured_as} | gradients
+            self._kept[step] = {n: copies[n] for m in analysed for n in m.captured_as} | others
             if sampling.samples(step):
                 self._enqueue(step)
         self._kept = {at: x for at, x in self._kept.items() if sampling.needed_after(at, step)}
 
-    def latest_fit(self, matrix: str, spectrum: str) -> Fit | None:
+    def copy(self, tensor: Tensor) -> Tensor:
+        """As it would be captured."""
+        return self._live.copy_tensor(tensor)
+
+    def latest_fit(self, matrix: str, spectrum: str) -> SampledFit | None:
         self._submit(wait=True)
         row = self._writer.results.latest(matrix, spectrum)
-        return row.fit if row else None
+        if row is None:
+            return None
+        columns = finite_json(row.flat())  # as it would be read back after a resume
+        return SampledFit(**attrs.asdict(row.fit), step=row.step, columns=columns)
 
     def commit(self) -> dict[str, int]:
         """As `RunWriter.commit`, with all that was observed."""

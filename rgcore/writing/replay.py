@@ -152,9 +152,9 @@ class _Replay:
             yield Job(matrix.entries if fresh else 0, work)
 
     def _should_measure(self, each: Measurement, label: str, found: StoredSample | None) -> bool:
-        needs_gradient = label in self._pipeline.gradient_spectra
-        has_gradient = self._source.has_gradient(each.step, each.matrix)
-        can = label in each.earlier and (has_gradient or not needs_gradient)
+        tensor = self._pipeline.published.get(label)
+        has_tensor = not tensor or self._source.has_published(each.step, each.matrix, tensor)
+        can = label in each.earlier and has_tensor
         return can and not (found and self._only_refit and not found.stale_code)
 
     def _samples(self, each: Measurement, kept: list[Sample], device: torch.device) -> list[Sample]:

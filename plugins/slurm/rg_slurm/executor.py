@@ -27,6 +27,7 @@ MAX_REQUEUES = 1000
 MAX_ARRAY = 1000
 MAX_SECONDS_BETWEEN_POLLS = 15
 MAX_SILENT_SECONDS = 300
+FIRST_PORT, PORTS = 20_000, 10_000  # where ranks meet; below those that Linux hands out
 _NOT_PLAIN = re.compile(r"[%\\\x00-\x1f]")  # in a path, a pattern or an escape to Slurm or submitit
 _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 
@@ -43,12 +44,28 @@ class _Job:
 
         # On the signal that warns of preemption or the time limit, submitit would exit at once.
         requeue: Any = signal.signal(signal.SIGUSR2, stop_first)
+        _describe_ranks()
         task.execute(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
         if warned and task.status() == "interrupted":
             requeue(*warned[0])
 
     def checkpoint(self, task: Task) -> Any:
         return require("submitit", "slurm").helpers.DelayedSubmission(self, task)
+
+
+def _describe_ranks() -> None:
+    """In the variables that torchrun would set. The tasks of a job are the ranks of its run."""
+    job = require("submitit", "slurm").JobEnvironment()
+    os.environ.update(
+        WORLD_SIZE=str(job.num_tasks),
+        RANK=str(job.global_rank),
+        # With gpus_per_task, each task sees its own GPU alone.
+        LOCAL_RANK=str(0 if "SLURM_GPUS_PER_TASK" in os.environ else job.local_rank),
+    )
+    if job.num_tasks > 1:
+        port = FIRST_PORT + int(os.environ["SLURM_JOB_ID"]) % PORTS
+        address = job.hostnames[0] if job.num_nodes > 1 else "127.0.0.1"
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
 
 
 class JobArrays(Executor):

@@ -19,9 +19,10 @@ _SYNONYMS = {
 }
 _OWN = {
     "array": "--jobs limits how many run at once",
+    "ntasks": "nodes and tasks_per_node say how many ranks a run has",
     "signal": "signal_delay_s says when the warning comes",
 }
-_ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node")
+_RANKS = ("nodes", "ntasks_per_node")
 _LISTS = ("setup", "teardown", "srun_args")
 _SWITCHES = ("use_srun", "stderr_to_stdout")
 _COUNTS = ("array_parallelism", "signal_delay_s")
@@ -60,6 +61,12 @@ def submitit_parameters(options: dict[str, Any], threads: int, known: set[str]) 
     """With rg's defaults for the rest."""
     defaults: dict[str, Any] = {"job_name": "rg", "time": DEFAULT_MINUTES}
     options = defaults | ({} if "cpus_per_gpu" in options else {"cpus_per_task": threads}) | options
+    gpus = str(options.get("gpus_per_node", "")).rpartition(":")[2]  # it may be TYPE:COUNT
+    if gpus.isdecimal() and int(gpus) > 1:
+        options.setdefault("ntasks_per_node", int(gpus))
+    has_ranks = any(options.get(name, 1) > 1 for name in _RANKS)
+    if has_ranks and (not options.get("use_srun", True) or "ntasks" in options):
+        raise InputError("sweep.slurm: a run on several ranks needs use_srun, and no ntasks.")
     limit = 60 * options["time"] or math.inf  # to Slurm, 0 is no limit
     warning = options.setdefault("signal_delay_s", int(min(WARNING_SECONDS, limit / 4)))
     if warning >= limit:
@@ -84,6 +91,8 @@ def _checked(where: str, name: str, value: Any) -> Any:
         if not holds:
             raise InputError(f"{where} must be {what}, not {value!r}.")
 
+    if name == "ntasks" and value in (1, "1"):
+        return 1
     if name in _OWN:
         raise InputError(f"{where} is rg's to set: {_OWN[name]}.")
     if name in ("time", "timeout_min"):
@@ -99,9 +108,9 @@ def _checked(where: str, name: str, value: Any) -> Any:
         need(isinstance(value, bool), "true or false")
     elif name in _COUNTS:
         need(type(value) is int and value > 0, "a whole number above 0")
-    elif _SYNONYMS.get(name, name) in _ONE_PROCESS:
-        need(value in (1, "1"), "1, since a run is one process")
-        return 1
+    elif _SYNONYMS.get(name, name) in _RANKS:
+        need(str(value).isdecimal() and int(value) > 0, "a whole number above 0")
+        return int(value)
     else:
         need(isinstance(value, str | int | float), "text or a number")
         need(str(value).isprintable(), "one line")

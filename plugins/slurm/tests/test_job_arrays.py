@@ -55,7 +55,7 @@ def test_a_given_value_beats_the_default(parameters):
         ({"time": "4h"}, "H:M:S"),
         ({"timeout_min": 1.5}, "whole minutes"),
         ({"time": 2, "signal_delay_s": 120}, "shorter than the time limit"),
-        ({"nodes": 2}, "one process"),
+        ({"ntasks": 2}, "how many ranks"),
         ({"srun_args": "--exact"}, "list of strings"),
         ({"srun_args": ["--exact"], "use_srun": False}, "use_srun = false"),
         ({"comment": "a\nb"}, "one line"),

@@ -1,6 +1,7 @@
 """One run of a sweep, as a worker or a cluster job does it."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...spec.draft import Draft
 from ...spec.sections import Spec
 from ...store.folder import RunFolder
 from ...training import stopping
-from ...training.start import Permissions, start
+from ...training.start import Permissions, start_on_every_rank
 
 
 @attrs.frozen
@@ -44,20 +45,22 @@ class SweepTask:
             try:
                 self._train(threads, slot)
             except Exception as error:
-                self.fail(str(explain(error)))
+                is_leader = os.environ.get("RANK", "0") == "0"
+                (self.fail if is_leader else note)(str(explain(error)))
 
     def _train(self, threads: int, slot: int) -> None:
         import torch
 
         train, registry = self.table["train"], Registry.discover()
         changes: dict[str, Any] = {"train.threads": train.get("threads", threads)}
-        if train["device"] in ("auto", "cuda") and torch.cuda.is_available():
+        is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # ranks choose their own GPUs
+        if is_alone and train["device"] in ("auto", "cuda") and torch.cuda.is_available():
             changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
         spec = Draft(self.table, "").override(changes).check(Spec, registry)
         allowed = Permissions(
             resume=True, allow_large_capture=True, allow_changed_code=self.allow_changed_code
         )
-        start(spec, RunFolder(self.folder), registry, allowed)
+        start_on_every_rank(spec, RunFolder(self.folder), registry, allowed)
 
     def stop(self) -> None:
         stopping.requested.set()

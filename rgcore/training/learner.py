@@ -1,0 +1,165 @@
+"""One step, as every rank takes it: backward, clip, optimizer, interventions, in that order."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ..base.errors import PluginError, RgError
+from ..plugin.training import Batch
+from .device import rng_state, set_rng_state
+from .experiment import Experiment
+from .gradients import Gradients
+from .monitor import StepMonitor
+from .optimizer_state import restore_optimizer, saved_optimizer
+from .ranks import Ranks
+from .step import Step, Watcher
+
+
+class Learner:
+    """The part of a run that decides its weights. Only the leader has a `watcher`."""
+
+    def __init__(self, experiment: Experiment, ranks: Ranks, watcher: Watcher | None) -> None:
+        self.experiment, self.ranks, self.watcher = experiment, ranks, watcher
+        self.step = 0
+        self.monitor = self._new_monitor()
+        self._gradients = Gradients(experiment, ranks)
+        self._batches: Iterator[Batch] | None = None
+        optimizer: Any = experiment.optimizer
+        self._needs_closure = bool(getattr(optimizer, "needs_closure", False))
+        self._has_modes = all(callable(getattr(optimizer, x, None)) for x in ("train", "eval"))
+        if self._has_modes:
+            optimizer.train()
+
+    def advance(self) -> Step:
+        experiment, train = self.experiment, self.experiment.spec.train
+        if self._batches is None:
+            start = self.step * train.accumulate
+            self._batches = experiment.dataset.batches(
+                experiment.spec.seed, train.batch_size, start
+            )
+        self.step += 1
+        batches = [next(self._batches) for _ in range(train.accumulate)]
+        for group, rate in zip(experiment.optimizer.param_groups, self.rates(), strict=True):
+            group["lr"] = rate
+        closure, step = self._closure(batches), Step(self, self.step, batches)
+        loss, norm = self._gradients.compute(batches, self.step)
+        with torch.no_grad():
+            try:
+                if self.monitor.earlier.admits(loss, norm):
+                    self._update(step, closure)
+            except Exception:
+                self.monitor.record(loss, norm, train.clip_norm)
+                if self.monitor.alive():  # otherwise it only choked on a run that had diverged
+                    raise
+            else:
+                self.monitor.record(loss, norm, train.clip_norm)
+        return step
+
+    def rates(self) -> list[float]:
+        """Of the update that produces the current step."""
+        schedule, groups = self.experiment.schedule, self.experiment.groups
+        update = min(self.step, self.experiment.horizon) - 1
+        return [schedule(update, peak, floor) for _, peak, floor in groups]
+
+    @contextlib.contextmanager
+    def at_evaluation_point(self) -> Iterator[None]:
+        """A schedule-free optimizer trains at one point, and is to be scored at another."""
+        if not self._has_modes:
+            yield
+            return
+        optimizer: Any = self.experiment.optimizer
+        # Going there and back rounds, and how often we look must not change the run.
+        with _restored(list(self.experiment.model.parameters().values())):
+            optimizer.eval()
+            try:
+                yield
+            finally:
+                optimizer.train()
+
+    def compare_ranks(self) -> None:
+        digest = xxhash.xxh3_128()
+        for parameter in self.experiment.model.module.parameters():
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        if not self.ranks.agree(digest.digest()):
+            raise RgError(
+                f"By step {self.step} the ranks hold different weights. A plugin that acts on what "
+                "one rank has seen must pass that through Step.reduce."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the position in the data, which follows from the step."""
+        experiment = self.experiment
+        return {
+            "step": self.step,
+            "model": experiment.model.module.state_dict(),
+            **saved_optimizer(experiment.optimizer, experiment.parameters),
+            "interventions": [each.state_dict() for each in experiment.interventions],
+            "rng": rng_state(experiment.device),
+            "vitals": self.monitor.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        experiment = self.experiment
+        self.step, self._batches = state["step"], None
+        experiment.model.module.load_state_dict(state["model"])
+        restore_optimizer(experiment.optimizer, experiment.parameters, state)
+        for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
+            each.load_state_dict(saved)
+        set_rng_state(state["rng"], experiment.device)
+        self.monitor = self._new_monitor()
+        self.monitor.load_state_dict(state["vitals"])
+
+    def _update(self, step: Step, closure: Callable[[], Tensor]) -> None:
+        experiment, optimizer = self.experiment, self.experiment.spec.optimizer
+        acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
+        for chosen, intervention in acting:
+            chosen.call(intervention.before_step, step)
+        if not self._needs_closure:  # any other would only compute the same gradient again
+            try:
+                optimizer.call(experiment.optimizer.step)
+            except PluginError as error:
+                cause = error.__cause__
+                self._needs_closure = "closure" in f"{type(cause).__name__} {cause}".lower()
+                if not self._needs_closure:
+                    raise
+        if self._needs_closure:
+            optimizer.call(experiment.optimizer.step, closure)
+        for chosen, intervention in acting:
+            chosen.call(intervention.after_step, step)
+
+    def _closure(self, batches: Sequence[Batch]) -> Callable[[], Tensor]:
+        """The step's own loss at any weights: the same dropout, and no new running means."""
+        module, device = self.experiment.model.module, self.experiment.device
+        generator = torch if device.type == "cpu" else torch.get_device_module(device)
+        first = generator.get_rng_state()
+
+        def closure() -> Tensor:
+            latest = generator.get_rng_state()
+            generator.set_rng_state(first)
+            with _restored(list(module.buffers())):
+                loss = self._gradients.compute(batches, self.step)[0]
+            generator.set_rng_state(latest)
+            return loss
+
+        return closure
+
+    def _new_monitor(self) -> StepMonitor:
+        declared = [each.needs_updates for each in self.experiment.interventions]
+        everything, parameters = None in declared, self.experiment.parameters
+        names = parameters if everything else {name for each in declared for name in each or ()}
+        copied = [parameters[name] for name in names if name in parameters]
+        return StepMonitor(self.experiment.model.module, self.step, copied)
+
+
+@contextlib.contextmanager
+def _restored(tensors: Sequence[Tensor]) -> Iterator[None]:
+    copies = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.detach().copy_(copy)
