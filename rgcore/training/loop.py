@@ -35,6 +35,7 @@ class Trainer:
         self.evaluation = Evaluation(experiment, writer.folder.path)
         self.latest: Row = {}  # of metrics.csv
         self.has_finite_weights = True
+        self._earlier_seconds = 0.0  # of training alone, up to the checkpoint that it began from
         self._complaints: set[str] = set()
 
     @property
@@ -43,6 +44,7 @@ class Trainer:
 
     def run(self, save: Callable[[], None], stop: Callable[[], bool]) -> str:
         """Train to the end, or until `stop()`. Returns the run's status."""
+        self._earlier_seconds = self.writer.manifest.seconds.get("train", 0.0)
         with (
             progress("training", self.experiment.steps, self.step) as advance,
             self.writer.stopwatch.phase("train"),
@@ -134,6 +136,9 @@ class Trainer:
             with learner.at_evaluation_point():
                 self.latest = self.evaluation.row(self.step, columns)
             self.writer.log.add("metrics", self.latest)
+            # In a table of their own, so that metrics.csv repeats bit for bit.
+            seconds = self._earlier_seconds + self.writer.stopwatch.seconds["train"]
+            self.writer.log.add("timing", {"step": self.step, "seconds": round(seconds, 3)})
         return math.isfinite(self.latest["val_loss"])
 
     def state_dict(self) -> dict[str, Any]:
