@@ -1,5 +1,6 @@
 """Products, factorisations and threads. What this module exports is part of the plugin API."""
 
+from .head import head_loss, head_scores
 from .products import Linear, gram, last_product, linear, times_transpose
 from .threads import core_count, map_over_cores
 
@@ -7,6 +8,8 @@ __all__ = [
     "Linear",
     "core_count",
     "gram",
+    "head_loss",
+    "head_scores",
     "last_product",
     "linear",
     "map_over_cores",

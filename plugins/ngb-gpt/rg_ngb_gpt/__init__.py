@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 2**36
 
-RG_API_VERSION = (1, 1)
+RG_API_VERSION = (1, 2)
 
 
 @attrs.frozen(kw_only=True)
@@ -47,8 +47,8 @@ class Corpus:
         None, "The tokens after those; by default an 80th as many.", ge=2, le=MAX_TOKENS
     )
     test_tokens: int | None = option(None, "And after those, likewise.", ge=2, le=MAX_TOKENS)
-    tokenizer: Literal["gpt2", "bytes"] = option(
-        "gpt2", "GPT-2's BPE from the hub, or UTF-8 bytes."
+    tokenizer: str = option(
+        "gpt2", '"gpt2", "bytes" (UTF-8), or that of a model: a folder, or OWNER/NAME on the hub.'
     )
     context: int = option(256, "Tokens in a window.", ge=2, le=2**16)
     probe_batches: int = option(64, "Fixed batches of 4 windows in each probe.", ge=1, le=2**16)
@@ -57,6 +57,15 @@ class Corpus:
     cache: Path | None = option(None, "Where tokens are kept; by default $RG_CACHE or ~/.cache/rg.")
 
     def __attrs_post_init__(self) -> None:
+        if self.tokenizer not in ("gpt2", "bytes"):
+            if self.tokenizer and (folder := Path(self.tokenizer).expanduser()).is_dir():
+                # So that the stored spec runs from any folder.
+                object.__setattr__(self, "tokenizer", str(folder.absolute()))
+            elif "/" not in self.tokenizer:
+                raise ValueError(
+                    'tokenizer must be "gpt2", "bytes", a folder, or OWNER/NAME on the hub, '
+                    f'not "{self.tokenizer}".'
+                )
         for split, count in self.sizes.items():
             if count <= self.context:
                 raise ValueError(f"{split}_tokens ({count}) must exceed context ({self.context}).")

@@ -10,9 +10,8 @@ import numpy as np
 from rgcore import note
 
 from .documents import HubParquet
-from .tokenizers import Tokenizer
+from .tokenizers import Tokenizer, token_type
 
-TOKEN = np.dtype("<u2")
 CHARACTERS_AT_A_TIME = 2**20
 
 
@@ -25,7 +24,7 @@ class TokenBatch:
 
     def save(self, path: Path) -> None:
         lengths = np.array([len(tokens) for tokens in self.documents], np.int64)
-        tokens = np.concatenate([np.empty(0, TOKEN), *self.documents])
+        tokens = np.concatenate([np.empty(0, np.uint16), *self.documents])
         np.savez(path, records=self.records, lengths=lengths, tokens=tokens)
 
     @classmethod
@@ -40,7 +39,7 @@ class TokenBatch:
 
 
 def encoded(records: Iterator[str], tokenizer: Tokenizer) -> Iterator[TokenBatch]:
-    end = np.array([tokenizer.size - 1], TOKEN)
+    dtype = token_type(tokenizer)
     while True:
         batch, size = [], 0
         for text in records:
@@ -50,7 +49,7 @@ def encoded(records: Iterator[str], tokenizer: Tokenizer) -> Iterator[TokenBatch
         if not batch:
             return
         documents = tokenizer.encode(list(filter(str.strip, batch)))
-        yield TokenBatch(len(batch), [np.append(x, end).astype(TOKEN) for x in documents])
+        yield TokenBatch(len(batch), [np.append(x, tokenizer.end).astype(dtype) for x in documents])
 
 
 def downloaded(source: HubParquet, tokenizer: Tokenizer, folder: Path) -> Iterator[TokenBatch]:

@@ -14,9 +14,9 @@ import numpy as np
 from rgcore import DamagedError, InputError, note, progress
 
 from . import Corpus
-from .batches import TOKEN, downloaded, encoded
+from .batches import downloaded, encoded
 from .documents import HubParquet, Source
-from .tokenizers import Tokenizer
+from .tokenizers import Tokenizer, token_type
 
 
 def cache_root(config: Corpus) -> Path:
@@ -50,8 +50,9 @@ def open_splits(
                 _prepare(folder, identity, config, source, tokenizer)
         finally:
             lock.release()
-    splits = _verified(folder, identity)
-    return {name: np.memmap(folder / f"{name}.bin", TOKEN, "r") for name in splits}, splits
+    dtype = token_type(tokenizer)
+    splits = _verified(folder, identity, dtype.itemsize)
+    return {name: np.memmap(folder / f"{name}.bin", dtype, "r") for name in splits}, splits
 
 
 def _prepare(
@@ -63,11 +64,11 @@ def _prepare(
         batches = downloaded(source, tokenizer, kept)
     else:
         batches = encoded(source.documents(), tokenizer)
-    _build(folder, identity, config, (x.tobytes() for batch in batches for x in batch.documents))
+    _build(folder, identity, config, (x for batch in batches for x in batch.documents))
     shutil.rmtree(kept, ignore_errors=True)
 
 
-def _build(folder: Path, identity: Any, config: Corpus, documents: Iterator[bytes]) -> None:
+def _build(folder: Path, identity: Any, config: Corpus, documents: Iterator[np.ndarray]) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -82,7 +83,7 @@ def _build(folder: Path, identity: Any, config: Corpus, documents: Iterator[byte
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _fill(folder: Path, config: Corpus, documents: Iterator[bytes]) -> dict[str, Any]:
+def _fill(folder: Path, config: Corpus, documents: Iterator[np.ndarray]) -> dict[str, Any]:
     """The rest of the document that fills a split is dropped, so none is in two."""
     needed, kept, seen = sum(config.sizes.values()), 0, 0
     splits, earlier = {}, set[bytes]()
@@ -91,16 +92,15 @@ def _fill(folder: Path, config: Corpus, documents: Iterator[bytes]) -> dict[str,
             left, count, own, digest = size, 0, set(), hashlib.sha256()
             with (folder / f"{name}.bin").open("wb") as file:
                 for document in documents:
-                    seen += len(document) // TOKEN.itemsize
+                    seen += len(document)
                     if config.skip_repeats:
-                        own.add(mark := hashlib.sha256(document).digest()[:12])
+                        own.add(mark := hashlib.sha256(document.data).digest()[:12])
                         if mark in earlier:
                             continue
-                    part = document[: left * TOKEN.itemsize]
-                    file.write(part)
-                    digest.update(part)
-                    length = len(part) // TOKEN.itemsize
-                    left, kept, count = left - length, kept + length, count + 1
+                    part = document[:left]
+                    file.write(part.data)
+                    digest.update(part.data)
+                    left, kept, count = left - len(part), kept + len(part), count + 1
                     if count % 256 == 0:
                         advance(kept)
                     if not left:
@@ -125,7 +125,7 @@ def _too_small(seen: int, kept: int, needed: int) -> str:
     )
 
 
-def _verified(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+def _verified(folder: Path, identity: dict[str, Any], token_bytes: int) -> dict[str, Any]:
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
         if meta["identity"] != identity:
@@ -133,7 +133,7 @@ def _verified(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
         for name, size in identity["tokens"].items():
             with (folder / f"{name}.bin").open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-                if file.tell() != size * TOKEN.itemsize:
+                if file.tell() != size * token_bytes:
                     raise ValueError(f"{name}.bin does not hold {size:,} tokens")
             if digest != meta["splits"][name]["sha256"]:
                 raise ValueError(f"{name}.bin fails its SHA-256")

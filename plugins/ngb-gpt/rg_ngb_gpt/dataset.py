@@ -1,9 +1,10 @@
 """Random windows of a tokenized corpus, and its fixed probes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,11 +14,18 @@ from rgcore import Batch, DataInfo, Dataset, Split, require
 from . import Corpus
 from .cache import open_splits
 from .documents import Source
-from .tokenizers import TOKENIZERS
+from .tokenizers import open_tokenizer
 
 PROBE_SEEDS = {"train": 21_001, "val": 22_001, "test": 23_001, "bleu": 24_001}
 PROBE_WINDOWS = 4
 PROMPT_TOKENS, CONTINUATION_TOKENS = 64, 32
+
+
+@attrs.frozen
+class TokenInfo(DataInfo):
+    """It also tells what the tokens mean, which a pretrained model must agree with."""
+
+    vocabulary: Callable[[], dict[str, int]]
 
 
 class TokenDataset(Dataset):
@@ -25,8 +33,10 @@ class TokenDataset(Dataset):
 
     def __init__(self, config: Corpus, source: Source) -> None:
         self._config, self._source = config, source
-        self.tokenizer = TOKENIZERS[config.tokenizer]()
-        self.info = DataInfo("tokens", config.context, self.tokenizer.size)
+        self.tokenizer = open_tokenizer(config.tokenizer)
+        self.info = TokenInfo(
+            "tokens", config.context, self.tokenizer.size, self.tokenizer.vocabulary
+        )
         self._splits: dict[str, np.ndarray] = {}
 
     def batches_per_epoch(self, batch_size: int) -> float:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from rgcore import Batch, DataInfo, Dataset, InputError, MatrixInfo, Model
-from rgcore.kernels import last_product
+from rgcore.kernels import head_loss, head_scores, last_product
 
 from . import Gpt
 from .dataset import TokenDataset
-from .head import head_loss, head_scores
 from .network import Network
 
 TYPES = ("attn.q", "attn.k", "attn.v", "attn.out", "mlp.up", "mlp.down")

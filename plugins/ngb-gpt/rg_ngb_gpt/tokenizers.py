@@ -1,12 +1,14 @@
 """Text to tokens and back."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from rgcore import RgError, first_line, require
+from rgcore import InputError, RgError, first_line, require
 
 from .retries import Retries
 
@@ -18,17 +20,20 @@ class Tokenizer(Protocol):
     """Turns text into tokens, and back."""
 
     name: str
-    size: int  # the last token ends a document
+    size: int
+    end: int  # the token that ends a document
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
+    def vocabulary(self) -> dict[str, int]: ...
+
 
 class Bytes:
     """A token for each byte of UTF-8, and one that ends a document."""
 
-    name, size = "bytes", 257
+    name, size, end = "bytes", 257, 256
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -36,24 +41,71 @@ class Bytes:
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
+    def vocabulary(self) -> dict[str, int]:
+        return {f"<0x{byte:02X}>": byte for byte in range(256)}
 
-class Gpt2:
-    """GPT-2's byte-pair encoding, from the hub."""
 
-    name, size = f"{GPT2}@{GPT2_REVISION}", 50_257
+class _Subwords:
+    """A tokenizer of the `tokenizers` library."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._bpe.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint16) for encoding in encodings]
+        encodings = self._ready.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._bpe.decode(tokens))
+        return str(self._ready.decode(tokens))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._ready.get_vocab())
+
+    def _load(self) -> Any:
+        raise NotImplementedError
 
     @functools.cached_property
-    def _bpe(self) -> Any:
-        bpe = require("tokenizers", "gpt").Tokenizer.from_file(_gpt2_file())
-        bpe.encode_special_tokens = True  # "<|endoftext|>" inside a document is only text
-        return bpe
+    def _ready(self) -> Any:
+        tokenizer = self._load()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True  # "<|endoftext|>" inside a document is only text
+        return tokenizer
+
+
+class Gpt2(_Subwords):
+    """GPT-2's byte-pair encoding, from the hub."""
+
+    name, size, end = f"{GPT2}@{GPT2_REVISION}", 50_257, 50_256
+
+    def _load(self) -> Any:
+        return require("tokenizers", "gpt").Tokenizer.from_file(_gpt2_file())
+
+
+class OfModel(_Subwords):
+    """The tokenizer that transformers loads from a folder, or for OWNER/NAME[@REVISION]."""
+
+    def __init__(self, source: str) -> None:
+        place, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
+        loader = require("transformers", "transformers").AutoTokenizer
+        try:
+            found = loader.from_pretrained(
+                place, revision=revision or None, trust_remote_code=False
+            )
+            self._backend = found.backend_tokenizer
+        except Exception as error:  # the hub's errors have no common base
+            raise InputError(
+                f"data.tokenizer: no tokenizer could be loaded from {source}: {first_line(error)}"
+            ) from error
+        vocabulary = self.vocabulary()
+        if vocabulary.keys() <= set(found.all_special_tokens):  # made up from config.json alone
+            raise InputError(f"data.tokenizer: {source} has no tokenizer's files.")
+        ends = (end for end in (found.eos_token_id, found.sep_token_id) if end is not None)
+        if (end := next(ends, None)) is None:
+            raise InputError(f"data.tokenizer: {source} has no eos_token to end a document with.")
+        self.size, self.end = max(vocabulary.values()) + 1, int(end)
+        # By its contents, since a folder or a branch may change.
+        self.name = "sha256:" + hashlib.sha256(f"{end} {self._ready.to_str()}".encode()).hexdigest()
+
+    def _load(self) -> Any:
+        return self._backend
 
 
 def _gpt2_file() -> str:
@@ -72,4 +124,10 @@ def _gpt2_file() -> str:
                 ) from error
 
 
-TOKENIZERS: dict[str, type[Tokenizer]] = {"bytes": Bytes, "gpt2": Gpt2}
+def open_tokenizer(name: str) -> Tokenizer:
+    return Bytes() if name == "bytes" else Gpt2() if name == "gpt2" else OfModel(name)
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype:
+    """How its tokens are stored."""
+    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")

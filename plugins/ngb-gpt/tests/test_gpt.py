@@ -1,5 +1,4 @@
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,7 @@ from torch.nn.functional import cross_entropy
 import rgcore
 import rgcore.testing
 from rgcore.cli import rg
-
-# The copy that rg uses: the installed one, or else the bundled one.
-PACKAGE = type(rgcore.choose("model", "gpt").config).__module__
-head = import_module(f"{PACKAGE}.head")
+from rgcore.kernels import head_loss, head_scores
 
 TINY = {"model.width": 32, "data.context": 32, "data.train_tokens": 20_000, "train.steps": 8}
 TINY |= {
@@ -118,10 +114,10 @@ def test_the_head_at_extremes(scale):
     hidden, weight = (scale * gaussian(70, 16)).requires_grad_(), gaussian(3000, 16, seed=1)
     logits = hidden @ weight.T
     targets = torch.where(torch.arange(70) % 2 == 0, logits.argmax(1), tokens(70, below=3000))
-    plain, fast = cross_entropy(logits, targets), head.head_loss(hidden, weight, targets)
+    plain, fast = cross_entropy(logits, targets), head_loss(hidden, weight, targets)
     torch.testing.assert_close(fast, plain)
     torch.testing.assert_close(*(torch.autograd.grad(x, hidden) for x in (fast, plain)))
-    losses, right = head.head_scores(hidden.detach(), weight, targets)
+    losses, right = head_scores(hidden.detach(), weight, targets)
     torch.testing.assert_close(losses.mean(), plain)
     assert right.bool().equal(logits.argmax(1) == targets)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rgcore.kernels import core_count, map_over_cores, times_transpose
+from .products import times_transpose
+from .threads import core_count, map_over_cores
 
 CPU_LOGITS, GPU_LOGITS = 2**22, 2**27  # entries at a time, on the route that takes whole rows
 WORDS, TILE_BYTES = 1024, 2**20  # a tile on the CPU, which stays in a core's own cache
@@ -20,7 +21,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's grad
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The mean of cross_entropy(hidden @ weight.T, targets)."""
+    """cross_entropy(hidden @ weight.T, targets), without the full logits. No row is ignored."""
     return _HeadLoss.apply(hidden, weight, targets)
 
 
