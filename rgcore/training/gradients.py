@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -24,6 +23,8 @@ class _Loss(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network, self._loss = model.module, model.loss
+        # Without one that is unused, DDP advises the user against looking for such parameters.
+        self.unused = nn.Parameter(next(model.module.parameters()).new_zeros(1))
 
     def forward(self, batch: Batch) -> Tensor:
         return self._loss(batch)
@@ -74,11 +75,9 @@ class Gradients:
     @functools.cached_property
     def _ddp(self) -> nn.parallel.DistributedDataParallel:
         # Looking for unused parameters also fixes DDP's buckets, and so the order of its sums.
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
         return nn.parallel.DistributedDataParallel(
             _Loss(self._experiment.model),
             process_group=self._ranks.group,
-            broadcast_buffers=False,
             find_unused_parameters=True,
         )
 

@@ -55,7 +55,7 @@ def test_a_given_value_beats_the_default(parameters):
         ({"time": "4h"}, "H:M:S"),
         ({"timeout_min": 1.5}, "whole minutes"),
         ({"time": 2, "signal_delay_s": 120}, "shorter than the time limit"),
-        ({"ntasks": 2}, "how many ranks"),
+        ({"additional_parameters": {"ntasks": 2}}, "how many ranks"),
         ({"srun_args": "--exact"}, "list of strings"),
         ({"srun_args": ["--exact"], "use_srun": False}, "use_srun = false"),
         ({"comment": "a\nb"}, "one line"),
@@ -71,3 +71,12 @@ def test_a_value_that_cannot_be_used_is_refused(parameters, table, cause):
 @pytest.mark.slow
 def test_keeps_the_contract():
     rgcore.testing.check("executor", "slurm")
+
+
+def test_several_gpus_or_nodes_give_a_run_ranks(parameters):
+    assert "ntasks_per_node" not in parameters(gpus_per_node=1)
+    found = parameters(nodes=2, gpus_per_node="a100:4")
+    assert (found["nodes"], found["ntasks_per_node"]) == (2, 4)
+    assert parameters(gpus_per_node=4, tasks_per_node=1)["ntasks_per_node"] == 1
+    with pytest.raises(rgcore.InputError, match="needs use_srun"):
+        parameters(nodes=2, use_srun=False)

@@ -1,0 +1,75 @@
+"""Data-parallel runs under torchrun, on gloo."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from kills import fingerprint
+from support import ROOT, rg, sets
+
+import rgcore
+from rgcore.training.batches import joined, part
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+# Odd sizes, so that the ranks' shares differ. MNIST's epochs end with a batch of one example.
+MNIST = sets("train.batch_size=439", "train.device=cpu")
+GPT = [
+    *sets("train.steps=16", "train.batch_size=3", "train.accumulate=3", "train.device=cpu"),
+    *sets("train.checkpoint_every=4", "train.eval_every=8", "analysis.every=8", "model.width=32"),
+    *sets("data.train_tokens=20000", "data.val_tokens=2000", "data.test_tokens=2000"),
+    *sets("data.context=16", "data.probe_batches=2", "data.bleu_prompts=0", "model.blocks=1"),
+]
+
+
+def on_two_ranks(*arguments, dying=None):
+    program = ["-m", "rgcore"] if dying is None else [ROOT / "tests/rank_that_dies.py"]
+    command = [*TORCHRUN, "--local-addr=127.0.0.1", *program, "run", *arguments]
+    variables = os.environ | {"DYING_RANK": str(dying)}
+    return subprocess.run(command, capture_output=True, text=True, env=variables, timeout=600)
+
+
+def test_ranks_divide_the_examples_in_order():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        sizes, ranks = rng.integers(1, 9, rng.integers(1, 5)).tolist(), int(rng.integers(1, 7))
+        batches = [{"x": x, "y": -x} for x in torch.arange(sum(sizes)).split(sizes)]
+        parts = [part(batches, rank, ranks) for rank in range(ranks)]
+        rows = [[n for batch in joined(own, 2) for n in batch["y"].tolist()] for own in parts]
+        assert [-n for own in rows for n in own] == list(range(sum(sizes)))
+        assert max(map(len, rows)) - min(map(len, rows)) <= 1
+
+
+def test_batches_of_different_lengths_are_not_joined():
+    batches = [(torch.zeros(2, length), torch.zeros(2)) for length in (3, 3, 3, 4)]
+    assert [x.shape for x, _ in joined(batches, 2)] == [(4, 3), (2, 3), (2, 4)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "dying"), [("mnist", 0), ("gpt", 1)])
+def test_two_ranks_equal_one_process_and_survive_a_kill(spec, model, dying):
+    arguments = [spec, *MNIST] if model == "mnist" else [ROOT / "specs/ngb_quick.toml", *GPT]
+    rg("run", *arguments, "--out", "one")
+    done = on_two_ranks(*arguments, "--out", "two")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    assert done.stdout.count("val_loss") == 1
+    one, two = rgcore.open_run("one"), rgcore.open_run("two")
+    assert (one.manifest["ranks"], two.manifest["ranks"]) == (1, 2)
+    torch.testing.assert_close(two.weights(), one.weights(), rtol=0, atol=2e-5)
+    for column in ("batch_loss", "grad_norm", "val_loss"):
+        np.testing.assert_allclose(two.metrics[column], one.metrics[column], rtol=1e-4)
+
+    assert on_two_ranks(*arguments, "--out", "killed", dying=dying).returncode != 0
+    assert rgcore.open_run("killed").manifest["step"] == 8
+    done = on_two_ranks(*arguments, "--out", "killed", "--resume")
+    assert done.returncode == 0 and "Resuming from step 8" in done.stderr, done.stderr
+    assert fingerprint("killed") == fingerprint("two")
+
+
+@pytest.mark.slow
+def test_a_refusal_is_said_once_and_hangs_no_rank(spec):
+    rg("run", spec, "--out", "run")
+    done = on_two_ranks(spec, "--out", "run")
+    assert done.returncode != 0 and done.stderr.count("already holds a run") == 1
