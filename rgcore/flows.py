@@ -28,7 +28,7 @@ __all__ = [
     "relative_log_squares",
     "resolvable",
 ]
-IDENTITY_MODE = 1e-12
+IDENTITY_MODE = 1e-12  # a mode whose abs(log sigma^2) is below this has not moved
 FULL_RANK_RTOL = 1e-10
 
 
@@ -36,9 +36,10 @@ class Flow(Spectrum):
     """A spectrum of the step from `pair.before` to `pair.after`."""
 
     def __init__(self, lag: int | str = 1) -> None:
-        self.lag = "start" if isinstance(lag, str) else lag
+        self.lag = "start" if isinstance(lag, str) else lag  # as in `Spectrum`
 
     def describe(self, pair: Pair) -> dict[str, float]:
+        """The condition numbers of both matrices."""
         return {"condition_before": pair.before.condition, "condition_after": pair.after.condition}
 
 
@@ -49,9 +50,10 @@ class LogDeviation(Flow):
     half-Cauchy with the scale 2 ||D|| / ||W0||, and its tail has alpha = 2.
     """
 
-    columns = (Column("cauchy_distance", "KS distance to the half-Cauchy law"),)
+    columns = (Column("cauchy_distance", "KS distance to the half-Cauchy law"),)  # as in `Spectrum`
 
     def describe(self, pair: Pair) -> dict[str, float]:
+        """For a square matrix, also the distance to that law."""
         if not len(values := self._if_square(pair)):
             return super().describe(pair)
         shares = torch.atan(values.sort().values / _cauchy_scale(pair)) * (2 / math.pi)
@@ -59,6 +61,7 @@ class LogDeviation(Flow):
         return super().describe(pair) | {"cauchy_distance": distance}
 
     def predictions(self, pair: Pair) -> dict[str, Any]:
+        """That law's quantiles, for a square matrix."""
         if not len(values := self._if_square(pair)):
             return {}
         return {"half-Cauchy": _cauchy_scale(pair) * torch.tan(_quantiles(values) * (math.pi / 2))}
@@ -168,5 +171,6 @@ def moved(pair: Pair, log_squares: Tensor) -> Tensor:
 
 
 def log_deviation(pair: Pair, log_squares: Tensor) -> Tensor:
+    """abs(log sigma^2) of the modes that moved and can be resolved."""
     deviation = moved(pair, resolvable(pair, log_squares.sort().values)).abs()
     return deviation[deviation > IDENTITY_MODE]

@@ -17,6 +17,7 @@ SECONDS_BETWEEN_LOG_LINES = 15
 
 
 def note(message: str) -> None:
+    """Tell the user something, on standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -43,6 +44,7 @@ def finite_json(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
+    """On standard output, with null for what is not finite."""
     print(json.dumps(finite_json(value), indent=2, default=str))
 
 

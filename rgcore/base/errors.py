@@ -14,13 +14,13 @@ _NO_MEMORY = re.compile(
 class RgError(Exception):
     """Work that was validly asked for has failed."""
 
-    exit_status = 1
+    exit_status = 1  # of the command
 
 
 class InputError(RgError):
     """A spec, an argument or an input file is wrong."""
 
-    exit_status = 2
+    exit_status = 2  # of the command
 
 
 class PluginError(RgError):
@@ -50,6 +50,7 @@ def _initials(name: str) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error, of Python, torch or the system, says that memory ran out."""
     if isinstance(error, OSError) and error.errno:
         return error.errno == errno.ENOMEM
     in_words = not isinstance(error, RgError) and bool(_NO_MEMORY.search(str(error)))

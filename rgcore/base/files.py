@@ -57,6 +57,7 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    """After any crash, the file is as it was or holds all of this."""
     with replacing(path) as file:
         file.write(data)
 

@@ -28,9 +28,10 @@ class Journal:
     """Every record has a "step", and steps never go down."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path  # of its file
 
     def append(self, *records: dict[str, Any], sync: bool = True) -> None:
+        """With `sync`, it returns once the whole file is on disk."""
         is_new = not self.path.exists()
         if is_new:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,6 +52,7 @@ class Journal:
         return sum(1 for _ in self._lines())
 
     def last(self) -> dict[str, Any] | None:
+        """The last whole record, if there is one."""
         lines = deque(self._lines(), maxlen=1)
         return _record(lines[0][0]) if lines else None
 
@@ -62,6 +64,7 @@ class Journal:
             return False
 
     def keep_first(self, count: int) -> None:
+        """Cut it back to that many records."""
         kept = [end for _, end in itertools.islice(self._lines(), count)]
         if len(kept) < count:
             raise DamagedError(f"{self.path} has {len(kept)} lines, and should have {count}.")

@@ -73,16 +73,17 @@ class Matrix(_Sharing):
         """`dtype` is the one that the numbers were rounded to, if that is not the tensor's own."""
         super().__init__()
         flat = (tensor.detach() if dtype else narrowest(tensor.detach())).flatten(1)
-        self.transposed = flat.shape[0] > flat.shape[1]
-        self.dtype = dtype or flat.dtype
+        self.transposed = flat.shape[0] > flat.shape[1]  # whether the tensor was tall
+        self.dtype = dtype or flat.dtype  # that its numbers were rounded to
         if flat.itemsize == 1:  # torch has hardly any arithmetic in 8 bits
             flat = flat.bfloat16()
-        self.stored = flat.T if self.transposed else flat
-        self.rows, self.columns = self.stored.shape
-        self.is_null_draw = False
+        self.stored = flat.T if self.transposed else flat  # the wide entries, not widened
+        self.rows, self.columns = self.stored.shape  # rows <= columns
+        self.is_null_draw = False  # whether a null made it
 
     @property
     def device(self) -> torch.device:
+        """Where its entries are."""
         return self.stored.device
 
     @property
@@ -127,6 +128,7 @@ class Matrix(_Sharing):
 
     @_cached
     def rank(self) -> int:
+        """How many singular values exceed `resolution`."""
         return int((self.singular_values > self.resolution).sum())
 
     def modes_above(self, share: float) -> int:
@@ -136,6 +138,7 @@ class Matrix(_Sharing):
 
     @_cached
     def condition(self) -> float:
+        """The largest singular value over the smallest."""
         return float(torch.div(*torch.tensor(self.extremes, dtype=torch.float64)))
 
     @_cached
@@ -158,17 +161,20 @@ class Pair(_Sharing):
         seed: int = 0,
     ) -> None:
         super().__init__()
+        # The matrix at the sampled step.
         self.after, self._before, self._gradient = after, before, gradient
-        self.name, self.step, self.seed = name, step, seed
+        self.name, self.step, self.seed = name, step, seed  # of the matrix, the step and the run
         self._update: Matrix | None = None
         self._rotated_from: Pair | None = None
 
     @classmethod
     def of(cls, before: Tensor, after: Tensor) -> Self:
+        """From two weight tensors."""
         return cls(Matrix(after), Matrix(before))
 
     @property
     def before(self) -> Matrix:
+        """The matrix at the earlier step."""
         if self._before is None:
             raise AttributeError("pair.before needs the spectrum to declare a lag")
         return self._before
@@ -206,6 +212,7 @@ class Pair(_Sharing):
         return seeded_rng(self.seed, self.step, self.name, *keys)
 
     def with_weights(self, weights: Tensor) -> "Pair":
+        """For a null: these wide weights in place of `after`, and no `before`."""
         drawn = Matrix(weights, self.after.dtype)
         drawn.is_null_draw = True
         return self._like(drawn, None, self._gradient)
@@ -222,6 +229,7 @@ class Pair(_Sharing):
         return self._like(changed(self.after), *others)
 
     def with_gradient(self, gradient: Tensor) -> "Pair":
+        """For a null: the same weights with another wide gradient."""
         return self._like(self.after, self._before, Matrix(gradient, self.gradient.dtype))
 
     def with_update(self, update: Tensor, *, rotated: bool = False) -> "Pair":

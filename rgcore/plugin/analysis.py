@@ -62,6 +62,7 @@ class Sink(ABC):
         """
 
     def close(self) -> None:
+        """Commit, and let go of what it holds."""
         self.commit()
 
 
@@ -69,16 +70,16 @@ class Sink(ABC):
 class Unavailable:
     """Why a spectrum has no values."""
 
-    status: Status
-    reason: str
+    status: Status  # of the row
+    reason: str  # in words for the user
 
 
 @attrs.frozen
 class Column:
     """Declares a plugin's column of fits.csv, so that it is summarised, compared and plotted."""
 
-    name: str
-    title: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    name: str  # in fits.csv
+    title: str = attrs.Factory(lambda self: self.name, takes_self=True)  # in plots
     level: float | None = None  # plots have a dotted line here
 
 
@@ -86,7 +87,7 @@ class Spectrum(ABC):
     """Turns a pair of matrices into positive values. The attributes declare its needs."""
 
     lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
-    needs_gradient: bool = False
+    needs_gradient: bool = False  # whether it reads `pair.gradient`
     reads: str = ""  # a published tensor, which is `pair.after` in place of the weights; no lag
     singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
     columns: Sequence[Column] = ()  # those from `describe` that are worth following
@@ -99,7 +100,8 @@ class Spectrum(ABC):
         return "gradient" if self.needs_gradient else "weights"
 
     @abstractmethod
-    def compute(self, pair: Pair) -> Tensor | ndarray | Unavailable: ...
+    def compute(self, pair: Pair) -> Tensor | ndarray | Unavailable:
+        """The values, in any order. Zeros and negatives are dropped."""
 
     def publish(self, step: Step) -> None:
         """Called at each sampled step of training, to `step.publish` what this spectrum `reads`.
@@ -135,21 +137,21 @@ class Fit:
     user gave, has those of the best tail inside the range, if there is one. No other has any.
     """
 
-    status: Status
-    n_values: int = 0
-    alpha: float | None = None
-    xmin: float | None = None
-    ks: float | None = None
-    n_tail: int | None = None
-    reason: str = ""
+    status: Status  # "ok", or why not
+    n_values: int = 0  # how many it was given
+    alpha: float | None = None  # the exponent
+    xmin: float | None = None  # where the tail begins
+    ks: float | None = None  # the Kolmogorov-Smirnov distance from the tail to the law
+    n_tail: int | None = None  # how many values the tail has
+    reason: str = ""  # for any status but "ok"
 
 
 @attrs.frozen(kw_only=True)
 class SampledFit(Fit):
     """A fit, with the step that it is of and its other columns of fits.csv."""
 
-    step: int
-    columns: Mapping[str, Any]
+    step: int  # the sampled one
+    columns: Mapping[str, Any]  # by name, with the metrics' among them
 
 
 class Fitter(Protocol):
@@ -187,7 +189,7 @@ class LawFitter(ABC):
 class Metric:
     """Adds columns to the rows of one spectrum."""
 
-    spectrum: str = "weight-esd"
+    spectrum: str = "weight-esd"  # whose rows get the columns
     columns: Sequence[Column] | None = None  # those worth following; by default, all
     tolerates_rounding: bool = False  # so `of_matrix` is asked of a below-precision row too
 

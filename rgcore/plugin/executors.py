@@ -52,6 +52,7 @@ class JobIds:
         return json.loads(self._file.read_bytes())["jobs"]
 
     def update(self, ids: Mapping[str, str]) -> None:
+        """Record these tasks' jobs, and keep those of the others."""
         record = json.loads(self._file.read_bytes())
         record["jobs"] |= ids
         write_json(self._file, record)

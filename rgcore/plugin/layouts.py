@@ -23,7 +23,7 @@ _IN_A_BLOCK = re.compile(r"(?:^|[./])([0-9]+)[./](.+?)(?:\.weight)?$")
 class Skipped:
     """A tensor that gives no matrix, and why."""
 
-    name: str
+    name: str  # of the tensor
     reason: str  # it follows the word "because"
 
 
@@ -31,10 +31,11 @@ class Skipped:
 class Slice(View):
     """Part of another view. Only that part is read, if the view is `Whole` or has `read_part`."""
 
-    source: View
-    index: Index
+    source: View  # the view of the whole
+    index: Index  # the part
 
     def read(self, tensors: Tensors) -> Tensor:
+        """That part of the source's weights."""
         if isinstance(self.source, Whole):
             return tensors[self.source.name].read(self.index)
         if read_part := getattr(self.source, "read_part", None):
@@ -42,6 +43,7 @@ class Slice(View):
         return cast("Tensor", self.source.read(tensors))[self.index]
 
     def gradient(self, tensors: Tensors) -> Tensor | None:
+        """That part of the source's gradient."""
         whole = self.source.gradient(tensors)
         return None if whole is None else whole[self.index]
 
@@ -60,11 +62,11 @@ class Inventory(Mapping[str, MatrixRef]):
         statements: Sequence[tuple[str, str]] = (),
         split: bool = False,
     ) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint = checkpoint  # whose tensors these are
         self.layers = layers  # the submodules by name, if the checkpoint is live
         self.split = split  # whether fused weights are wanted in parts
-        self.skipped: list[Skipped] = []
-        self.confirmed: set[str] = set()
+        self.skipped: list[Skipped] = []  # so far
+        self.confirmed: set[str] = set()  # the entries whose first axis is surely the output
         self.origins: dict[str, tuple[str, ...]] = {}  # all the names that each entry came from
         self.unused = list(statements)  # (glob, kind), until a layout asks for it
         self._statements, self._entries = statements, dict[str, MatrixRef]()
@@ -106,6 +108,7 @@ class Inventory(Mapping[str, MatrixRef]):
                 self.confirmed.add(entry.name)
 
     def skip(self, name: str, reason: str) -> None:
+        """Remove an entry, for a reason that follows the word "because"."""
         del self._entries[name]
         self.note(name, reason)
 

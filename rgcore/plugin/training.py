@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..training.step import Step
 
 Role = Literal["hidden", "head", "embedding", "factor"]
-Split = Literal["train", "val", "test"]
+Split = Literal["train", "val", "test"]  # which part of the data
 Batch = Any  # (inputs, targets), or a dict of tensors; each has the examples on its first axis
 
 
@@ -25,18 +25,19 @@ Batch = Any  # (inputs, targets), or a dict of tensors; each has the examples on
 class DataInfo:
     """What a model needs to know of its data."""
 
-    kind: Literal["features", "tokens"]
+    kind: Literal["features", "tokens"]  # whether an input is numbers or token ids
     input_size: int  # numbers in an example, or tokens in a window
-    classes: int
+    classes: int  # or the size of the vocabulary
 
 
 class Dataset(ABC):
     """Building one is cheap and needs no network; `load` does the work. Batches are on the CPU."""
 
-    info: DataInfo
+    info: DataInfo  # known before `load`
 
     @abstractmethod
-    def batches_per_epoch(self, batch_size: int) -> float: ...
+    def batches_per_epoch(self, batch_size: int) -> float:
+        """How many batches of that size make an epoch. It need not be whole."""
 
     @abstractmethod
     def load(self) -> dict[str, Any]:
@@ -59,9 +60,9 @@ class Dataset(ABC):
 class MatrixInfo:
     """A weight matrix. It is the parameter of the same name, unless it is stored as factors."""
 
-    role: Role
-    type: str = ""
-    block: int | None = None
+    role: Role  # optimizers such as Muon take only the hidden ones
+    type: str = ""  # what it has in common with its like in other blocks, such as "attn.q"
+    block: int | None = None  # its depth
     factors: tuple[str, ...] = ()  # parameters (left, scales, right): left diag(scales) right^T
 
 
@@ -72,8 +73,8 @@ class Model:
     """
 
     def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo]) -> None:
-        self.module = module
-        self.matrices = matrices
+        self.module = module  # the network itself
+        self.matrices = matrices  # by name
 
     def loss(self, batch: Batch) -> Tensor:
         """The mean over the batch's examples."""
@@ -115,6 +116,7 @@ class Model:
         return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
 
     def role(self, parameter: str) -> Role | None:
+        """Of the matrix that this parameter is, if it is one."""
         return self.matrices[parameter].role if parameter in self.matrices else None
 
     def owner(self, factor: str) -> MatrixInfo:
@@ -130,14 +132,17 @@ class Optimizer(Protocol):
     are `train()` and `eval()`, the weights are scored, saved and analysed after `eval()`.
     """
 
-    param_groups: list[dict[str, Any]]
+    param_groups: list[dict[str, Any]]  # the schedule sets each one's "lr"
     state: Any  # parameter -> dict of buffers
 
-    def step(self, closure: Any = None) -> Any: ...
+    def step(self, closure: Any = None) -> Any:
+        """Update the weights from `.grad`. The closure computes loss and gradient again."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of it."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take that back."""
 
 
 class Schedule(Protocol):
@@ -151,18 +156,18 @@ class Schedule(Protocol):
 class Chart:
     """A plot for the report: columns of a table from `Step.log`, against the step."""
 
-    title: str
-    table: str
-    columns: tuple[str, ...]
+    title: str  # shown above it
+    table: str  # the name given to `Step.log`
+    columns: tuple[str, ...]  # one line for each
     by: str | None = None  # one line for each value of this column
-    log_scale: bool = False
-    threshold: float | None = None
+    log_scale: bool = False  # of the vertical axis
+    threshold: float | None = None  # a dotted line is drawn here
 
 
 class Intervention:
     """Acts around each optimizer step. Its config's `build(model)` may alter the model."""
 
-    charts: Sequence[Chart] = ()
+    charts: Sequence[Chart] = ()  # for the report
     # The parameters that it calls `Step.update` or `set_update` on; None is all of them. A large
     # model's step copies only these.
     needs_updates: Collection[str] | None = None
@@ -182,7 +187,7 @@ class Intervention:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Take back what `state_dict` gave, when the run is resumed."""
 
 
 class Retraction(Protocol):
@@ -204,4 +209,4 @@ class RetractionError(RgError):
 
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(f"factor {index} of the stack {reason}")
-        self.index, self.reason = index, reason
+        self.index, self.reason = index, reason  # the factor's place in the stack, and its flaw

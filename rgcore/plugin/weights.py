@@ -22,6 +22,7 @@ GRADIENT = "grad"  # the name that rg itself publishes a matrix's gradient under
 
 
 def dtype_name(dtype: object) -> str:
+    """Such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -29,12 +30,12 @@ def dtype_name(dtype: object) -> str:
 class StoredTensor:
     """A tensor in a file or a module, which has not been read yet."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as it is stored
     dtype: str  # torch's name for it
     read: Callable[[Index], Tensor]  # that part of it, or with () all; the caller changes nothing
     memory: Hashable = None  # equal for two names of one tensor
     problem: str = ""  # why it is no weight, if its reader can tell
-    gradient: Callable[[], Tensor | None] = lambda: None
+    gradient: Callable[[], Tensor | None] = lambda: None  # of a live parameter
     encoding: str = ""  # how it is stored, such as "Q4_K", if `read` decodes that to `dtype`
 
     @classmethod
@@ -57,17 +58,17 @@ class StoredTensor:
         return cls(tuple(shape), dtype, refuse, problem=problem)
 
 
-Tensors = Mapping[str, StoredTensor]
+Tensors = Mapping[str, StoredTensor]  # by name
 
 
 @attrs.frozen(eq=False)
 class Checkpoint:
     """One state of a model."""
 
-    label: str
-    tensors: Tensors
+    label: str  # what messages and tables call it
+    tensors: Tensors  # by name
     files: tuple[Path, ...] = ()  # all that it is read from
-    step: int | None = None
+    step: int | None = None  # if it stores one
     config: Mapping[str, Any] = attrs.Factory(dict)  # what was saved with it, by file name
     metrics: Sequence[Mapping[str, Any]] = ()  # rows of metrics.csv, each with a "step"
     module: nn.Module | None = None  # if it is live
@@ -92,9 +93,11 @@ class View(ABC):
         return ()
 
     @abstractmethod
-    def read(self, tensors: Tensors) -> Weights: ...
+    def read(self, tensors: Tensors) -> Weights:
+        """The matrix, or its factors."""
 
     def gradient(self, tensors: Tensors) -> Tensor | None:
+        """The matrix's gradient, if it is live and has one."""
         return None
 
 
@@ -102,12 +105,14 @@ class View(ABC):
 class Whole(View):
     """A tensor as it is stored."""
 
-    name: str
+    name: str  # of the tensor
 
     def read(self, tensors: Tensors) -> Tensor:
+        """The tensor itself."""
         return tensors[self.name].read(())
 
     def gradient(self, tensors: Tensors) -> Tensor | None:
+        """Its `.grad`."""
         return tensors[self.name].gradient()
 
 
@@ -115,15 +120,17 @@ class Whole(View):
 class Factors(View):
     """Three tensors that stand for left diag(scales) right^T, which is never multiplied out."""
 
-    left: str
-    scales: str
-    right: str
+    left: str  # the name of a tensor [out, rank]
+    scales: str  # of one [rank]
+    right: str  # of one [in, rank]
 
     @property
     def factor_names(self) -> tuple[str, ...]:
+        """Those three names."""
         return self.left, self.scales, self.right
 
     def read(self, tensors: Tensors) -> Sequence[Tensor]:
+        """The three tensors."""
         return [tensors[name].read(()) for name in self.factor_names]
 
 
@@ -131,13 +138,13 @@ class Factors(View):
 class MatrixRef:
     """A matrix that a layer applies: what it is called, what it is, and how to read it."""
 
-    name: str
+    name: str  # in tables
     shape: tuple[int, ...]  # [out, ...]; the analysis flattens all but the first axis
     dtype: str  # that its numbers were rounded to
-    view: View
-    role: str | None = None
+    view: View  # how to read it
+    role: str | None = None  # as in `MatrixInfo`, if it is known
     type: str | None = None  # what it has in common with its like in other blocks
-    block: int | None = None
+    block: int | None = None  # its depth
     encoding: str = ""  # how it is stored, if `dtype` does not say
 
     @property
@@ -148,14 +155,17 @@ class MatrixRef:
 
     @property
     def entries(self) -> int:
+        """How many numbers it has as a dense matrix."""
         return math.prod(self.shape)
 
     @property
     def is_factored(self) -> bool:
+        """Whether its view gives factors."""
         return bool(self.view.factor_names)
 
     @property
     def captured_as(self) -> tuple[str, ...]:
+        """The names of its tensors in captures."""
         return self.view.factor_names or (self.name,)
 
     def published_as(self, tensor: str) -> str:

@@ -53,8 +53,8 @@ class Step:
         self._learner, self._batches, self._watcher = learner, batches, learner.watcher
         self._experiment = learner.experiment
         self.number = number  # the first update is step 1
-        self.model: Model = learner.experiment.model
-        self.optimizer: Optimizer = learner.experiment.optimizer
+        self.model: Model = learner.experiment.model  # that is being trained
+        self.optimizer: Optimizer = learner.experiment.optimizer  # that updates it
 
     @property
     def batches(self) -> list[Batch]:
