@@ -25,6 +25,7 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return _HeadLoss.apply(hidden, weight, targets)
 
 
+@torch.no_grad()
 def head_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[2, rows]: each row's loss, and whether its likeliest token was the target."""
     dtype, size, scores = _product_dtype(weight), _rows_at_a_time(weight), []

@@ -108,11 +108,16 @@ class Text(Corpus):
     documents: Literal["file", "paragraph", "line"] | None = option(
         None, "What a document is in .txt; by default a file, or in a lone file a paragraph."
     )
+    obtain: str | None = option(
+        None, "How to get the files, shown if they are missing. rg check then passes without them."
+    )
 
     def source(self) -> "Source":
-        from .documents import LocalFiles, find_files
+        from .documents import LocalFiles, Missing, find_files
 
         paths = self.path if isinstance(self.path, tuple) else (self.path,)
+        if self.obtain and (missing := [path for path in paths if not path.exists()]):
+            return Missing(f"data.path: {missing[0]} does not exist. To get it: {self.obtain}")
         files = find_files(paths)
         unit = self.documents or ("file" if len(files) > 1 else "paragraph")
         return LocalFiles(files, self.column, unit)

@@ -71,6 +71,19 @@ class HubParquet:
                     start = max(0, start - table.metadata.num_rows)
 
 
+class Missing:
+    """Files that are still to be fetched. A spec can be checked without them, and not run."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def identity(self) -> Any:
+        raise InputError(self._message)
+
+    def documents(self) -> Iterator[str]:
+        raise InputError(self._message)
+
+
 def find_files(paths: Sequence[Path]) -> list[Path]:
     """A folder's files come in the order of their names."""
     files: list[Path] = []

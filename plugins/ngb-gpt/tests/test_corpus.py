@@ -200,3 +200,45 @@ def test_a_bpe_file_is_used_and_its_special_token_stays_text(monkeypatch):
     load(tokenizer="gpt2", train_tokens=300)
     tokens = stored("train").tolist()
     assert bpe.decode(tokens[: tokens.index(50_256)]) == "a <|endoftext|> b"
+
+
+@pytest.mark.slow
+def test_a_models_tokenizer_with_more_tokens_than_two_bytes_hold():
+    from transformers import PreTrainedTokenizerFast
+
+    def save(end):
+        numbers = {str(number): number for number in range(70_000)}
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token="0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        words.enable_truncation(2)
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end).save_pretrained("model")
+
+    save(end="abc")
+    write_jsonl(f"69999 65536 {number}" for number in range(1100))
+    table = {"use": "text", "path": "a.jsonl"} | SMALL | {"tokenizer": "model"}
+    data = rgcore.choose("dataset", table).build()
+    identity = data.load()
+    (file,) = Path("cache").glob("corpora/*/train.bin")
+    assert np.fromfile(file, "<u4")[:5].tolist() == [69_999, 65_536, 0, 70_000, 69_999]
+    assert data.info.classes == 70_001 and next(data.batches(0, 2, 0))[0].max() == 70_000
+    save(end="xyz")
+    assert load(tokenizer="model")["tokenizer"] != identity["tokenizer"]
+    Path("empty").mkdir()
+    Path("empty/config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(rgcore.InputError, match=r"data\.tokenizer: .*no tokenizer"):
+        load(tokenizer="empty")
+
+
+def test_a_misspelt_tokenizer_is_not_looked_for_on_the_hub():
+    with pytest.raises(rgcore.InputError, match='must be "gpt2", "bytes", a folder'):
+        load(tokenizer="gtp2")
+
+
+def test_files_that_are_still_to_be_obtained_are_missed_only_when_loading():
+    table = {"use": "text", "path": "later.jsonl"} | SMALL
+    with pytest.raises(rgcore.InputError, match="does not exist"):
+        rgcore.choose("dataset", table).build()
+    data = rgcore.choose("dataset", table | {"obtain": "make later.jsonl"}).build()
+    with pytest.raises(rgcore.InputError, match=r"does not exist\. To get it: make later"):
+        data.load()
+    assert load(obtain="make a.jsonl") == load()

@@ -15,6 +15,7 @@ from . import Transformers
 from .settings import check_sizes, config_class, configured, from_data
 
 UNCHECKED = "If you know that they are, set model.check_tokenizer = false."
+UNSET = "\nIt seems to need a key that has no value, such as model.config.pad_token_id."
 MAX_MESSAGE = 400  # characters of a library's own
 
 
@@ -43,7 +44,8 @@ def explained(what: str) -> Iterator[None]:
         if isinstance(error, RgError) or is_out_of_memory(error):
             raise
         words = " ".join(str(error).split())[:MAX_MESSAGE]
-        raise InputError(f"{what}. {type(error).__name__}: {words}") from error
+        advice = UNSET if "NoneType" in words else ""
+        raise InputError(f"{what}. {type(error).__name__}: {words}{advice}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

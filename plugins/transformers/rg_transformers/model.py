@@ -69,6 +69,7 @@ class CausalModel(Model):
             raise InputError(f"rg cannot add the auxiliary loss of {type(self.module).__name__}.")
         return _mean_loss(output.logits, targets, kept)
 
+    @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Means over tokens. The loss is the cross-entropy alone."""
         scores = []
