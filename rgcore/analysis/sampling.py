@@ -1,16 +1,19 @@
 """Which steps the analysis samples."""
 
+import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from ..base.errors import InputError
 from ..plugin.analysis import Lag
+from ..spec.sections import Analysis
 from .pipeline import Pipeline
 
 DEFAULT_EVERY = 10
 MAX_SAMPLES = 10**6
+DECADES = 15  # of log-spaced steps; a job may count its steps in tokens
 
 
 @attrs.frozen
@@ -30,33 +33,56 @@ class Cadence:
         return (math.ceil((k - 1e-9) * period) for k in range(1, self.count(last) + 1))
 
 
+class Listed:
+    """Steps that are known one by one. It answers what a `Cadence` does."""
+
+    def __init__(self, steps: Iterable[int]) -> None:
+        self._members = frozenset(steps) - {0}
+        self._ascending = sorted(self._members)
+
+    @classmethod
+    def log_spaced(cls, per_decade: int) -> "Listed":
+        """The whole step nearest to each 10^(k / per_decade)."""
+        return cls(round(10 ** (k / per_decade)) for k in range(DECADES * per_decade + 1))
+
+    def count(self, step: int) -> int:
+        return bisect.bisect_right(self._ascending, step)
+
+    def due(self, step: int) -> bool:
+        return step in self._members
+
+    def steps(self, last: int) -> Iterator[int]:
+        return iter(self._ascending[: self.count(last)])
+
+
 @attrs.frozen
 class Sampling:
     """The sampled steps of a run, and the earlier ones whose weights they need."""
 
-    cadence: Cadence
+    cadence: Cadence | Listed  # without step 0 and the last
     last: int | None  # None while the end is not known
     lags: dict[str, Lag]  # by spectrum
+    samples_start: bool  # whether any spectrum exists at step 0
 
     @classmethod
     def of(cls, pipeline: Pipeline, last: int | None, steps_per_epoch: float | None) -> "Sampling":
-        settings, lags = pipeline.settings, pipeline.lags
-        period: float = settings.every or DEFAULT_EVERY
-        if settings.every_epochs:
-            if steps_per_epoch is None:
-                raise InputError("analysis.every_epochs needs epochs; use analysis.every here.")
-            period = settings.every_epochs * steps_per_epoch
+        cadence, lags = _cadence(pipeline.settings, steps_per_epoch), pipeline.lags
         for label, lag in lags.items():
             if last is not None and isinstance(lag, int) and lag > last:
                 raise InputError(f"{label} has a lag of {lag} steps, and the run only {last}.")
-        if lags and last and Cadence(period).count(last) > MAX_SAMPLES:
+        if lags and last and cadence.count(last) > MAX_SAMPLES:
             raise InputError(f"That is over {MAX_SAMPLES:,} sampled steps. Raise analysis.every.")
-        return cls(Cadence(period), last, lags)
+        of_weights = any(not lag and label not in pipeline.published for label, lag in lags.items())
+        return cls(cadence, last, lags, of_weights)
 
     def samples(self, step: int) -> bool:
-        return bool(self.lags) and step > 0 and (step == self.last or self.cadence.due(step))
+        if step <= 0:
+            return step == 0 and self.samples_start
+        return bool(self.lags) and (step == self.last or self.cadence.due(step))
 
     def steps(self, upto: int) -> Iterator[int]:
+        if self.samples_start:
+            yield 0
         if self.lags:
             yield from self.cadence.steps(upto)
             if self.last and self.last <= upto and not self.cadence.due(self.last):
@@ -71,3 +97,15 @@ class Sampling:
 
     def needs(self, step: int) -> bool:
         return self.samples(step) or self.needed_after(step, step)
+
+
+def _cadence(settings: Analysis, steps_per_epoch: float | None) -> Cadence | Listed:
+    if settings.steps is not None:
+        return Listed(settings.steps)
+    if settings.per_decade:
+        return Listed.log_spaced(settings.per_decade)
+    if not settings.every_epochs:
+        return Cadence(settings.every or DEFAULT_EVERY)
+    if steps_per_epoch is None:
+        raise InputError("analysis.every_epochs needs epochs; use analysis.every here.")
+    return Cadence(settings.every_epochs * steps_per_epoch)

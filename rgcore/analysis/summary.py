@@ -10,6 +10,7 @@ from . import verdicts
 from .rows import FitRow, tail_length
 
 WINDOW = 10
+MAX_SPAN = 10  # of a window's last step over its first; evenly spaced samples never pass it
 SUMMARY_COLUMNS = (
     *("matrix", "spectrum", "status", "alpha_median", "alpha_mean", "alpha_std", "ks_median"),
     *("n_tail_median", "n_values_median", "decades_median", "tail", "alpha_hill_median"),
@@ -27,6 +28,21 @@ SUMMARY_COLUMNS = (
     ),
 )
 Judge = Callable[[Sequence[FitRow], str], Row]
+
+
+def window_ends(steps: Sequence[int], size: int) -> set[int]:
+    """The last step of each window of up to `size` sampled steps, counted from the end.
+
+    Weights of very different ages are not pooled: step 0 is alone, and log-spaced ones are few.
+    """
+    ends: list[int] = []
+    room = 0
+    for step in reversed(steps):
+        if room == 0 or MAX_SPAN * step < ends[-1]:
+            ends.append(step)
+            room = size
+        room -= 1
+    return set(ends)
 
 
 def summarise(

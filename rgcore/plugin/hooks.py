@@ -70,6 +70,10 @@ class Hooks:
         """`build(sweep: SweepInfo) -> Executor`"""
 
     @hookspec
+    def rg_trackers(self) -> dict[str, type] | None:
+        """`build() -> Tracker`"""
+
+    @hookspec
     def rg_commands(self) -> dict[str, click.Command] | None:
         """Subcommands of `rg`."""
 
@@ -89,6 +93,7 @@ HOOK_OF_KIND = {
     "reader": "rg_readers",
     "layout": "rg_layouts",
     "executor": "rg_executors",
+    "tracker": "rg_trackers",
     "command": "rg_commands",
 }
 COMPONENT_KINDS = tuple(kind for kind in HOOK_OF_KIND if kind != "command")

@@ -89,6 +89,8 @@ class Measurement:
 
 def measurements(source: WeightSource, pipeline: Pipeline, step: int) -> Iterator[Measurement]:
     wanted = earlier_steps(source.steps(), step, pipeline.lags)
+    if step == 0:  # no step has yet given a gradient or published anything
+        wanted = {label: at for label, at in wanted.items() if label not in pipeline.published}
     for matrix in source.matrices(step) if wanted else ():
         held = {
             label: earlier

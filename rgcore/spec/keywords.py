@@ -1,12 +1,13 @@
 """Keyword arguments as a checked [analysis] table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..plugin.registry import Registry
 from .draft import Draft, plain
 from .sections import AnalysisSpec
 
+Trackers = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]  # names, or tables
 _LISTS = ("matrices", "spectra", "nulls", "metrics")
 
 
@@ -15,11 +16,13 @@ def analysis_spec(
     seed: int,
     registry: Registry,
     capture: str | Mapping[str, Any] = "none",
+    trackers: Trackers = (),
 ) -> AnalysisSpec:
     """Where a spec has a list, one member alone will do."""
     table = {
         key: [value] if key in _LISTS and isinstance(value, str | dict) else value
         for key, value in plain(analysis).items()
     }
-    draft = Draft({"seed": seed, "capture": capture, "analysis": table}, "")
+    listed = [trackers] if isinstance(trackers, str | Mapping) else trackers or ()
+    draft = Draft({"seed": seed, "trackers": listed, "capture": capture, "analysis": table}, "")
     return draft.check(AnalysisSpec, registry)

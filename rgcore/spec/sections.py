@@ -11,6 +11,7 @@ from ..plugin.options import REQUIRED, Component, component, option
 MAX_STEPS = 10**9
 MAX_SEED = 2**32 - 1
 DEFAULT_FITTER = "clauset"
+CADENCE_KEYS = ("every", "every_epochs", "per_decade", "steps")  # of [analysis]; give one at most
 
 
 @attrs.frozen(kw_only=True)
@@ -67,9 +68,20 @@ class Analysis:
     """Which spectra to build, and how to fit and test them."""
 
     every: int | None = option(
-        None, "Steps between samples; 10 by default. The last step is one too.", one_of="k", ge=1
+        None,
+        "Steps between samples; 10 by default. Step 0 and the last are two more.",
+        one_of="k",
+        ge=1,
     )
     every_epochs: float | None = option(None, "The same in epochs.", one_of="k", gt=0)
+    per_decade: int | None = option(
+        None,
+        "Instead, this many log-spaced samples for each factor of ten in the step.",
+        one_of="k",
+        ge=1,
+        le=1000,
+    )
+    steps: tuple[int, ...] | None = option(None, "Instead, these steps.", one_of="k", ge=0)
     matrices: tuple[str, ...] = option(("*",), "Names or globs.")
     spectra: tuple[Component, ...] = component("spectrum", ("weight-esd",), "What to fit.")
     nulls: tuple[Component, ...] = component(
@@ -103,6 +115,8 @@ class Analysis:
     def __attrs_post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ValueError(f'device must be auto, cpu, cuda or cuda:N, not "{self.device}".')
+        if self.steps:  # one spelling, so that runs with the same samples count as alike
+            object.__setattr__(self, "steps", tuple(sorted(set(self.steps))))
 
 
 @attrs.frozen(kw_only=True)
@@ -145,13 +159,18 @@ class Spec:
     interventions: tuple[Component, ...] = component(
         "intervention", (), "What acts around each step, in this order."
     )
+    trackers: tuple[Component, ...] = component(
+        "tracker", (), "Where to show metrics and fits as they come."
+    )
     train: Train
     capture: Capture
     analysis: Analysis
     sweep: Sweep | None = None
 
     def for_analysis(self) -> "AnalysisSpec":
-        return AnalysisSpec(seed=self.seed, capture=self.capture, analysis=self.analysis)
+        return AnalysisSpec(
+            seed=self.seed, trackers=self.trackers, capture=self.capture, analysis=self.analysis
+        )
 
 
 @attrs.frozen(kw_only=True)
@@ -159,5 +178,8 @@ class AnalysisSpec:
     """The part of a spec that applies to weights trained elsewhere."""
 
     seed: int = option(1337, "Decides null draws.", ge=0, le=MAX_SEED)
+    trackers: tuple[Component, ...] = component(
+        "tracker", (), "Where to show metrics and fits as they come."
+    )
     capture: Capture
     analysis: Analysis

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..analysis import verdicts
 from ..analysis.rows import FitRow, Result, Sample
-from ..analysis.summary import first_nulls, summarise
+from ..analysis.summary import first_nulls, summarise, window_ends
 from ..base.console import Row
 from ..base.errors import DamagedError
 from ..base.files import remove_if_empty, safe_name, write_bytes, write_json
@@ -125,13 +125,11 @@ class StoredAnalysis:
         return summarise(rows, self.record.columns, judge)
 
     def _windows(self, size: int) -> Iterator[list[FitRow]]:
-        """So aligned that the last is full."""
+        ends = window_ends([line["step"] for line in self.journal], size)
         window: list[FitRow] = []
-        for left, (_, rows) in zip(
-            reversed(range(len(self.journal))), self.by_step(), strict=False
-        ):
+        for step, rows in self.by_step():
             window += rows
-            if left % size == 0:
+            if step in ends:
                 yield window
                 window = []
 

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..base.console import note
+from ..base.console import Row, note
 from ..base.errors import RgError
 from .folder import RESULT_TABLES, RunFolder
 
@@ -13,8 +13,8 @@ from .folder import RESULT_TABLES, RunFolder
 class Log:
     """Appends rows to a run's tables, and counts them so that a resume can cut them back."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self, run: RunFolder, before_metrics: Callable[[Row], None]) -> None:
+        self._run, self._before_metrics = run, before_metrics
         self._counts: Counter[str] = Counter()
 
     def add(self, table: str, row: dict[str, Any]) -> None:
@@ -22,6 +22,8 @@ class Log:
             key: value.item() if hasattr(value, "item") else value  # from torch or numpy
             for key, value in row.items()
         }
+        if table == "metrics":
+            self._before_metrics(plain)
         if table not in self._counts:
             self._run.ledger.claim(f"log/{table}.jsonl")
         self._run.table(table).append(plain, sync=False)

@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from ..spec.draft import flatten
+from ..spec.sections import CADENCE_KEYS
 from ..spec.structure import Table
 from ..spec.values import show
 
@@ -18,7 +19,9 @@ def label_of(component: Table) -> str:
 
 def recipe(spec: Table) -> dict[str, Any]:
     """Without the horizon, which has several spellings, and what a resume may change."""
-    flat = flatten({key: value for key, value in spec.items() if key != "analysis"})
+    flat = flatten(
+        {key: value for key, value in spec.items() if key not in ("analysis", "trackers")}
+    )
     order = [label_of(item) for item in spec.get("interventions", [])]
     apart = (*FREE_KEYS, "train.steps", "train.epochs")
     return {key: value for key, value in flat.items() if key not in apart} | {
@@ -34,7 +37,7 @@ def deciding(analysis: Table, without: Container[str] = ()) -> Table:
 def analysis_behind(spec: Table, spectra: Container[str]) -> dict[str, Any]:
     """The keys that decide the fits of those spectra."""
     analysis, capture = spec["analysis"], spec["capture"]
-    keys = {key: analysis.get(key) for key in ("every", "every_epochs", "fitter", "max_rounding")}
+    keys = {key: analysis.get(key) for key in (*CADENCE_KEYS, "fitter", "max_rounding")}
     keys["spectra"] = [each for each in analysis["spectra"] if label_of(each) in spectra]
     found = {key: value for key, value in flatten(keys, "analysis").items() if value is not None}
     return found | {"capture.dtype": captured_dtype(capture)} if spectra else {}

@@ -10,7 +10,7 @@ from typing import Any
 from ..base.errors import InputError, suggest
 from ..plugin.options import Component
 from ..spec.structure import choose
-from . import analysis, executors, layouts, readers, storage, training
+from . import analysis, executors, layouts, readers, storage, trackers, training
 from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
@@ -30,6 +30,7 @@ _SUITES: dict[str, Callable[..., None]] = {
     "reader": readers.check_reader,
     "layout": layouts.check_layout,
     "executor": executors.check_executor,
+    "tracker": trackers.check_tracker,
 }
 
 
@@ -38,7 +39,8 @@ def check(kind: str, component: Any, **context: Any) -> None:
 
     `component` is an installed name, a table with `use`, or a config object. A model takes
     `data=DataInfo(...)`, and an intervention `analysis={...}`, where the defaults do not suit.
-    An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder.
+    An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder. A tracker
+    may take `read`: from a run folder to each (name, step, value) that the tracker holds of it.
     """
     if kind not in _SUITES:
         raise InputError(f'There is no kind "{kind}". {suggest(kind, _SUITES)}')

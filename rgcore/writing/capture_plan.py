@@ -1,6 +1,8 @@
 """Which tensors are stored when, and whether that serves the analysis and fits the disk."""
 
+import itertools
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from ..spec.sections import Capture
 
 LARGE_CAPTURE = 8 * 2**30
 FILE_OVERHEAD = 4096
+SAMPLES_CHECKED = 10_000  # against capture.every, where the end is not known
 
 
 @attrs.frozen
@@ -95,7 +98,9 @@ class CapturePlan:
         every = self.settings.every
         if every == "analysis" or every == 1:
             return
-        for step in self.sampling.cadence.steps(self.sampling.last or 100 * every):
+        last = self.sampling.last
+        limit = None if last else SAMPLES_CHECKED
+        for step in itertools.islice(self.sampling.cadence.steps(last or sys.maxsize), limit):
             for label, earlier in earlier_steps(range(step + 1), step, self.sampling.lags).items():
                 if missing := [at for at in (step, earlier) if at and at % every]:
                     raise InputError(

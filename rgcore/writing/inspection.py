@@ -16,7 +16,7 @@ from ..base.errors import InputError
 from ..plugin.weights import GRADIENT, MatrixRef
 from ..sources.checkpoints import CheckpointSeries
 from ..sources.source import Measurement, measurements
-from ..spec.sections import Analysis
+from ..spec.sections import CADENCE_KEYS, Analysis
 from .stored_samples import StoredSample, samples_of
 from .writer import RunWriter
 
@@ -26,8 +26,11 @@ NO_FLOW = "it has no flow: the earlier checkpoint lacks it, or has another shape
 
 
 def check_no_cadence(settings: Analysis) -> None:
-    if settings.every or settings.every_epochs:
-        raise InputError("An inspection takes every checkpoint, so analysis.every has no meaning.")
+    for key in CADENCE_KEYS:
+        if getattr(settings, key) is not None:
+            raise InputError(
+                f"An inspection takes every checkpoint, so analysis.{key} has no meaning."
+            )
 
 
 class Inspection:

@@ -33,6 +33,7 @@ def analyze_run(
     run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False, asked: Table | None = None
 ) -> list[Row]:
     """The `rg analyze` command. Returns the summary. `asked` is the analysis of an `rg run`."""
+    spec = attrs.evolve(spec, trackers=())
     writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
     with contextlib.suppress(BusyError), writer.claimed():
         writer.manifest = run.manifest()
@@ -66,6 +67,7 @@ def replace_analysis(
     manifest.analysis = number
     manifest.spec = manifest.spec | {"analysis": unstructure(writer.spec.analysis)}
     run.write_manifest(manifest)
+    writer.tracking.forget_fits()
     if manifest.feedback == analysis_behind(manifest.spec, manifest.spectra_read):
         run.write_spec(manifest.spec)  # otherwise it would no longer give these weights
     with run.publishing():
@@ -100,7 +102,9 @@ class _Replay:
         matrices = analysed_matrices(self._pipeline, {m.name: m for m in manifest.matrices})
         last, self._is_inspection = max([0, *held, *analysed]), manifest.kind == "inspection"
         sampling = Sampling.of(self._pipeline, manifest.steps, manifest.steps_per_epoch)
-        self._steps = sorted(analysed) if self._is_inspection else list(sampling.steps(last))
+        # Releases up to 0.2.0 did not sample step 0, so a run may have nothing of it.
+        sampled = [step for step in sampling.steps(last) if step or 0 in {*held, *analysed}]
+        self._steps = sorted(analysed) if self._is_inspection else sampled
         # An inspection's first checkpoints have no rows if every spectrum has a lag.
         unanalysed = range(len(analysed) - len(manifest.sources), 0)
         timeline = [*unanalysed, *self._steps] if self._is_inspection else range(last + 1)

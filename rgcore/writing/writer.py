@@ -6,10 +6,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import attrs
 import torch
 
 from ..analysis.pipeline import Pipeline
 from ..analysis.pool import AnalysisPool
+from ..analysis.rows import Result
 from ..base.console import Row
 from ..base.errors import DamagedError, RgError, describe
 from ..base.files import remove_if_empty
@@ -25,6 +27,7 @@ from ..store.log import Log
 from ..store.manifest import Manifest
 from ..store.recipe import deciding
 from .publish import publish
+from .tracking import Tracking
 
 _ALWAYS_WRITTEN = (
     *("manifest.json", "spec.toml", "report.html", *(f"{table}.csv" for table in RESULT_TABLES)),
@@ -60,7 +63,8 @@ class RunWriter:
         self.sink: Sink | None = (
             spec.capture.sink.build(folder.captures) if spec.capture.sink else None
         )
-        self.log, self.stopwatch = Log(folder), Stopwatch()
+        self.tracking = Tracking(spec.trackers, folder, pipeline.columns)
+        self.log, self.stopwatch = Log(folder, self.tracking.add_metrics), Stopwatch()
         self.gpus = analysis_gpus(spec.analysis.device, home)
         self._earlier_seconds: dict[str, float] = {}
         self._is_running = False
@@ -77,7 +81,7 @@ class RunWriter:
     def claimed(self, refusal: str | None = None) -> Iterator[Self]:
         """Be the folder's one writer. With a `refusal`, it must hold no run yet."""
         self.folder.check_claim(refusal)
-        pool = AnalysisPool(self.pipeline, lambda *step: self.results.append(*step), self.gpus)
+        pool = AnalysisPool(self.pipeline, self._store, self.gpus)
         with pool as self.pool, self.folder.lease.held():
             self.folder.check_claim(refusal)  # again, now that nobody else can be first
             try:
@@ -88,6 +92,7 @@ class RunWriter:
                 if self._is_running:
                     with contextlib.suppress(OSError, RgError):  # the disk may be full
                         self.save_manifest(status=status_after(error), error=describe(error))
+                self.tracking.close(status_after(error))
                 raise
 
     def begin(self, manifest: Manifest, rehearse: Callable[["RunWriter"], None]) -> None:
@@ -97,7 +102,8 @@ class RunWriter:
         check_no_other_captures(folder, use, self.sink)
         if folder.exists():
             with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=folder.path) as scratch:
-                trial = RunWriter(RunFolder(scratch), self.spec, self.pipeline, self._home)
+                untracked = attrs.evolve(self.spec, trackers=())
+                trial = RunWriter(RunFolder(scratch), untracked, self.pipeline, self._home)
                 with trial.claimed():
                     trial.begin(copy.copy(manifest), rehearse)
                     rehearse(trial)
@@ -126,7 +132,9 @@ class RunWriter:
         if self.sink:
             with self.stopwatch.phase("capture"):
                 self.sink.commit()
-        return self.log.commit()
+        counts = self.log.commit()
+        self.tracking.flush()
+        return counts
 
     def save_manifest(self, **changes: Any) -> None:
         for key, value in changes.items():
@@ -144,12 +152,20 @@ class RunWriter:
             summary = publish(self.folder, status=status) if report else []
         self.save_manifest(status=status)
         self._is_running = False
+        self.tracking.close(status)
         return summary
+
+    def _store(self, step: int, results: list[Result]) -> None:
+        # An analysis that is being built beside the current one is sent once it has replaced it.
+        if self._is_running and self.results.folder.name == str(self.manifest.analysis):
+            self.tracking.add_fits(step, [row for _, row in results])
+        self.results.append(step, results)
 
     def _start(self, manifest: Manifest) -> None:
         self.manifest, self._is_running = manifest, True
         self.save_manifest(status="running", error=None)
         self.folder.write_spec(manifest.spec)
+        self.tracking.start(manifest)
 
     def _clear(self, use: str) -> None:
         """Remove the earlier run, but for its manifest. A user's own files stay."""

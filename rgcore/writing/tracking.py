@@ -1,0 +1,152 @@
+"""Feeds a run's trackers, so that they hold what its folder does and cannot harm it."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import attrs
+
+from ..analysis.rows import FitRow
+from ..base.console import Row, note
+from ..base.errors import InputError, describe
+from ..plugin.analysis import Column
+from ..plugin.options import Component
+from ..plugin.trackers import Tracker
+from ..store.folder import RunFolder
+from ..store.manifest import Manifest
+
+FIGURES = ("alpha", "alpha_hill", "null_alpha", "ks", "n_tail", "decades")  # of every fit
+NOTHING = -1  # the last step of an empty table
+
+
+@attrs.define
+class _Outlet:
+    """One tracker, and the step of each table after which it wants rows."""
+
+    chosen: Component
+    tracker: Tracker
+    held: dict[str, int] = attrs.Factory(dict)
+
+
+class Tracking:
+    """Is shown each row before the folder gets it. Making one starts no tracker."""
+
+    _manifest: Manifest
+
+    def __init__(
+        self, trackers: Sequence[Component], folder: RunFolder, followed: Sequence[Column]
+    ) -> None:
+        self._folder, self._figures = folder, (*FIGURES, *(column.name for column in followed))
+        self._unopened: list[_Outlet] = []
+        self._outlets: list[_Outlet] = []
+        self._last: dict[str, int] | None = None  # of each table; None until the trackers agree
+        for chosen in trackers:
+            try:
+                self._unopened.append(_Outlet(chosen, chosen.build()))
+            except InputError as error:  # such as a missing library
+                raise InputError(f"{chosen}: {error}") from error
+            except Exception as error:
+                _warn(chosen, error)
+
+    def start(self, manifest: Manifest) -> None:
+        """The run begins, or goes on from an earlier step. The folder may yet be wound back."""
+        self._manifest, self._last = manifest, None
+        while self._unopened:
+            self._outlets.append(outlet := self._unopened.pop(0))
+            with self._guarding(outlet):
+                spec = copy.deepcopy(manifest.spec)
+                outlet.tracker.open(self._folder.path, spec, self._folder.claim_file)
+
+    def add_metrics(self, row: Row) -> None:
+        if self._outlets:
+            self._add("metrics", row["step"], _numbers(row))
+
+    def add_fits(self, step: int, rows: Sequence[FitRow]) -> None:
+        if self._outlets and rows:
+            self._add("fits", step, self._named(rows))
+
+    def forget_fits(self) -> None:
+        """Another analysis has replaced the one that was sent."""
+        if self._outlets:
+            self._catch_up(self._last_steps() | {"fits": NOTHING})
+            self._last = None
+
+    def flush(self) -> None:
+        if self._outlets and self._last is None:
+            self._catch_up(self._last_steps())
+        for outlet in list(self._outlets):
+            with self._guarding(outlet):
+                outlet.tracker.flush()
+
+    def close(self, status: str) -> None:
+        while self._outlets:
+            outlet = self._outlets.pop()
+            try:
+                outlet.tracker.close(status)
+            except Exception as error:
+                _warn(outlet.chosen, error)
+
+    def _add(self, table: str, step: int, values: Mapping[str, float]) -> None:
+        if self._last is None or step < self._last[table]:
+            self._catch_up(self._last_steps())
+        assert self._last is not None
+        self._last[table] = step
+        self._send(table, step, values)
+
+    def _send(self, table: str, step: int, values: Mapping[str, float]) -> None:
+        for outlet in list(self._outlets):
+            if values and step > outlet.held[table]:
+                with self._guarding(outlet):
+                    outlet.tracker.add(table, step, dict(values))
+
+    def _catch_up(self, kept: dict[str, int]) -> None:
+        """Have each tracker forget what the folder has lost, and send it what it lacks."""
+        self._last = kept
+        for outlet in list(self._outlets):
+            with self._guarding(outlet):
+                held = outlet.tracker.rewind(dict(kept))
+                outlet.held = {table: int(held[table]) for table in kept}
+        for row in self._folder.read_table("metrics"):
+            self._send("metrics", row["step"], _numbers(row))
+        for step, rows in self._folder.analysis(self._manifest.analysis).by_step():
+            if any(step > outlet.held["fits"] for outlet in self._outlets):
+                self._send("fits", step, self._named(rows))
+
+    def _last_steps(self) -> dict[str, int]:
+        journals = {
+            "metrics": self._folder.table("metrics"),
+            "fits": self._folder.analysis(self._manifest.analysis).journal,
+        }
+        return {name: (each.last() or {"step": NOTHING})["step"] for name, each in journals.items()}
+
+    def _named(self, rows: Iterable[FitRow]) -> dict[str, float]:
+        return _numbers(
+            {
+                f"{row['spectrum']}.{figure}/{row['matrix']}": row.get(figure)
+                for row in map(FitRow.flat, rows)
+                for figure in self._figures
+            }
+        )
+
+    @contextlib.contextmanager
+    def _guarding(self, outlet: _Outlet) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._outlets.remove(outlet)
+            _warn(outlet.chosen, error)
+            with contextlib.suppress(Exception):  # so that it lets go of its files and processes
+                outlet.tracker.close("failed")
+
+
+def _numbers(row: Row) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in row.items()
+        if name != "step" and isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def _warn(chosen: Component, error: Exception) -> None:
+    note(f"Warning: the {chosen} failed, and the run goes on without it: {describe(error)}")
