@@ -40,10 +40,12 @@ def present(rows, key):
 
 
 def summaries(fits, window):
-    """Windows are counted back from the last sampled step."""
+    """Windows are counted back from the last sampled step. Step 0 has its own."""
     steps, verdicts, summary = sorted({row["step"] for row in fits}), [], []
-    for end in reversed(range(len(steps), 0, -window)):
-        inside, summary, in_window = steps[max(0, end - window) : end], [], []
+    trained = [step for step in steps if step > 0]
+    windows = [trained[max(0, end - window) : end] for end in range(len(trained), 0, -window)]
+    for inside in [[0], *reversed(windows)]:
+        summary, in_window = [], []
         for rows in grouped(
             [r for r in fits if r["step"] in inside], "matrix", "spectrum"
         ).values():

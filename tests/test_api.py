@@ -32,7 +32,7 @@ def test_the_recorder_writes_a_normal_run_and_changes_nothing():
     run = rgcore.open_run("run")
     torch.testing.assert_close(run.weights(), dict(unwatched.state_dict()), rtol=0, atol=0)
     assert run.status == "complete" and list(run.metrics.step) == list(range(1, 13))
-    assert run.metrics.val_loss.iloc[-1] == 0.5 and set(run.fits.step) == {4, 8, 12}
+    assert run.metrics.val_loss.iloc[-1] == 0.5 and set(run.fits.step) == {0, 4, 8, 12}
     np.testing.assert_allclose(
         run.spectrum("0.weight"), plain.weight_esd(model[0].weight.detach()), rtol=1e-6
     )
@@ -47,7 +47,7 @@ def test_the_recorder_keeps_what_it_had_when_the_loop_fails():
     with pytest.raises(ZeroDivisionError), rgcore.Recorder(model, "run", every=4) as recorder:
         own_loop(lambda loss: (recorder.step(), 1 / (9 - recorder.steps)), model)
     run = rgcore.open_run("run")
-    assert run.status == "failed" and set(run.fits.step) == {4, 8}
+    assert run.status == "failed" and set(run.fits.step) == {0, 4, 8}
 
 
 def test_the_recorder_stops_capturing_at_the_limit(monkeypatch):
@@ -56,7 +56,7 @@ def test_the_recorder_stops_capturing_at_the_limit(monkeypatch):
     with rgcore.Recorder(model, "run", every=4) as recorder:
         own_loop(recorder.step, model)
     run = rgcore.open_run("run")
-    assert run.captured_steps == [0, 3, 4] and set(run.fits.step) == {4, 8, 12}
+    assert run.captured_steps == [0, 3, 4] and set(run.fits.step) == {0, 4, 8, 12}
     assert "Captures stop" in (run.path / "report.html").read_text()
 
 

@@ -24,6 +24,7 @@ WINDOW = 10
 # The columns that tell a table's rows apart.
 KEYS = {
     "metrics": ("step",),
+    "timing": ("step",),
     "fits": ("step", "matrix", "spectrum"),
     "summary": ("matrix", "spectrum"),
     "verdicts": ("last_step", "matrix", "spectrum", "null"),
@@ -92,20 +93,23 @@ def label(step, earlier, matrix, spectrum, weight):
 def train_and_check(spec, folder):
     run = rgcore.run(spec, folder)
     replay, settings, fits = Replay(run, spec), spec["analysis"], []
-    for step in range(settings["every"], spec["train"]["steps"] + 1, settings["every"]):
+    for step in range(0, spec["train"]["steps"] + 1, settings["every"]):
         stored = stored_spectra(run.path, step)
         for matrix in settings["matrices"]:
-            before, after = (dense(replay.stored[at], matrix) for at in (step - 1, step))
-            gradient, analysed = replay.gradients[step].get(matrix), after
+            before, after = (dense(replay.stored[at], matrix) for at in (max(0, step - 1), step))
+            gradient, analysed = replay.gradients[max(1, step)].get(matrix), after
             if gradient is None:  # factors are analysed in a basis of their own column space
                 analysed = torch.linalg.svd(after).U[:, : replay.sct["rank"]].T @ after
-            for spectrum in settings["spectra"]:
+            for spectrum in settings["spectra"] if step else ["weight-esd"]:
                 row = label(step, step - 1, matrix, spectrum, after)
                 fits.append(
                     fit_row(row, settings, spec["seed"], stored, before, analysed, gradient)
                 )
     tables = replay.tables | {"fits": fits} | summaries(fits, WINDOW)
-    check(run.path, tables)
+    timing = [
+        {"step": row["step"], "seconds": lambda cell: float(cell) >= 0} for row in tables["metrics"]
+    ]
+    check(run.path, tables | {"timing": timing})
     # Once checked, the run's own digits go on to a comparison, whose intervals magnify rounding.
     metrics = pd.read_csv(run.path / "metrics.csv").to_dict("records")
     return tables | {"metrics": metrics, "folder": str(run.path.resolve())}
@@ -137,7 +141,7 @@ def test_a_run_with_every_spectrum_and_null(digits):
     tables = train_and_check(spec | perceptron(digits), "run")
     rg("compare", "run", "--out", "comparison")
     check(Path("comparison"), comparison({"run": {spec["seed"]: tables}}, perplexities=False))
-    assert {row["n_steps"] for row in tables["verdicts"]} == {3, 10}
+    assert {row["n_steps"] for row in tables["verdicts"]} == {1, 3, 10}
     assert 0 < tables["metrics"][-1]["clip_fraction"] < 1
     assert max(present(tables["fits"], "alpha")) > 10
     for column in ("verdict", "spectrum_verdict"):

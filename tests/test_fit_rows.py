@@ -84,7 +84,7 @@ def test_a_column_taken_only_later_makes_its_row_an_error():
     late = metric(of_matrix=lambda _, pair: {"alpha": -1.0} if pair.step == 8 else {})
     run = train_toy("run", {"analysis.metrics": ["late"]}, plugin(metric={"late": late}))
     fits = run.fits.set_index("step")
-    assert fits.status.to_dict() == {4: "ok", 8: "error", 12: "ok"}
+    assert fits.status.to_dict() == {0: "ok", 4: "ok", 8: "error", 12: "ok"}
     assert np.isnan(fits.alpha[8]) and '"alpha" is taken' in fits.reason[8]
 
 

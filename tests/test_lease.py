@@ -60,7 +60,7 @@ def test_a_live_run_is_known_from_another_host(elsewhere):
                 rgcore.Recorder(model, "run", overwrite=True)
         recorder.step()
     run = rgcore.open_run("run")
-    assert (run.status, list(run.fits.step)) == ("complete", [1, 2])
+    assert (run.status, list(run.fits.step)) == ("complete", [0, 1, 2])
 
 
 def test_a_dead_writer_on_another_host_is_taken_over(spec, elsewhere):

@@ -46,6 +46,8 @@ def assert_same_table(found, file, key, without=()):
 
 def assert_same_fits(folder, stored):
     found = pd.read_csv(f"{folder}/fits.csv")
+    if 0 not in set(pd.read_csv(stored / "fits.csv").step):  # its runs did not sample step 0
+        found = found.query("step > 0").copy()
     # Where the range of alpha shut out the best fit, 0.2.0 gave the same numbers as "ok".
     found.loc[(found.status == "at-bound") & found.alpha.notna(), "status"] = "ok"
     # The nulls are others by now, and test_nulls.py holds them to their definitions.
@@ -82,7 +84,7 @@ def test_a_stored_run_of_factors_opens_refits_and_resumes():
     torch.testing.assert_close(run.matrix("fc2.weight", 4), left * scales @ right.T)
     assert_refits(stored)
     assert resume("train.max_steps=6").captured_steps == list(range(7))
-    assert set(run.fits.step) == {2, 4, 6}
+    assert set(run.fits.step) == {0, 2, 4, 6}
 
 
 @pytest.mark.slow

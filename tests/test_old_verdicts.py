@@ -81,7 +81,7 @@ def test_another_analysis_renews_them(stored):
 def test_and_so_does_training_further(stored):
     resume("train.max_steps=6")
     assert_renewed()
-    assert set(rgcore.open_run("run").fits.step) == {2, 4, 6}
+    assert set(rgcore.open_run("run").fits.step) == {0, 2, 4, 6}
 
 
 @pytest.mark.parametrize("stored", ["v1"], indirect=True)

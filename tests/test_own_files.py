@@ -123,7 +123,8 @@ def test_an_overwritten_run_equals_a_fresh_one():
         for run in (fresh, replaced)
     )
     assert ours.keys() == theirs.keys()
-    assert {f.name for f in ours if ours[f] != theirs[f]} <= {"manifest.json", "report.html"}
+    with_times = {"manifest.json", "report.html", "timing.jsonl", "timing.csv"}
+    assert {f.name for f in ours if ours[f] != theirs[f]} <= with_times
 
 
 def test_inspect_does_not_remove_its_input():

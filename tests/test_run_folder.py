@@ -101,7 +101,9 @@ def test_a_run_of_every_released_format_opens_whole(stored, digits):
     )
     for command in ("report", "analyze"):
         rg(command, "run")
-        np.testing.assert_allclose(pd.read_csv("run/fits.csv").alpha, fits.alpha, rtol=1e-6)
+        found = pd.read_csv("run/fits.csv")
+        np.testing.assert_allclose(found.query("step > 0").alpha, fits.alpha, rtol=1e-6)
+        assert (0 in set(found.step)) == (command == "analyze")  # from its capture
     assert rg_json("compare", "run")["seeds"] == [1337]
     further = sets("train.max_steps=6", f"data.path={digits}")
     rg("run", "run/spec.toml", "--out", "run", "--resume", *further)

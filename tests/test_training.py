@@ -124,7 +124,7 @@ def test_an_intervention_reaches_updates_momentum_fits_and_epoch_ends():
         "run", {"interventions": ["meddler"]}, plugin(intervention={"meddler": Meddler()})
     )
     assert [number for number, (ends, *_) in seen.items() if ends] == [4, 8, 12]
-    assert seen[4][1] is None and seen[5][1].alpha == run.fits.alpha[0]
+    assert [seen[step][1].alpha for step in (1, 4, 5)] == list(run.fits.alpha[[0, 0, 1]])
     assert run.matrix("fc1.weight", 0).equal(run.matrix("fc1.weight", 12))
     assert seen[12][2]["exp_avg"].any()
 
@@ -137,7 +137,7 @@ def test_a_plugin_that_raises_costs_one_row():
     changes = {"analysis.spectra": ["fussy", "weight-esd"], "analysis.matrices": ["fc[12]*"]}
     run = train_toy("run", changes, plugin(spectrum={"fussy": Fussy()}))
     failed = run.fits.query("status == 'error'")
-    assert run.status == "complete" and len(failed) == 3 and set(failed.matrix) == {"fc1.weight"}
+    assert run.status == "complete" and len(failed) == 4 and set(failed.matrix) == {"fc1.weight"}
     assert 'spectrum "fussy" of plugin "extra" failed: ZeroDivisionError' in failed.reason.iloc[0]
 
 

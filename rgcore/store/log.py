@@ -34,7 +34,7 @@ class Log:
         self.add("events", {"step": step, "event": event, "message": message})
 
     def add_for_plugin(self, table: str, row: dict[str, Any]) -> None:
-        taken = (*RESULT_TABLES, "metrics", "events", "skipped")
+        taken = (*RESULT_TABLES, "metrics", "events", "skipped", "timing")
         if table.lower() in taken or not re.fullmatch(r"[a-z][\w-]*", table):
             raise RgError(f'"{table}" cannot name a table: it is taken, or not a plain word.')
         self.add(table, row)
