@@ -12,7 +12,12 @@ def rg_optimizers() -> dict[str, type]:
 
 @hookimpl
 def rg_schedules() -> dict[str, type]:
-    return {"warmup-cosine": training.WarmupCosine, "constant": training.Constant}
+    return {
+        "warmup-cosine": training.WarmupCosine,
+        "warmup-linear": training.WarmupLinear,
+        "warmup-stable-decay": training.WarmupStableDecay,
+        "constant": training.Constant,
+    }
 
 
 @hookimpl

@@ -1,7 +1,8 @@
 """Optimizers and schedules."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 
@@ -11,6 +12,13 @@ from ..plugin.training import Model, Optimizer, Schedule
 
 if TYPE_CHECKING:
     from ..optim import Rule
+
+# The share of the way from the floor to the peak, by how much of the decay is done.
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -59,8 +67,8 @@ def _one_rule(name: str, config: Sgd | AdamW, model: Model, rule: "Rule") -> Opt
 
 
 @attrs.frozen(kw_only=True)
-class WarmupCosine:
-    """A linear rise to the peak, then a cosine down to the floor at the horizon."""
+class _Warmup:
+    """A schedule that starts with a linear rise to the peak."""
 
     warmup_steps: int | None = option(
         None, "Length of the rise; none by default.", one_of="w", ge=0
@@ -70,7 +78,7 @@ class WarmupCosine:
         None, "The same as a share of the horizon.", one_of="w", ge=0, le=1
     )
 
-    def build(self, steps: int, steps_per_epoch: float) -> Schedule:
+    def _warmup(self, steps: int, steps_per_epoch: float) -> int:
         warmup = round(
             self.warmup_steps
             or (self.warmup_epochs or 0) * steps_per_epoch
@@ -82,14 +90,68 @@ class WarmupCosine:
                 "the peak would never be reached. Shorten it; or keep the horizon, and stop early "
                 "with train.max_steps."
             )
+        return warmup
 
-        def rate(update: int, peak: float, floor: float) -> float:
-            if update < warmup:
-                return peak * (update + 1) / warmup
-            progress = (update - warmup) / max(1, steps - warmup - 1)
-            return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
 
-        return rate
+def _rise_hold_fall(warmup: int, decay_start: int, steps: int, shape: str) -> Schedule:
+    def rate(update: int, peak: float, floor: float) -> float:
+        if update < warmup:
+            return peak * (update + 1) / warmup
+        if update < decay_start:
+            return peak
+        progress = (update - decay_start) / max(1, steps - decay_start - 1)
+        return floor + (peak - floor) * _SHAPES[shape](progress)
+
+    return rate
+
+
+@attrs.frozen(kw_only=True)
+class WarmupCosine(_Warmup):
+    """A linear rise to the peak, then a cosine down to the floor at the horizon."""
+
+    def build(self, steps: int, steps_per_epoch: float) -> Schedule:
+        warmup = self._warmup(steps, steps_per_epoch)
+        return _rise_hold_fall(warmup, warmup, steps, "cosine")
+
+
+@attrs.frozen(kw_only=True)
+class WarmupLinear(_Warmup):
+    """A linear rise to the peak, then a straight line down to the floor at the horizon."""
+
+    def build(self, steps: int, steps_per_epoch: float) -> Schedule:
+        warmup = self._warmup(steps, steps_per_epoch)
+        return _rise_hold_fall(warmup, warmup, steps, "linear")
+
+
+@attrs.frozen(kw_only=True)
+class WarmupStableDecay(_Warmup):
+    """A linear rise to the peak, which holds until a last fall to the floor at the horizon."""
+
+    decay_steps: int | None = option(
+        None, "Length of the fall; a fifth of the horizon by default.", one_of="d", ge=0
+    )
+    decay_epochs: float | None = option(None, "The same in epochs.", one_of="d", ge=0)
+    decay_fraction: float | None = option(
+        None, "The same as a share of the horizon.", one_of="d", ge=0, le=1
+    )
+    shape: Literal["linear", "cosine", "sqrt"] = option(
+        "linear", 'Of the fall; "sqrt" is 1 - sqrt(progress).'
+    )
+
+    def build(self, steps: int, steps_per_epoch: float) -> Schedule:
+        warmup = self._warmup(steps, steps_per_epoch)
+        if self.decay_steps is not None:
+            decay = self.decay_steps
+        elif self.decay_epochs is not None:
+            decay = round(self.decay_epochs * steps_per_epoch)
+        else:
+            decay = round((0.2 if self.decay_fraction is None else self.decay_fraction) * steps)
+        if warmup + decay > steps + 1:  # two shares that add up to 1 may both round up
+            raise InputError(
+                f"schedule: the warm-up takes {warmup:,} steps and the decay {decay:,}, and the "
+                f"horizon is only {steps:,}. Shorten one of them."
+            )
+        return _rise_hold_fall(warmup, max(warmup, steps - decay), steps, self.shape)
 
 
 @attrs.frozen(kw_only=True)
