@@ -33,9 +33,21 @@ def option(default: Any, doc: str, *, one_of: str | None = None, **bounds: float
     return attrs.field(default=default, validator=check, metadata={"doc": doc, "one_of": one_of})
 
 
-def component(kind: str, default: Any, doc: str) -> Any:
-    """An option that names another component, or a tuple of them. The default is a name."""
-    return attrs.field(default=default, metadata={"doc": doc, "kind": kind})
+def component(kind: str, default: Any, doc: str, *, takes_rest: bool = False) -> Any:
+    """An option that names another component, or a tuple of them. The default is a name.
+
+    With `takes_rest`, the keys that are no option of this config are options of that component.
+    """
+    return attrs.field(default=default, metadata={"doc": doc, "kind": kind, "rest": takes_rest})
+
+
+@attrs.frozen
+class Origin:
+    """What is recorded of a component that a spec names by its import path or file."""
+
+    name: str  # without a file's folder
+    code: str  # a digest of its source, if that is known
+    options: dict[str, Any] = attrs.field(hash=False)  # as given: the defaults are in the source
 
 
 @attrs.frozen
@@ -43,16 +55,20 @@ class Component:
     """A component as a spec chose it: who provides it, and its options."""
 
     kind: str
-    use: str  # as written: "name" or "plugin:name"
-    plugin: str
+    use: str  # "name", "plugin:name", an import path, or an absolute FILE.py:NAME
+    plugin: str  # empty for a path that no plugin has adapted
     config: Any
     label: str  # what tables call it
     code: str = ""  # a digest of its plugin's source
+    origin: Origin | None = None
 
     def build(self, *args: Any) -> Any:
+        """The working object. Its kind decides the arguments."""
         return self.config.build(*args)
 
     def __str__(self) -> str:
+        if self.origin:
+            return f'{self.kind} "{self.origin.name}"'
         return f'{self.kind} "{self.label}" of plugin "{self.plugin}"'
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

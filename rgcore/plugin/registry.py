@@ -1,7 +1,7 @@
 """Finds the installed plugins, each on its own, so that a broken one stops only its users."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import import_module, metadata
 from typing import Any
 
@@ -11,7 +11,16 @@ import pluggy
 
 from ..base.errors import InputError, RgError, describe, suggest
 from .code_digest import source_digest
-from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks
+from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks, hookspec
+from .import_paths import import_path
+
+
+class PathHooks:
+    """The hook for what a spec names by its import path or file."""
+
+    @hookspec(firstresult=True)
+    def rg_adapt(self, kind: str, target: Any, keys: Collection[str]) -> type | None:
+        """A config class for a class or function that is none. `keys` are the spec's options."""
 
 
 @attrs.frozen
@@ -25,6 +34,7 @@ class Plugin:
     error: str | None = None
     disabled: bool = False
     code: str = ""  # a digest of its source, as it was when this process loaded it
+    adapt: Callable[..., type | None] | None = attrs.field(default=None, eq=False)  # its rg_adapt
 
     @property
     def status(self) -> str:
@@ -36,6 +46,8 @@ class Registry:
 
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []
+        # What a spec that is to be trained has named, by path: the object, and its code's digest.
+        self.imported: dict[str, tuple[Any, str]] = {}
 
     @classmethod
     def discover(cls) -> "Registry":
@@ -65,10 +77,10 @@ class Registry:
         if any(plugin.name == name for plugin in self.plugins):
             name = f"{name}@{provider}"
         try:
-            provides = _call_hooks(module := load())
+            provides, adapt = _call_hooks(module := load())
             # The built-ins are the host, whose version is recorded instead.
             code = "" if name == "builtin" else source_digest(module, provides)
-            plugin = Plugin(name, provider, version, provides, code=code)
+            plugin = Plugin(name, provider, version, provides, code=code, adapt=adapt)
         except (Exception, SystemExit) as error:
             plugin = Plugin(name, provider, version, error=describe(error))
         self.plugins.append(plugin)
@@ -90,14 +102,36 @@ class Registry:
         if found:
             choices = " or ".join(f'"{plugin.name}:{name}"' for plugin in found)
             raise InputError(f'more than one plugin provides the {kind} "{name}". Write {choices}.')
-        notes = [
+        raise InputError(
+            f'there is no {kind} "{use}". {suggest(name, self.names(kind))}{self._unavailable()}'
+        )
+
+    def provides(self, kind: str, use: str) -> bool:
+        """Whether `use` is a plugin's component, which a path of the same spelling yields to."""
+        return any(
+            use in (name, f"{plugin.name}:{name}")
+            for plugin in self.plugins
+            for name in plugin.provides.get(kind, {})
+        )
+
+    def load(self, kind: str, use: str, keys: Collection[str]) -> tuple[Plugin | None, Any]:
+        """Import a path. Returns its config class, after the plugin that has made that, if any."""
+        if use not in self.imported:
+            self.imported[use] = import_path(use)
+        target = self.imported[use][0]
+        if _is_config(target):
+            return None, target
+        for plugin in self.plugins:
+            if plugin.adapt and (config := plugin.adapt(kind=kind, target=target, keys=keys)):
+                return plugin, config
+        raise InputError(f'"{use}" is not a class with a build() method.{self._unavailable()}')
+
+    def _unavailable(self) -> str:
+        return "".join(
             f' The plugin "{plugin.name}" is {plugin.status}: '
             f"{plugin.error or 'see RG_DISABLE_PLUGINS.'}"
             for plugin in self.plugins
             if plugin.status != "ok"
-        ]
-        raise InputError(
-            f'there is no {kind} "{use}". {suggest(name, self.names(kind))}' + "".join(notes)
         )
 
 
@@ -118,7 +152,8 @@ def rg_version() -> str:
     return metadata.version("rgcore")
 
 
-def _call_hooks(module: object) -> dict[str, dict[str, Any]]:
+def _call_hooks(module: object) -> tuple[dict[str, dict[str, Any]], Any]:
+    """What it provides, and its `rg_adapt` or None."""
     wanted = getattr(module, "RG_API_VERSION", API_VERSION)
     version, additions = wanted if isinstance(wanted, tuple) else (wanted, 0)
     if version != API_VERSION or additions > API_ADDITIONS:
@@ -128,9 +163,10 @@ def _call_hooks(module: object) -> dict[str, dict[str, Any]]:
         )
     manager = pluggy.PluginManager("rgcore")
     manager.add_hookspecs(Hooks)
+    manager.add_hookspecs(PathHooks)
     manager.register(module)
     implemented = {caller.name for caller in manager.get_hookcallers(module) or []}
-    for hook in sorted(implemented - set(HOOK_OF_KIND.values())):
+    for hook in sorted(implemented - {*HOOK_OF_KIND.values(), "rg_adapt"}):
         raise RgError(f"there is no hook {hook}. {suggest(hook, HOOK_OF_KIND.values())}")
     provides = {}
     for kind, hook in HOOK_OF_KIND.items():
@@ -139,7 +175,11 @@ def _call_hooks(module: object) -> dict[str, dict[str, Any]]:
         for offered in getattr(manager.hook, hook)():
             _check_offer(kind, hook, offered)
             provides[kind] = offered
-    return provides
+    return provides, manager.hook.rg_adapt if "rg_adapt" in implemented else None
+
+
+def _is_config(value: object) -> bool:
+    return isinstance(value, type) and attrs.has(value) and hasattr(value, "build")
 
 
 def _check_offer(kind: str, hook: str, offered: object) -> None:
@@ -149,5 +189,5 @@ def _check_offer(kind: str, hook: str, offered: object) -> None:
         if kind == "command":
             if not isinstance(value, click.Command):
                 raise RgError(f'"{name}" of {hook} is not a click command.')
-        elif not (isinstance(value, type) and attrs.has(value) and hasattr(value, "build")):
+        elif not _is_config(value):
             raise RgError(f'"{name}" of {hook} is not an attrs class with a build() method.')

@@ -11,10 +11,12 @@ import attrs
 
 from ..base.console import note
 from ..base.errors import InputError, suggest
+from ..plugin.import_paths import anchored
+from ..plugin.options import Component
 from ..plugin.registry import Registry
 from .draft import Draft, dotted, same_component
 from .sections import Spec, Sweep
-from .structure import unstructure
+from .structure import file_options, unstructure, walk
 from .values import show
 
 MAX_RUNS = 10_000
@@ -55,7 +57,7 @@ def one_spec(draft: Draft, changes: Changes, arm: str | None, registry: Registry
     """What `rg run` runs: one arm, or else the spec apart from its sweep."""
     if arm:
         return arms_of(draft, changes, registry, only=arm).arms[0].spec
-    spec = draft.override(changes).check(Spec, registry)
+    spec = draft.override(changes).check(Spec, registry, imports=True)
     if spec.sweep:
         note("This runs the spec without its [sweep]. Use rg sweep for all of it, or --arm NAME.")
     return spec
@@ -87,7 +89,7 @@ def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None
                 for line, where in problems.items()
             )
         )
-    return Study(Draft(table, draft.source), settings, arms)
+    return Study(Draft(anchored(table), draft.source), settings, arms)
 
 
 def surviving(changes: Changes, spec: Spec) -> Changes:
@@ -118,11 +120,22 @@ def _make_arm(base: Draft, plan: _Plan, fixed: Changes, registry: Registry) -> A
                 f"The arm names its own {key.removesuffix('.use')}, and --set would make it "
                 "another than its name says. Edit the arm instead."
             )
-    spec = base.override(plan.own | plan.point, fixed).check(Spec, registry)
+    spec = base.override(plan.own | plan.point, fixed).check(Spec, registry, imports=True)
     changes = surviving(plan.own | plan.point | fixed, spec)
     for key in sorted(plan.point.keys() - changes.keys()):
         raise InputError(f"The grid varies {key}, and --set would take its place.")
-    return Arm(plan.name, changes, plan.point, spec)
+    return Arm(plan.name, anchored(changes) | _files_of_imported(spec), plan.point, spec)
+
+
+def _files_of_imported(spec: Spec) -> Changes:
+    """rg qualify imports nothing, so it could not tell which options to make absolute."""
+    return {
+        f"{where}.{key}": value
+        for where, chosen in walk(spec)
+        if isinstance(chosen, Component) and chosen.origin
+        for key, value in file_options(chosen.config).items()
+        if key in chosen.origin.options
+    }
 
 
 def _chosen(plans: list[_Plan], only: str | None, source: str) -> list[_Plan]:

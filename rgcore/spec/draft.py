@@ -13,9 +13,10 @@ import attrs
 
 from ..base.console import note
 from ..base.errors import InputError, suggest
+from ..plugin.import_paths import anchored, is_path, without_folder
 from ..plugin.registry import Registry
-from .sections import Capture
-from .structure import Table, structure
+from .sections import AnalysisSpec, Capture
+from .structure import Table, refuse_unimported, structure
 from .values import show
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"A key or a value is nested more than {MAX_DEPTH} deep."
 _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_DEPTH}}}")
-_COMPONENT_KEYS = ("data", "model", "optimizer", "schedule", "capture", "fitter", "retraction")
+_TOP_COMPONENTS = ("data", "model", "optimizer", "schedule", "capture")
+_COMPONENT_KEYS = (*_TOP_COMPONENTS, "fitter", "retraction")
 
 
 def _plain_table(table: Mapping[str, Any]) -> Table:
@@ -79,18 +81,24 @@ class Draft:
 
     def holds(self, key: str) -> bool:
         node: Any = self.table
-        for part in key.split("."):
+        parts = key.split(".")
+        while parts:
+            part, parts = _first_key(node, parts)
             try:
                 node = node[_position(node, part, "") if isinstance(node, list) else part]
             except (InputError, KeyError, TypeError):
                 return False
         return True
 
-    def check(self, cls: type[T], registry: Registry) -> T:
+    def check(self, cls: type[T], registry: Registry, *, imports: bool = False) -> T:
+        """`imports` runs the code that it names by path: never for a stored run's tables."""
         table = self.table
         if isinstance(table.get("capture"), str):
             table = table | {"capture": {"use": table["capture"]}}
-        return structure(cls, table, registry, self.source, self.layers)
+        checked = structure(cls, table, registry, self.source, self.layers, imports)
+        if cls is AnalysisSpec:  # all of which is about to be built
+            refuse_unimported(checked)
+        return checked
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -185,27 +193,43 @@ def _leaves(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             raise InputError(_TOO_DEEP)
         if isinstance(value, dict) and value:
             yield from _leaves(value, f"{key}.")
-        elif isinstance(value, str) and key.rpartition(".")[2] in _COMPONENT_KEYS:
+        elif isinstance(value, str) and _names_component(key):
             yield f"{key}.use", value
         else:
             yield key, value
 
 
+def _names_component(key: str) -> bool:
+    """In optimizer.schedule, "schedule" is only an option of somebody's optimizer."""
+    *_, parent, last = f".{key}".split(".")
+    return last in _COMPONENT_KEYS and not (parent in _TOP_COMPONENTS and last in _TOP_COMPONENTS)
+
+
 def _name(component: Any) -> Any:
     if isinstance(component, dict):
-        return component.get("label", component.get("use"))
-    return component
+        component = component.get("label", component.get("use"))
+    return without_folder(component) if isinstance(component, str) else component
+
+
+def _first_key(node: Any, parts: list[str]) -> tuple[str, list[str]]:
+    """And the parts after it. A name that is there already may hold dots, as a.b.Clip does."""
+    names = map(_name, node) if isinstance(node, list) else node if isinstance(node, dict) else ()
+    found = (str(name).split(".") for name in names)
+    length = max((len(name) for name in found if name == parts[: len(name)]), default=1)
+    return ".".join(parts[:length]), parts[length:]
 
 
 def _assign(table: Table, keys: list[str], value: Any) -> str:
     """Returns the key with members of lists by their index, which is one spelling for all."""
     node: Any = table
     slots: list[Any] = []
-    for depth, key in enumerate(keys):
-        where = ".".join(keys[:depth])
+    rest = keys
+    while True:
+        where = ".".join(keys[: len(keys) - len(rest)])
+        key, rest = _first_key(node, rest)
         slot: Any = _position(node, key, where) if isinstance(node, list) else key
         slots.append(slot)
-        if depth == len(keys) - 1:
+        if not rest:
             break
         child = node[slot] if isinstance(node, list) else node.get(key, {})
         node[slot] = child = {"use": child} if isinstance(child, str) else child
@@ -224,7 +248,9 @@ def _assign(table: Table, keys: list[str], value: Any) -> str:
 
 def same_component(one: Any, other: Any) -> bool:
     """Whether two values of `use` agree, as name and plugin:name do."""
-    short, long = sorted(map(str, (one, other)), key=len)
+    short, long = sorted((str(anchored(one)), str(anchored(other))), key=len)
+    if is_path(long):
+        return short.replace(":", ".") == long.replace(":", ".")
     return short in (long, long.rpartition(":")[2])
 
 
@@ -233,6 +259,8 @@ def _position(items: list[Any], key: str, where: str) -> int:
     names = [str(_name(item)) for item in items]
     if key in names:
         return names.index(key)
+    if (labels := [name.rpartition(":")[2] for name in names]).count(key) == 1:
+        return labels.index(key)
     if key.isdecimal() and int(key) < len(items):
         return int(key)
     raise InputError(f'{where} has no "{key}". {suggest(key, names)}')

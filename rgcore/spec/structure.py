@@ -4,6 +4,7 @@ cattrs generates a hook for each config class, which gathers the errors of its f
 here chooses a component's class by its name, and puts those errors into words.
 """
 
+import copy
 import functools
 import textwrap
 import typing
@@ -17,7 +18,8 @@ from cattrs import ClassValidationError, override
 from cattrs.gen import make_dict_structure_fn
 
 from ..base.errors import InputError, suggest
-from ..plugin.options import REQUIRED, Component
+from ..plugin.import_paths import Unimported, anchored, digest_on_disk, is_path, without_folder
+from ..plugin.options import REQUIRED, Component, Origin
 from ..plugin.registry import Registry
 from .values import convert, converter, members, show
 
@@ -27,25 +29,42 @@ DEFAULT_SINK = "tensorstore"
 
 
 def structure(
-    cls: type[T], table: Table, registry: Registry, source: str, layers: Mapping[str, int]
+    cls: type[T],
+    table: Table,
+    registry: Registry,
+    source: str,
+    layers: Mapping[str, int],
+    imports: bool = False,
 ) -> T:
-    """`layers` has the layer of overrides that set each key. Among alternatives the last wins."""
+    """`layers` has the layer of overrides that set each key. Among alternatives the last wins.
+
+    Unless it `imports`, a path that the registry has not yet imported stays `Unimported`.
+    """
     try:
-        return _config(cls, _Entry(table, "", registry, layers), "a spec")
+        return _config(cls, _Entry(table, "", registry, layers, imports), "a spec")
     except InputError as error:
         raise InputError(textwrap.indent(str(error), f"{source}: " if source else "")) from None
 
 
 def choose(kind: str, value: str | Table, registry: Registry | None = None) -> Component:
     """One component from its name, or from a table with `use`."""
-    return _component(kind, _Entry(value, kind, registry or Registry.discover(), {}))
+    chosen = _component(kind, _Entry(value, kind, registry or Registry.discover(), {}, False))
+    refuse_unimported(chosen, kind)
+    return chosen
+
+
+def refuse_unimported(settings: Any, path: str = "") -> None:
+    for key, value in walk(settings, path):
+        if isinstance(value, Unimported):
+            raise InputError(f"{key}: {value.refusal()}")
 
 
 def unstructure(value: Any) -> Any:
     """Plain data with every default filled in. Unset options are left out: TOML has no null."""
     if isinstance(value, Component):
         label = {"label": value.label} if value.label != value.use.rpartition(":")[2] else {}
-        return {"use": value.use, **label, **unstructure(value.config)}
+        options = copy.deepcopy(value.origin.options) if value.origin else unstructure(value.config)
+        return {"use": value.use, **label, **options}
     if attrs.has(type(value)):
         table: Table = {}
         for field in attrs.fields(type(value)):
@@ -74,9 +93,20 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def code_of(*settings: Any) -> dict[str, str]:
-    """The digest of each plugin that provides a component in these config objects."""
-    found = (value for each in settings for _, value in walk(each))
-    return {c.plugin: c.code for c in found if isinstance(c, Component) and c.code}
+    """The digest of each plugin or path that provides a component in these config objects."""
+    found = [value for each in settings for _, value in walk(each) if isinstance(value, Component)]
+    paths = {c.origin.name: c.origin.code for c in found if c.origin and c.origin.code}
+    return {c.plugin: c.code for c in found if c.code} | paths
+
+
+def file_options(config: Any) -> Table:
+    """Those of its options that hold paths, as they are stored."""
+    options = attrs.asdict(config, recurse=False).items()
+    return {
+        key: unstructure(value)
+        for key, value in options
+        if any(isinstance(x, Path) for x in (value if isinstance(value, tuple | list) else [value]))
+    }
 
 
 def _join(path: str, key: str) -> str:
@@ -90,9 +120,10 @@ class _Entry(NamedTuple):
     path: str
     registry: Registry
     layers: Mapping[str, int]
+    imports: bool
 
     def at(self, key: object, value: Any) -> "_Entry":
-        return _Entry(value, _join(self.path, str(key)), self.registry, self.layers)
+        return self._replace(value=value, path=_join(self.path, str(key)))
 
 
 @functools.cache
@@ -130,15 +161,24 @@ def _entries(fields: Table, entry: _Entry) -> tuple[dict[str, _Entry], list[str]
     """What a class's hook takes, and the ties among keys that are ways to say one thing."""
     entries = {key: entry.at(key, value) for key, value in entry.value.items()}
     alternatives: dict[str, dict[str, int]] = {}
+    ties = []
     for name, field in fields.items():
         if "inline" in field.metadata:  # a component whose keys share this table
             keys = [key for key in entries if key == name or key not in fields]
             entries[name] = entry._replace(value={key: entries.pop(key).value for key in keys})
+        elif field.metadata.get("rest"):
+            rest = {key: entries.pop(key).value for key in list(entries) if key not in fields}
+            own = entry.value.get(name, field.default)
+            if own is not REQUIRED and own is not None:
+                table = own if isinstance(own, dict) else {"use": own}
+                for key in sorted(rest.keys() & table.keys()):
+                    ties.append(f"{entry.path}: give only one of {key} and {name}.{key}.")
+                own = table | rest
+            entries[name] = entry.at(name, own)
         elif name in entries and (label := field.metadata.get("one_of")):
             alternatives.setdefault(label, {})[name] = entry.layers.get(entries[name].path, 0)
         elif field.default is REQUIRED or ("kind" in field.metadata and field.default is not None):
             entries.setdefault(name, entry.at(name, field.default))
-    ties = []
     for layer in alternatives.values():
         last = [key for key in entry.value if layer.get(key) == max(layer.values())]
         if len(last) > 1:
@@ -163,7 +203,7 @@ def _field(field: Any, siblings: Iterable[str], entry: _Entry, annotation: Any) 
     if kind and isinstance(value, dict) and isinstance(field.default, str):
         entry = entry._replace(value={"use": field.default} | value)  # the default's options
     if kind and value is not None:
-        return _component(kind, entry)
+        return _component(kind, entry, siblings if field.metadata.get("rest") else ())
     try:
         return convert(value, field)
     except (ValueError, TypeError) as error:
@@ -194,13 +234,34 @@ def _component(kind: str, entry: _Entry, other_keys: Iterable[str] = ()) -> Comp
     if not isinstance(use, str) or not isinstance(label, str | None):
         choices = suggest("", entry.registry.names(kind))
         raise InputError(f'{entry.path} needs a name: use = "...". {choices}')
+    label, entry = _label({"use": use, "label": label}), entry._replace(value=options)
+    if is_path(use) and not entry.registry.provides(kind, use):
+        return _by_path(kind, anchored(use), label, entry, other_keys)
     try:
         plugin, cls = entry.registry.find(kind, use)
     except InputError as error:
         raise InputError(f"{entry.path}: {error}") from None
-    config = _config(cls, entry._replace(value=options), f'"{use}"', other_keys)
-    label = _label({"use": use, "label": label})
+    config = _config(cls, entry, f'"{use}"', other_keys)
     return Component(kind, use, plugin.name, config, label, plugin.code)
+
+
+def _by_path(kind: str, use: str, label: str, entry: _Entry, others: Iterable[str]) -> Component:
+    registry, name, options = entry.registry, without_folder(use), anchored(entry.value)
+    if not (entry.imports or use in registry.imported):
+        origin = Origin(name, digest_on_disk(use), options)
+        return Component(kind, use, "", Unimported(use), label, origin=origin)
+    try:
+        plugin, cls = registry.load(kind, use, options.keys())
+    except InputError as error:
+        raise InputError(f"{entry.path}: {error}") from None
+    config = _config(cls, entry._replace(value=options), f'"{name}"', others)
+    # Of several ways to say one thing, a stored spec may hold only the one that won.
+    fields, files = attrs.fields_dict(cls), file_options(config)
+    lost = fields.keys() - _entries(fields, entry)[0].keys()
+    stored = {key: files.get(key, value) for key, value in options.items() if key not in lost}
+    origin = Origin(name, registry.imported[use][1], stored)
+    provider, code = (plugin.name, plugin.code) if plugin else ("", "")
+    return Component(kind, use, provider, config, label, code, origin)
 
 
 def _label(table: Table) -> str:

@@ -77,6 +77,8 @@ def start_on_every_rank(
     spec: Spec, folder: RunFolder, registry: Registry, allowed: Permissions
 ) -> list[Row] | None:
     """`start`, with the other processes that torchrun has started. Only rank 0 gets a summary."""
+    # A sweep's task comes with its paths not yet imported.
+    spec = Draft(unstructure(spec), "").check(Spec, registry, imports=True)
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return start(spec, folder, registry, allowed)
     from .follower import follow
