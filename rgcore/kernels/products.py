@@ -32,8 +32,8 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 def times_transpose(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b^T + bias, outside autograd."""
     if _suits_onednn(a, b):
-        # Any other strides send oneDNN to its slow reference kernel.
-        b = b if b.stride() == (1, b.shape[0]) else b.contiguous()
+        # Gaps in b send oneDNN to its slow reference kernel. A copy in the same order is quick.
+        b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise.default(a, b, bias, "none", [], "")
     return a @ b.mT if bias is None else nn.functional.linear(a, b, bias)
 

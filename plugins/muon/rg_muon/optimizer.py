@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import attrs
 import torch
@@ -13,11 +14,22 @@ from rgcore.kernels import core_count, map_over_cores
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
 
 from . import Muon
-from .orthogonalize import orthogonalize
+from .orthogonalize import Quintic, orthogonalize, product_dtype, quintics
 
 SMALL = 2**15  # entries; on the CPU, larger matrices gain nothing from being stacked
+MAX_STACK = 2**26  # entries; more would fill a GPU's memory, and not its cores
 WORTH_A_CORE = 2**18  # entries in all
 Stack = list[tuple[Tensor, Tensor, Tensor]]  # parameters of one shape, with gradient and momentum
+
+
+def _stacks(members: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Iterator[Stack]:
+    alike = defaultdict(list)
+    for member in members:
+        alike[member[0].shape].append(member)
+    for shape, same in alike.items():
+        alone = same[0][0].is_cpu and shape.numel() > SMALL
+        count = 1 if alone else max(1, MAX_STACK // shape.numel())
+        yield from (same[at : at + count] for at in range(0, len(same), count))
 
 
 def _cost(stack: Stack) -> float:
@@ -32,18 +44,14 @@ class MuonRule:
 
     momentum: float
     nesterov: bool
-    iterations: int
-    dtype: torch.dtype
+    steps: tuple[Quintic, ...]
+    precision: torch.dtype
     unit_rows: bool
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
         momenta = buffers(params, states, "momentum_buffer")
-        stacks = defaultdict(list)
-        for index, member in enumerate(zip(params, gradients(params), momenta, strict=True)):
-            alone = member[0].is_cpu and member[0].numel() > SMALL
-            stacks[index if alone else member[0].shape].append(member)
-
-        work = sorted(stacks.values(), key=_cost, reverse=True)
+        members = zip(params, gradients(params), momenta, strict=True)
+        work = sorted(_stacks(members), key=_cost, reverse=True)
         plenty = len(work) >= core_count() > 1
         if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
             map_over_cores(lambda stack: self._update(stack, lr, decay), work)
@@ -54,14 +62,19 @@ class MuonRule:
     def _update(self, stack: Stack, lr: float, decay: float) -> None:
         params, grads, momenta = map(list, zip(*stack, strict=True))
         torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
-        directions = (
-            torch._foreach_lerp(grads, momenta, self.momentum) if self.nesterov else momenta
-        )
+        dtype = product_dtype(self.precision, params[0].device)
+        # The direction is rounded to bfloat16 once: here, unless the iteration is to do that.
+        stored = params[0].dtype if dtype == self.precision else self.precision
+        directions = params[0].new_empty(len(params), *params[0].shape, dtype=stored)
+        for direction, grad, momentum in zip(directions, grads, momenta, strict=True):
+            if self.nesterov:
+                torch.lerp(grad, momentum, self.momentum, out=direction)
+            else:
+                direction.copy_(momentum)
         # Kernels are flattened to [out, everything else].
-        x = torch.stack(directions).flatten(2) if len(params) > 1 else directions[0].flatten(1)
-        x = orthogonalize(x, self.iterations, self.dtype)
+        x = orthogonalize(directions.flatten(2).squeeze(0), self.steps, dtype)
         if self.unit_rows:
-            x = normalize(normalize(x, dim=-2), dim=-1)
+            x = normalize(normalize(x.to(params[0].dtype), dim=-2), dim=-1)
         scale = math.sqrt(max(1.0, x.shape[-2] / x.shape[-1]))
         torch._foreach_mul_(params, 1 - lr * decay)
         torch._foreach_add_(params, x.reshape(-1, *params[0].shape).unbind(), alpha=-lr * scale)
@@ -78,7 +91,7 @@ def build(config: Muon, model: Model) -> RuleOptimizer:
         rule = MuonRule(
             config.momentum,
             not plus if config.nesterov is None else config.nesterov,
-            config.iterations or (8 if plus else 5),
+            quintics(config.coefficients, config.iterations or (8 if plus else 5)),
             getattr(torch, config.precision),
             unit_rows=plus,
         )
