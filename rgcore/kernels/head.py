@@ -3,6 +3,7 @@
 The gradients are made in the same pass as the loss, while the logits are still at hand.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,7 @@ CPU_LOGITS, GPU_LOGITS = 2**22, 2**27  # entries at a time, on the route that ta
 WORDS, TILE_BYTES = 1024, 2**20  # a tile on the CPU, which stays in a core's own cache
 ALIGNMENT = 64  # of the vocabulary; an odd size would keep a GPU off its fast kernels
 LOG2_E = math.log2(math.e)
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's gradients
 
 
@@ -52,7 +54,7 @@ class _HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         dtype = _product_dtype(weight)
         with torch.autocast(hidden.device.type, enabled=False):
-            arguments = (hidden.to(weight.dtype), weight.detach(), targets, dtype)
+            arguments = (hidden.detach().to(weight.dtype), weight.detach(), targets, dtype)
             tiled = hidden.is_cpu and len(weight) > 2 * WORDS
             losses, *gradients = (tiled and _by_tiles(*arguments)) or _by_rows(*arguments)
         ctx.save_for_backward(*gradients)
@@ -63,7 +65,9 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
         of_hidden, of_weight = ctx.saved_tensors
         scale = outer / len(of_hidden)
-        return of_hidden * scale, of_weight * scale, None
+        if torch._C._autograd._get_current_graph_task_keep_graph():  # they are needed again
+            return of_hidden * scale, of_weight * scale, None
+        return of_hidden.mul_(scale), of_weight.mul_(scale), None
 
 
 def _product_dtype(weight: Tensor) -> torch.dtype:
@@ -110,40 +114,69 @@ def _by_tiles(
     tile is exponentiated as soon as it is made, and the loss is just the log of the sum.
     """
     cores, of_weight = core_count(), torch.zeros_like(weight)
-    tiles = [
-        (words, words.T.contiguous(), into)
-        for words, into in zip(weight.to(dtype).split(WORDS), of_weight.split(WORDS), strict=True)
-    ]
+    size = TILE_BYTES // (WORDS * dtype.itemsize)
+    kind = _InPlaceTile if dtype == weight.dtype and not _HAS_AVX512 else _Tile
+    pieces = zip(weight.to(dtype).split(WORDS), of_weight.split(WORDS), strict=True)
+    tiles = [kind(words, gradient) for words, gradient in pieces]
     shares = [tiles[core::cores] for core in range(min(cores, len(tiles)))]
     shifts = (hidden * weight[targets]).sum(1) * -LOG2_E
-    sums, of_hidden, size = [], [], TILE_BYTES // (WORDS * dtype.itemsize)
+    sums, of_hidden = [], []
     for rows, shift in zip(hidden.split(size), shifts.to(dtype).split(size), strict=True):
         scaled = (rows * LOG2_E).to(dtype)
 
-        def exponentiate(share: list[Any], scaled: Tensor = scaled, shift: Tensor = shift) -> Any:
-            total = weight.new_zeros(len(scaled))
-            mixed, kept = weight.new_zeros(scaled.shape[::-1]), []
-            for words, transposed, into in share:
-                powers = times_transpose(words, scaled, shift).exp2_()  # [words, rows]
-                total += powers.sum(0)
-                mixed += times_transpose(transposed, powers.T)
-                kept.append((powers, into))
-            return total, mixed, kept
+        def exponentiate(share: Any, scaled: Tensor = scaled, shift: Tensor = shift) -> Any:
+            total, mixed = weight.new_zeros(len(scaled)), weight.new_zeros(scaled.shape[::-1])
+            for tile in share:
+                total += tile.exponentiate(scaled, shift, mixed).sum(0)
+            return total, mixed
 
-        totals, mixtures, kept = zip(*map_over_cores(exponentiate, shares), strict=True)
+        totals, mixtures = zip(*map_over_cores(exponentiate, shares), strict=True)
         total = torch.stack(totals).sum(0)
         if not total.max() < 1e30:
             return None
         normalised = (rows / total[:, None]).T.to(dtype).contiguous()
 
-        def accumulate(share: list[Any], normalised: Tensor = normalised) -> None:
-            while share:
-                powers, into = share.pop()
-                into += times_transpose(powers, normalised)
+        def accumulate(share: Any, normalised: Tensor = normalised) -> None:
+            for tile in share:
+                tile.accumulate(normalised)
 
-        map_over_cores(accumulate, kept)
+        map_over_cores(accumulate, shares)
         sums.append(total)
         of_hidden.append((torch.stack(mixtures).sum(0) / total).T)
     # The shift was rounded to `dtype`; this takes the rounding out of the loss again.
     losses = torch.cat(sums).log() + (shifts - shifts.to(dtype)) / LOG2_E
     return losses, *_less_targets(hidden, weight, targets, torch.cat(of_hidden), of_weight)
+
+
+class _Tile:
+    """Some words of the vocabulary, with their gradient and the exponentials of their logits."""
+
+    def __init__(self, words: Tensor, gradient: Tensor) -> None:
+        self.words, self.gradient, self.powers = words, gradient, words.new_empty(0)
+
+    def exponentiate(self, rows: Tensor, shift: Tensor, mixed: Tensor) -> Tensor:
+        """Gives [words, rows], and adds the words that it weights to `mixed`, [width, rows]."""
+        self.powers = times_transpose(self.words, rows, shift).exp2_()
+        mixed += times_transpose(self._transposed, self.powers.T)
+        return self.powers
+
+    def accumulate(self, normalised: Tensor) -> None:
+        self.gradient += times_transpose(self.powers, normalised)
+        del self.powers
+
+    @functools.cached_property
+    def _transposed(self) -> Tensor:
+        return self.words.T.contiguous()
+
+
+class _InPlaceTile(_Tile):
+    """The same by BLAS, with no copies. Without AVX-512 that is a quarter faster than oneDNN."""
+
+    def exponentiate(self, rows: Tensor, shift: Tensor, mixed: Tensor) -> Tensor:
+        self.powers.resize_(len(self.words), len(rows))
+        torch.addmm(shift, self.words, rows.T, out=self.powers).exp2_()
+        mixed.addmm_(self.words.T, self.powers)
+        return self.powers
+
+    def accumulate(self, normalised: Tensor) -> None:
+        self.gradient.addmm_(self.powers, normalised.T)

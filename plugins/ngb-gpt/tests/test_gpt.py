@@ -122,6 +122,17 @@ def test_the_head_at_extremes(scale):
     assert right.bool().equal(logits.argmax(1) == targets)
 
 
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_the_heads_routes_and_a_second_backward_pass(has_avx512, monkeypatch):
+    monkeypatch.setattr(rgcore.kernels.head, "_HAS_AVX512", has_avx512)
+    inputs = (gaussian(300, 16).requires_grad_(), gaussian(2100, 16, seed=1).requires_grad_())
+    targets = tokens(300, below=2100)
+    wanted = torch.autograd.grad(3 * cross_entropy(inputs[0] @ inputs[1].T, targets), inputs)
+    loss = 3 * head_loss(*inputs, targets)
+    for again in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs, retain_graph=again), wanted)
+
+
 def test_the_cache_continues_as_the_whole_window_does():
     network, text = gpt(50, blocks=2).module.eval(), tokens(3, 10, below=50)
     for parameter in network.parameters():

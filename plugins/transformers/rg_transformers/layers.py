@@ -17,6 +17,7 @@ from rgcore.kernels import linear
 
 _IN_A_BLOCK = re.compile(r"\.([0-9]+)\.(.+)")
 _NUMBER = re.compile(r"\.(expert_)?[0-9]+(?=\.|$)")  # of an expert
+_GAINS_FROM_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 it loses
 _AMONG_EXPERTS = re.compile("expert|moe")
 
 
@@ -24,6 +25,8 @@ class Linear(nn.Linear):
     """On rg's faster route. Models may change its output in place."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not (_GAINS_FROM_ONEDNN and input.is_cpu):
+            return super().forward(input)
         # Autograd forbids that of a view made inside the kernel, and two axes need none.
         rows = input.reshape(-1, self.in_features)
         return linear(rows, self.weight, self.bias).view(*input.shape[:-1], self.out_features)

@@ -16,7 +16,7 @@ from .logits import deferring, product_of
 
 IGNORED = -100  # the label of a token that is not to be predicted
 # Tokens x the hidden matrices' outputs, in one pass. Each takes about 12 bytes of activations.
-CPU_PASS, GPU_PASS = 2**24, 2**27
+CPU_PASS, GPU_PASS = 2**25, 2**27
 TRIAL_TOKENS = 8
 LEAK = 1e-4  # of a token's effect on its own logits; rounding is far below it
 

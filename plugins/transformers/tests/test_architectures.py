@@ -1,5 +1,7 @@
 """Against transformers' own loss and gradients."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -118,8 +120,10 @@ def test_a_dict_with_padding(case, labelled):
     assert_same_training(ours, loss, theirs, theirs(**batch, **labels).loss)
 
 
-def test_logits_that_are_changed_in_place_are_not_taken_for_the_product():
+def test_logits_that_are_changed_in_place_are_not_taken_for_the_product(monkeypatch):
     ours, theirs = twins(*CASES["llama"][:2])
+    layers = sys.modules[type(ours.module.lm_head).__module__]
+    monkeypatch.setattr(layers, "_GAINS_FROM_ONEDNN", True)  # the route on which it is hardest
 
     def forbid(_layer, _inputs, logits):
         logits[..., ::2] -= 3
