@@ -45,7 +45,7 @@ class Work(TorchDispatchMode):
                 self.operators += len(args[0]) - 1  # mixed dtypes go one tensor at a time
             return func(*args, **kwargs or {})
         self.multiply_adds += a.numel() * b.shape[-1]
-        return a.new_zeros(*a.shape[:-1], b.shape[-1])
+        return kwargs["out"] if "out" in (kwargs or {}) else a.new_zeros(*a.shape[:-1], b.shape[-1])
 
 
 def _dtype(operands, otherwise):
@@ -81,7 +81,7 @@ def _timed(what, shapes, precision, device, repeat):
     # torch has no option for float32, so its cast is taken out.
     uncast = mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor)
     with uncast if precision == "float32" else contextlib.nullcontext():
-        if device == "cuda":
+        if device == "cuda":  # its first calls choose kernels
             median_seconds(*calls, repeat=3)
         seconds = median_seconds(*calls, repeat=repeat)
     return versus(f"{what}, {precision}", *seconds, "s", "1.5x" if precision == "bfloat16" else "")
@@ -146,8 +146,11 @@ def muon(repeat):
             yield _timed(f"whole {model}", block * blocks, "bfloat16", device, 3 * repeat)
         elif _iteration().CPU_HAS_BFLOAT16:
             yield _timed(what, block, "bfloat16", device, repeat)
-        else:  # torch would take minutes over more
-            yield _timed(f"{model}, k and v only", [block[1]] * 2, "bfloat16", device, 1)
-        yield _timed(what, block, "float32", device, min(repeat, 3))
+        elif model == "135M":
+            yield _timed(what, block, "bfloat16", device, 1)
+        else:  # torch would take over half an hour over the block
+            yield _timed(f"{what}'s k only", [block[1]], "bfloat16", device, 1)
+        rounds = min(repeat, 3) if (model, device) == ("1B", "cpu") else 5 * repeat
+        yield _timed(what, block, "float32", device, rounds)
         yield from _counted(model)
     yield from _errors(device)

@@ -17,7 +17,7 @@ from . import Muon
 from .orthogonalize import Quintic, orthogonalize, product_dtype, quintics
 
 SMALL = 2**15  # entries; on the CPU, larger matrices gain nothing from being stacked
-MAX_STACK = 2**26  # entries; more would fill a GPU's memory, and not its cores
+MAX_STACK = 2**27  # entries; more would fill a GPU's memory, and not its cores
 WORTH_A_CORE = 2**18  # entries in all
 Stack = list[tuple[Tensor, Tensor, Tensor]]  # parameters of one shape, with gradient and momentum
 

@@ -10,17 +10,24 @@ GPU_PANEL_DEPTH = 2048  # over shorter sums, a GPU would spend more on the copie
 
 
 def product(
-    a: Tensor, b: Tensor, plus: Tensor | None = None, alpha: float = 1, beta: float = 1
+    a: Tensor,
+    b: Tensor,
+    plus: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out: Tensor | None = None,
 ) -> Tensor:
     """alpha a b^T + beta plus; without `plus`, a b^T."""
-    if plus is None:
-        return times_transpose(a, b)
     if a.dtype == torch.float32:
         result = times_transpose(a, b)
-        return (result if alpha == 1 else result.mul_(alpha)).add_(plus, alpha=beta)
+        if plus is not None:
+            (result if alpha == 1 else result.mul_(alpha)).add_(plus, alpha=beta)
+        return result if out is None else out.copy_(result)
+    if plus is None:
+        return (torch.mm if a.ndim == 2 else torch.bmm)(a, b.mT, out=out)
     # In 16 bits the sum is part of the product, so that it is rounded once.
     fused = torch.addmm if a.ndim == 2 else torch.baddbmm
-    return fused(plus, a, b.mT, alpha=alpha, beta=beta)
+    return fused(plus, a, b.mT, alpha=alpha, beta=beta, out=out)
 
 
 def left_product(p: Tensor, x: Tensor, beta: float = 0) -> Tensor:
@@ -41,8 +48,8 @@ def symmetric_product(
     for start in range(0, side, width):
         columns = slice(start, start + width)
         added = None if plus is None else plus[..., start:, columns]
-        panel = product(a[..., start:, :], b[..., columns, :], added, alpha, beta)
-        result[..., start:, columns] = panel
+        panel = result[..., start:, columns]
+        product(a[..., start:, :], b[..., columns, :], added, alpha, beta, out=panel)
         result[..., columns, start + width :] = panel[..., width:, :].mT
     return result
 

@@ -107,7 +107,10 @@ class SixteenBitHardware(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         is_product = func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
         if is_product and args[0].dtype.itemsize == 2:
-            return func(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+            kwargs = dict(kwargs or {})
+            out = kwargs.pop("out", None)
+            result = func.overloadpacket(*(x.float() for x in args), **kwargs).to(args[0].dtype)
+            return result if out is None else out.copy_(result)
         return func(*args, **kwargs or {})
 
 
