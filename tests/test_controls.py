@@ -10,16 +10,15 @@ from scipy import stats
 from support import ROOT, gaussian, refusal, rg, rg_json, sets
 
 import rgcore
-from rgcore.report.spectrum_panels import spectrum_sections
+from rgcore.report.spectrum_panels import Curves, tail_panel
 
 SHORT = {"train.max_steps": 3, "capture": "none", "analysis.spectra": ["weight-esd"]}
 
 
 def curves(run):
     """The theory's line in each plot of a spectrum, by the plot's title."""
-    summary = run.folder.summary()
-    sections = spectrum_sections(run.folder.analysis(run.manifest["analysis"]), summary, summary)
-    panels = [panel for section in sections for panel in section.panels]
+    stored = run.folder.analysis(run.manifest["analysis"])
+    panels = [tail_panel(Curves.read(row, stored.spectra(row.step))) for row in stored.rows()]
     return {x.title: line for x in panels for line in x.series if line.label == "half-Cauchy"}
 
 

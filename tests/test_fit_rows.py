@@ -9,41 +9,42 @@ from support import gaussian, plugin, train_toy
 import rgcore
 from rgcore.analysis.rows import RESERVED, FitRow
 from rgcore.analysis.summary import summarise
-from rgcore.report import spectrum_panels
-from rgcore.report.wording import findings
+from rgcore.report.history import ALPHA, read_histories
+from rgcore.report.layer_panels import LayerPanels
+from rgcore.report.spectrum_panels import Curves, tail_panel
+from rgcore.report.wording import sentence
 
 NOISE = {"w": gaussian(60, 600)}  # a narrow spectrum, so a steep tail
 
 
 def panels_of(run):
     stored = run.folder.analysis(1)
-    final = summarise(stored.rows())
-    (section,) = spectrum_panels.spectrum_sections(stored, final, final)
-    return final, section.panels
+    by_step = LayerPanels(read_histories(stored, [ALPHA])["weight-esd"]).by_step(ALPHA)
+    log_log = tail_panel(Curves.read(next(stored.rows()), stored.spectra(0)))
+    return summarise(stored.rows()), (by_step, log_log)
 
 
 def test_a_steep_alpha_is_reported_and_stays_in_view():
     run = rgcore.inspect(NOISE)
-    (row,), (by_matrix, log_log) = panels_of(run)
+    (row,), (by_step, log_log) = panels_of(run)
     assert row["status"] == "ok" and row["alpha_median"] > 12
     (stored,) = run.folder.analysis(1).rows()
     assert len(stored.nulls["random-signs"].alphas) == 8
-    assert by_matrix.log_y and by_matrix.series[-1].y == [row["alpha_median"]]
-    assert by_matrix.y_limits is None or by_matrix.y_limits[1] > row["alpha_median"]
+    assert by_step.log_y and by_step.series[-1].y == [row["alpha_median"]]
+    assert by_step.y_limits is None
     assert min(log_log.series[-1].y) >= 0.1 / 60
 
 
 def test_an_at_bound_row_keeps_its_numbers_and_says_so():
     free = rgcore.inspect(NOISE).fits.alpha[0]
     run = rgcore.inspect(NOISE, fitter={"alpha_max": 5}, bootstrap=5)
-    fit, ((row,), (by_matrix, log_log)) = run.fits.iloc[0], panels_of(run)
+    fit, ((row,), (by_step, log_log)) = run.fits.iloc[0], panels_of(run)
     assert fit.status == row["status"] == "at-bound" and f"{free:.5g}" in fit.reason
     assert fit.alpha == row["alpha_median"] == row["alpha_mean"] <= 5
     assert fit.erg_gap == fit.detx_num - fit.n_tail and fit.alpha_high <= 5 and fit.null_alpha <= 5
     assert (row["bound_hits"], row["n_ok"]) == (1, 0)
-    sentence = findings([row])[1]
-    assert f"alpha is {fit.alpha:.2f}" in sentence and fit.reason in sentence
-    assert "at-bound" in by_matrix.series[-1].label and "at-bound" in log_log.series[-1].label
+    assert f"alpha is {fit.alpha:.2f}" in sentence(row) and fit.reason in sentence(row)
+    assert "at-bound" in by_step.series[-1].label and "at-bound" in log_log.series[-1].label
 
 
 def metric(**methods):

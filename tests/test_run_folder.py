@@ -1,6 +1,7 @@
 """Reading a run again: other analyses, damage, other readers, and old versions."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -114,20 +115,11 @@ def test_a_run_of_every_released_format_opens_whole(stored, digits):
 def test_the_report_stands_alone_and_opens_with_findings(spec):
     rg("run", spec, "--out", "run", "--set", "analysis.spectra=[core-flow,grassmann-angles]")
     page = Path("run/report.html").read_text()
-    assert page.index("no evidence of a difference") < page.index("<table")
-    assert (
-        page.count('src="data:image/svg')
-        == page.count("src=")
-        == len(list(Path("run/plots").iterdir()))
-    )
-    for title in (
-        "loss",
-        "core-flow: alpha",
-        "core-flow: step 20",
-        "tail size",
-        "KS",
-        "largest angle",
-    ):
+    assert page.index("from its null") < page.index("<table")
+    sources = re.findall(r' src="([^"]*)"', page)
+    assert all(source.startswith("data:image/svg") for source in sources)
+    assert len(set(sources)) == len(list(Path("run/plots").iterdir()))
+    for title in ("loss", "core-flow: alpha", ": step 20", "tail size", "KS", "largest angle"):
         assert title in page
 
 

@@ -15,8 +15,9 @@ from rgcore.analysis import steady
 from rgcore.analysis.rows import FitRow, tail_length
 from rgcore.analysis.summary import summarise
 from rgcore.analysis.verdicts import null_test
-from rgcore.report.spectrum_panels import AMBER, spectrum_sections
-from rgcore.report.wording import findings
+from rgcore.report.figures import AMBER
+from rgcore.report.spectrum_panels import Curves
+from rgcore.report.wording import overall, sentence
 
 SHAPE = (56, 88)
 FIT = rgcore.Fit("ok", 64, 3.0, 1.0, 0.1, 20)
@@ -102,7 +103,7 @@ def mixed():
 
 
 def test_the_headline_counts_add_up_to_the_whole(mixed):
-    headline = findings(mixed.folder.summary())[0]
+    headline = overall(mixed.folder.summary())
     counts = re.findall(r"(\d+) differ, (\d+) same as null, (\d+) inconclusive", headline)
     assert "Of 6 spectra" in headline and counts[1] == ("2", "2", "2")
     for found, column in zip(counts, ("verdict", "spectrum_verdict"), strict=True):
@@ -112,16 +113,15 @@ def test_the_headline_counts_add_up_to_the_whole(mixed):
 
 def test_a_short_tail_is_called_so_everywhere(mixed):
     summary = mixed.folder.summary()
-    headline, *sentences = findings(summary)
-    (section,) = spectrum_sections(mixed.folder.analysis(1), summary, summary)
+    stored = mixed.folder.analysis(1)
     for name, tail in (("noise0", "short"), ("power", "long")):
         for table in (mixed.fits, mixed.summary, mixed.verdicts):
             assert table.set_index("matrix")["tail"][name] == tail
-        (sentence,) = (text for text in sentences if f"of {name}" in text)
-        (line,) = (x.series[-1] for x in section.panels if x.title.startswith(name))
-        said = ("too short a tail" in sentence, "short tail" in line.label, line.colour == AMBER)
+        (text,) = (sentence(row) for row in summary if row["matrix"] == name)
+        line = Curves.read(stored.latest(name, "weight-esd"), stored.spectra(0)).fitted_line()
+        said = ("too short a tail" in text, "short tail" in line.label, line.colour == AMBER)
         assert set(said) == {tail == "short"}
-    assert "4 of the fitted tails are too short" in headline
+    assert "4 of the fitted tails are too short" in overall(summary)
 
 
 @pytest.mark.parametrize(
@@ -138,13 +138,11 @@ def test_a_long_tail_has_fifty_values_over_a_decade(n_tail, decades, tail):
 )
 def test_a_sentence_leads_with_the_size_of_the_effect(factor, size):
     null = np.linspace(1, 2, 64)
-    assert findings([judged(factor * null, [null])])[1].startswith(f"s of w lies {size} from its n")
+    assert sentence(judged(factor * null, [null])).startswith(f"s of w lies {size} from its n")
 
 
 def test_an_inconclusive_test_of_many_values_is_not_blamed_on_their_number():
     row = judged(np.linspace(1, 2, 64), [np.linspace(1, 3, 64)])
-    headline, sentence = findings(
-        [row | dict.fromkeys(("verdict", "spectrum_verdict"), INCONCLUSIVE)]
-    )
-    assert "too few values" not in sentence and "inconclusive" in sentence
-    assert "0 differ, 0 same as null, 1 inconclusive" in headline
+    row |= dict.fromkeys(("verdict", "spectrum_verdict"), INCONCLUSIVE)
+    assert "too few values" not in sentence(row) and "inconclusive" in sentence(row)
+    assert "0 differ, 0 same as null, 1 inconclusive" in overall([row])

@@ -9,7 +9,7 @@ import click
 from ..base.console import note
 from ..base.errors import explain
 from ..base.process import tune_process
-from . import inspecting, plugins, runs, studies
+from . import figures, inspecting, plugins, runs, studies
 from .shared import registry
 
 
@@ -50,6 +50,7 @@ for _command in (
     runs.check,
     runs.analyze,
     runs.report,
+    figures.figure,
     studies.sweep,
     studies.compare,
     studies.qualify,

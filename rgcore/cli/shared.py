@@ -7,9 +7,11 @@ import click
 
 from ..base.console import Row, print_table
 from ..plugin.registry import Registry
-from ..report.wording import SUMMARY_HEADINGS, findings, scope
+from ..report.layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
+from ..report.wording import SUMMARY_HEADINGS, overall, scope
 from ..spec.draft import parse_assignments
 
+MAX_ROWS_PRINTED = 1_000
 PATH = click.Path(path_type=Path, readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
@@ -41,6 +43,18 @@ def registry() -> Registry:
 
 
 def print_summary(summary: Sequence[Row], more: dict[str, str] | None = None) -> None:
-    if summary:
+    """Each matrix, then each type of layer, then the whole: what stays on screen is shortest."""
+    if not summary:
+        return
+    if len(summary) <= MAX_ROWS_PRINTED:
         print_table(summary, SUMMARY_HEADINGS | (more or {}), scope(summary))
-        click.echo(findings(summary)[0])
+    else:
+        click.echo(f"{scope(summary)}. --json prints all {len(summary):,} rows.\n")
+    if types := type_table(summary):
+        headings, title = dict(TYPE_HEADINGS), "Medians and counts by type"
+        if len({row["spectrum"] for row in types}) == 1:
+            title += f", of {types[0]['spectrum']}"
+            del headings["spectrum"]
+        about = f"; {ABOUT_TYPES}" if any(row["alpha_early"] for row in types) else ""
+        print_table(types, headings, title + about)
+    click.echo(overall(summary))

@@ -1,7 +1,9 @@
 """Figures, described as data and drawn by matplotlib."""
 
 import io
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 MAX_POINTS = 800
 MAX_LEGEND = 12
-MAX_ROW_NAMES = 32  # of a map; with more rows, only some are named
+MAX_ROW_NAMES = 24  # of a map; with more rows, only some are named
 GREY, RED, AMBER = "#7f7f7f", "#c1272d", "#d98e04"
 WIDTH, LEGEND_LINE = 4.4, 0.155  # inches
 STYLE: Any = {
@@ -39,13 +41,19 @@ STYLE: Any = {
     "legend.labelspacing": 0.35,
     "lines.linewidth": 1.3,
 }
-_FORMATS = {
-    "line": "-",
-    "dashes": "--",
-    "points": ".",
-    "crosses": "x",
-    "ticks": "|",
-    "intervals": "o",
+Style = Literal[
+    "line", "trend", "dashes", "stairs", "points", "faint", "large", "crosses", "intervals"
+]
+_MARKS: dict[Style, dict[str, Any]] = {
+    "line": {"markersize": 3.5},
+    "trend": {"linewidth": 1.8},
+    "dashes": {"linestyle": "--"},
+    "stairs": {"drawstyle": "steps-mid"},
+    "points": {"linestyle": "", "marker": ".", "markersize": 4},
+    "faint": {"linestyle": "", "marker": "o", "markersize": 3, "alpha": 0.35, "mew": 0},
+    "large": {"linestyle": "", "marker": "o", "markersize": 7.5, "markeredgecolor": "white"},
+    "crosses": {"linestyle": "", "marker": "x", "markersize": 5},
+    "intervals": {"linestyle": "", "marker": "o", "markersize": 3.5},
 }
 Numbers = Sequence[Any] | np.ndarray  # None or NaN leaves a gap
 
@@ -57,7 +65,7 @@ class Series:
     label: str
     x: Numbers
     y: Numbers
-    style: Literal["line", "dashes", "points", "crosses", "ticks", "intervals"] = "line"
+    style: Style = "line"
     colour: str | None = None
     low: Numbers | None = None  # a band around y; for "intervals", a bar around x
     high: Numbers | None = None
@@ -68,8 +76,11 @@ class Cells:
     """A map: a coloured cell for each of a panel's `rows` and each of these columns."""
 
     columns: Sequence[Any]  # their names, such as steps
-    values: np.ndarray  # [rows, columns]; NaN is left grey
+    values: np.ndarray  # [rows, columns], not all NaN; NaN is left grey
     log: bool = False
+    scale_of: np.ndarray | None = (
+        None  # the values that set the colours, if several maps share them
+    )
 
 
 @attrs.frozen
@@ -86,6 +97,7 @@ class Panel:
     rows: Sequence[str] = ()  # names in place of the y axis
     y_limits: tuple[float, float] | None = None
     cells: Cells | None = None  # in place of series
+    x_limits: tuple[float, float] | None = None
 
 
 def colour(index: int) -> str:
@@ -103,9 +115,9 @@ def draw(panel: Panel) -> bytes:
     labels = labels if 1 < len(labels) <= MAX_LEGEND else []
     across = legend_columns(labels, WIDTH)
     below = 0.45 + LEGEND_LINE * math.ceil(len(labels) / across) + 0.05 * bool(labels)
-    rows = min(len(panel.rows), MAX_ROW_NAMES) * 0.13 if panel.cells else len(panel.rows) * 0.2
-    height = below + max(2.0, rows + 0.1) + 0.3
-    left = min(0.5, 0.04 + 0.015 * max(map(len, panel.rows))) if panel.rows else 0.145
+    height = below + max(2.0, height_of_rows(panel)) + 0.3
+    letter = 0.0135 if panel.cells else 0.015
+    left = min(0.5, 0.04 + letter * max(map(len, panel.rows))) if panel.rows else 0.145
     right = 0.86 if panel.cells else 0.97
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(WIDTH, height))
@@ -117,10 +129,19 @@ def draw(panel: Panel) -> bytes:
     return buffer.getvalue()
 
 
+def height_of_rows(panel: Panel) -> float:
+    """The inches that its rows need."""
+    return min(len(panel.rows), MAX_ROW_NAMES) * 0.11 if panel.cells else len(panel.rows) * 0.2
+
+
 def legend_columns(labels: Sequence[str], inches: float) -> int:
     """As many as fit, in lines of about equal length."""
-    most = max(1, int(inches / (0.36 + 0.06 * max(map(len, labels), default=0))))
-    return math.ceil(len(labels) / math.ceil(len(labels) / most)) if labels else 1
+    lengths = np.array([len(label) for label in labels])
+    for lines in range(1, len(labels)):
+        columns = np.array_split(lengths, math.ceil(len(labels) / lines))
+        if sum(0.3 + 0.056 * column.max() for column in columns) <= inches:
+            return len(columns)
+    return 1
 
 
 def paint(axes: "Axes", panel: Panel) -> list["Line2D"]:
@@ -129,22 +150,20 @@ def paint(axes: "Axes", panel: Panel) -> list["Line2D"]:
         _draw_series(axes, series, series.colour or colour(index))
         for index, series in enumerate(panel.series)
     ]
-    axes.set_title(_short(panel.title, 54))
+    title = _short(panel.title, 54)
+    # Names push the plot to the right, where a long title in its middle would run off the edge.
+    axes.set_title(title, loc="right" if panel.rows and len(title) > 28 else "center")
     axes.set(xlabel=_short(panel.x_label, 60), ylabel=_short(panel.y_label, 36))
     if panel.cells:
         _draw_cells(axes, panel.cells)
     else:
         _scale(axes, panel)
     if panel.rows:
-        stride = math.ceil(len(panel.rows) / MAX_ROW_NAMES) if panel.cells else 1
-        names = [_short(row, 32) for row in panel.rows[::stride]]
-        axes.set_yticks(range(0, len(panel.rows), stride), names, size=7.5 if panel.cells else 8.5)
-        axes.set_ylim(len(panel.rows) - 0.5, -0.5)
+        _name_rows(axes, panel)
     return [line for line, series in zip(lines, panel.series, strict=True) if series.label]
 
 
 def _draw_series(axes: "Axes", series: Series, shade: str) -> "Line2D":
-    marked = series.style in ("crosses", "ticks")
     stride = 1 + len(series.x) // MAX_POINTS if series.style in ("line", "dashes") else 1
     x, y, low, high = (
         np.asarray([] if values is None else values, dtype=float)[::-stride][::-1]
@@ -157,25 +176,25 @@ def _draw_series(axes: "Axes", series: Series, shade: str) -> "Line2D":
     elif len(low):
         axes.fill_between(x, low, high, color=shade, alpha=0.2, linewidth=0)
     sparse = np.isfinite(y).sum() < 30 or not np.isfinite(y).all()
-    style = ".-" if sparse and series.style == "line" else _FORMATS[series.style]
-    size, label = 5 if marked or series.style == "points" else 3.5, _short(series.label, 34)
-    (line,) = axes.plot(x, y, style, color=shade, markersize=size, label=label)
-    line.set_rasterized(len(x) > MAX_POINTS)  # thousands of marks would make a page slow to open
+    marks = dict(_MARKS[series.style])
+    if sparse and series.style == "line":
+        marks["marker"] = "."
+    (line,) = axes.plot(x, y, color=shade, label=_short(series.label, 34), **marks)
     return line
 
 
 def _draw_cells(axes: "Axes", cells: Cells) -> None:
     from matplotlib import colormaps, colors
 
-    values = np.ma.masked_invalid(cells.values)
-    values = np.ma.masked_less_equal(values, 0) if cells.log else values
-    present = values.compressed() if values.count() else np.ones(1)
+    present = cells.values if cells.scale_of is None else cells.scale_of
+    present = present[np.isfinite(present)]
     # A few wild cells must not leave one colour for all the rest.
     low, high = np.quantile(present, [0.02, 0.98], method="nearest")
-    low, high = (low, high) if low < high else (low - (abs(low) or 1) / 2, high + (abs(high) or 1))
+    if low == high:
+        low, high = present.min(), max(present.max(), present.min() + 1)
     norm = (colors.LogNorm if cells.log else colors.Normalize)(low, high)
     shades = colormaps["viridis"].with_extremes(bad="#dddddd")
-    image = axes.imshow(values, shades, norm, aspect="auto", interpolation="none")
+    image = axes.imshow(cells.values, shades, norm, aspect="auto", interpolation="none")
     beyond = int(present.min() < low) + 2 * int(present.max() > high)
     bar = axes.figure.colorbar(
         image,
@@ -183,8 +202,23 @@ def _draw_cells(axes: "Axes", cells: Cells) -> None:
         extend=("neither", "min", "max", "both")[beyond],
     )
     _set_ticks(bar.ax.yaxis, (low, high), cells.log)
-    places = np.unique(np.linspace(0, len(cells.columns) - 1, 5).round().astype(int))
+    places = range(len(cells.columns))[:: math.ceil(len(cells.columns) / 5)]
     axes.set_xticks(places, [_short(str(cells.columns[place]), 12) for place in places])
+
+
+def _name_rows(axes: "Axes", panel: Panel) -> None:
+    """Neighbouring rows of a map may share a name. Names that would overlap are left out."""
+    count, places, names = len(panel.rows), list[float](), []
+    gap = count / MAX_ROW_NAMES if panel.cells else 0
+    runs = itertools.groupby(range(count), lambda row: panel.rows[row] if panel.cells else row)
+    for first, *rest in (list(run) for _, run in runs):
+        if not places or first + len(rest) / 2 - places[-1] >= gap:
+            places.append(first + len(rest) / 2)
+            names.append(_short(panel.rows[first], 32))
+            if first and rest:
+                axes.axhline(first - 0.5, color="white", linewidth=1.2)
+    axes.set_yticks(places, names, size=7.5 if panel.cells else 8.5)
+    axes.set_ylim(count - 0.5, -0.5)
 
 
 def _scale(axes: "Axes", panel: Panel) -> None:
@@ -192,13 +226,15 @@ def _scale(axes: "Axes", panel: Panel) -> None:
         line = axes.axvline if panel.rows else axes.axhline
         line(panel.level, color="black", linewidth=0.8, linestyle=":")
     for axis, log, scale, span in (
-        (axes.xaxis, panel.log_x, axes.set_xscale, axes.dataLim.intervalx),
+        (axes.xaxis, panel.log_x, axes.set_xscale, panel.x_limits or axes.dataLim.intervalx),
         (axes.yaxis, panel.log_y, axes.set_yscale, panel.y_limits or axes.dataLim.intervaly),
     ):
         if log := log and span[1] > 0:
             scale("log", nonpositive="mask")
-        whole = axis is axes.xaxis and panel.x_label in ("step", "block")
+        whole = axis is axes.xaxis and panel.x_label.startswith(("step", "block"))
         _set_ticks(axis, (span[0], span[1]), log, whole)
+    if panel.x_limits:
+        axes.set_xlim(panel.x_limits)
     if panel.y_limits:
         axes.set_ylim(panel.y_limits)
 
@@ -208,16 +244,21 @@ def _set_ticks(axis: "Axis", span: tuple[float, float], log: bool, whole: bool =
 
     axis.set_minor_locator(ticker.NullLocator())
     if log and span[1] > 120 * span[0]:
-        axis.set_major_locator(ticker.LogLocator(numticks=6))
+        axis.set_major_locator(ticker.LogLocator(numticks=6 if axis is axis.axes.yaxis else 5))
     elif log and span[1] > 4 * span[0] > 0:
-        close = span[1] < 16 * span[0] and axis.axis_name == "y"
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5, 7) if close else (1, 2, 5)))
+        subs = (1, 2, 5) if axis is axis.axes.yaxis or span[1] < 30 * span[0] else (1, 3)
+        axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=99))
     else:
         steps = [1, 2, 5, 10]
         axis.set_major_locator(
-            ticker.MaxNLocator(5, steps=steps, integer=whole, min_n_ticks=2 - whole)
+            ticker.MaxNLocator(5 + log, steps=steps, integer=whole, min_n_ticks=2 - whole)
         )
-    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:.6g}"))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _tick_text(value)))
+
+
+def _tick_text(value: float) -> str:
+    text = f"{value:.0e}" if math.isclose(value, 1e-4) else f"{value:.6g}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", text)  # 1e-05 is 1e-5
 
 
 def _short(text: str, limit: int) -> str:

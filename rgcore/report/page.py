@@ -43,6 +43,7 @@ class Section:
     panels: Sequence[Panel] = ()
     code: str = ""
     folded: bool = False
+    spectra: Mapping[str, Any] | None = None  # from `viewer_data`: what choosing a row shows
 
 
 @attrs.frozen
@@ -85,7 +86,8 @@ def render(
         return "data:image/svg+xml;base64," + base64.b64encode(plots[files[id(panel)]]).decode()
 
     found = [Finding(each) if isinstance(each, str) else each for each in findings]
-    script = _asset("tables.js")
+    has_viewer = any(section.spectra for section in sections)
+    script = "\n".join(map(_asset, ["tables.js", *["plots.js", "viewer.js"] * has_viewer]))
     html = _template().render(
         title=title,
         subtitle=subtitle,

@@ -11,25 +11,28 @@ from ..plugin.training import Chart
 from ..store.analyses import StoredAnalysis
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
+from . import findings, wording
 from .figures import Panel, Series
-from .page import Page, Section, render
-from .spectrum_panels import spectrum_sections
-from .wording import SUMMARY_HEADINGS, column_headings, findings, scope
+from .history import OWN_COLUMNS, read_histories
+from .layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
+from .overview import Overview
+from .page import MAX_FINDINGS, Page, Section, render
+from .viewer import Snapshots, viewer_data
 
-MAX_EVENTS = 20
-_HEADINGS = SUMMARY_HEADINGS | {
-    "q": "q, exponent",
-    "spectrum_q": "q, shape",
-    "decades_median": "decades",
-    "null_alpha_median": "null's alpha",
-    "scale_ratio": "scale",
-    "bound_hits": "bound hits",
-}
-_ABOUT_SUMMARY = (
-    "Alpha is fitted to the tail's values; a short tail has under 50, or spans under a decade. The "
-    "verdict on the exponent tests Hill's, which is steadier. The effect is the mean abs(log "
-    "ratio) between the spectrum and its null's, matched by rank. A spectrum differs if its q, the "
-    "share of false discoveries among the matrices, is under 0.01."
+MAX_EVENT_NOTES = 3
+_FAULTS = ("non-finite", "error", "damaged")
+_HEADINGS = (
+    {"matrix": "matrix", "spectrum": "spectrum", "block": "block"}  # the viewer reads two of these
+    | wording.SUMMARY_HEADINGS
+    | {
+        "q": "q, exponent",
+        "spectrum_q": "q, shape",
+        "decades_median": "decades",
+        "null_alpha_median": "null's alpha",
+        "scale_ratio": "scale",
+        "bound_hits": "bound hits",
+        "type": "type",
+    }
 )
 
 
@@ -40,25 +43,62 @@ def render_run(
     final: Sequence[Row],
     verdicts: Sequence[Row],
 ) -> Page:
+    """`final` is the summary of the last window of steps, and `verdicts` that of every window."""
     metrics, events = list(run.read_table("metrics")), list(run.read_table("events"))
-    panels = [_panel(chart, metrics) for chart in _training_charts(metrics)]
-    panels += [_panel(chart, run.read_table(chart.table)) for chart in manifest.charts]
-    sentences = _outcome(manifest, metrics)
-    sentences += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENTS]]
+    training = [_panel(chart, metrics) for chart in _training_charts(metrics)]
+    training += [_panel(chart, run.read_table(chart.table)) for chart in manifest.charts]
+    training = [panel for panel in training if panel.series]
+
+    followed = stored.record.columns
+    columns, more = [*OWN_COLUMNS, *followed], wording.column_headings(followed)
+    histories = read_histories(stored, columns)
+    overviews = [Overview(history, final, followed) for history in histories.values()]
+    best = findings.best_tail(final)
+    snapshots = Snapshots(stored, histories, (best["matrix"], best["spectrum"]) if best else None)
+
+    found = [*findings.about_layers(overviews), findings.about_nulls(final, overviews)]
+    if best and snapshots.latest:
+        found.append(findings.about_tail(final, best, snapshots.latest))
+    place = len(found) if manifest.kind == "inspection" else 0
+    found.insert(place, findings.about_loss(metrics, training))
+
+    scope = wording.scope(final)
     sections = [
         Section(
-            "Summary",
-            f"{scope(final)}. {_ABOUT_SUMMARY}",
-            final,
-            _HEADINGS | column_headings(stored.record.columns),
+            "Layer types",
+            f"{scope}. Medians and counts over each type's matrices; {ABOUT_TYPES}.",
+            type_table(final, more),
+            TYPE_HEADINGS | more,
         ),
-        Section("Training", panels=[panel for panel in panels if panel.series]),
-        *spectrum_sections(stored, final, verdicts),
+        Section(
+            "Matrices",
+            f"{scope}. Choose a row to see its spectrum. {_about_summary(final)}",
+            final,
+            _HEADINGS | more,
+            spectra=viewer_data(final, verdicts, histories, snapshots, columns) if final else None,
+        ),
+        Section("Training", panels=training),
+        *(overview.section() for overview in overviews),
+        Section("Events", rows=events if len(events) > MAX_EVENT_NOTES else ()),
         Section("Skipped tensors", rows=list(run.read_table("skipped")), folded=True),
         Section("Spec", code=tomli_w.dumps(manifest.spec), folded=True),
     ]
-    title = run.path.resolve().name
-    return render(title, _provenance(manifest), sentences + findings(final), sections)
+    opening, notes = list(filter(None, found))[:MAX_FINDINGS], _notes(manifest, events, final)
+    return render(run.path.resolve().name, _provenance(manifest), opening, sections, notes)
+
+
+def _about_summary(final: Sequence[Row]) -> str:
+    text = (
+        "Alpha is fitted to the tail's values; a short tail has under 50, or spans under a decade."
+    )
+    if any(row["spectrum_effect"] is not None for row in final):
+        text += " The effect is the distance from the null: the mean abs(log ratio), rank by rank."
+    if any(row["q"] is not None for row in final):
+        text += (
+            " The verdict on the exponent tests Hill's, which is steadier. A spectrum differs if "
+            "its q, the share of false discoveries among the matrices, is under 0.01."
+        )
+    return text
 
 
 def _provenance(manifest: Manifest) -> str:
@@ -68,24 +108,18 @@ def _provenance(manifest: Manifest) -> str:
     return " · ".join([*parts, f"rg {versions['rgcore']}", f"torch {versions['torch']}"])
 
 
-def _outcome(manifest: Manifest, metrics: Sequence[Row]) -> list[str]:
-    sentences = []
+def _notes(manifest: Manifest, events: Sequence[Row], final: Sequence[Row]) -> list[str]:
+    notes = []
     if manifest.status != "complete":
         cause = f" ({manifest.error})" if manifest.error else ""
-        sentences.append(
+        notes.append(
             f"This run's status is {manifest.status}{cause}, at step {manifest.step:,}. "
             "The page shows what it has committed."
         )
-    rows = [row for row in metrics if isinstance(row.get("val_loss"), int | float)]
-    if rows:
-        last = rows[-1]
-        share = last.get("val_accuracy")
-        is_share = isinstance(share, int | float) and 0 < share <= 1
-        accuracy = f" and accuracy {share:.2%}" if is_share else ""
-        sentences.append(
-            f"At step {last['step']:,}, validation loss is {last['val_loss']:.4g}{accuracy}."
-        )
-    return sentences
+    notes += [f"Step {event['step']}: {event['message']}" for event in events[:MAX_EVENT_NOTES]]
+    if len(events) > MAX_EVENT_NOTES:
+        notes[-1] += f" (Events, below, lists all {len(events):,}.)"
+    return notes + wording.unfitted([row for row in final if row["status"] in _FAULTS])
 
 
 def _training_charts(metrics: Sequence[Row]) -> list[Chart]:

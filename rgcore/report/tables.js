@@ -77,6 +77,7 @@ class Table {
     this.body.replaceChildren();
     this.scroller.scrollTop = 0;
     this.extend();
+    if (this.onchoose && this.kept.length && !this.kept.includes(this.chosen)) this.choose(this.kept[0]);
   }
 
   extend() {
@@ -89,11 +90,34 @@ class Table {
       const className = this.numeric[column] ? "number" : text === "differs-from-null" ? "marked" : "";
       return element("td", { className }, text);
     });
-    return element("tr", {}, ...cells);
+    const line = element("tr", { ariaCurrent: index === this.chosen }, ...cells);
+    line.onclick = () => this.onchoose && this.choose(index);
+    return line;
+  }
+
+  // Calls `onchoose(index)` for the row that is clicked, or reached with the arrow keys.
+  offerChoice(onchoose) {
+    this.onchoose = onchoose;
+    this.scroller.classList.add("choice");
+    this.scroller.tabIndex = 0;
+    this.scroller.onkeydown = (event) => {
+      const place = this.kept.indexOf(this.chosen) + { ArrowDown: 1, ArrowUp: -1 }[event.key];
+      if (!(place in this.kept)) return;
+      event.preventDefault();
+      while (place >= this.body.rows.length) this.extend();
+      this.choose(this.kept[place]);
+      this.body.rows[place].scrollIntoView({ block: "nearest" });
+    };
+  }
+
+  choose(index) {
+    this.chosen = index;
+    [...this.body.rows].forEach((line, place) => (line.ariaCurrent = this.kept[place] === index));
+    this.onchoose(index);
   }
 }
 
-for (const root of document.querySelectorAll(".table")) new Table(root);
+const tables = new Map([...document.querySelectorAll(".table")].map((root) => [root, new Table(root)]));
 for (const link of document.querySelectorAll("nav a")) {
   link.onclick = () => document.querySelector(`${link.hash} > details`)?.setAttribute("open", "");
 }

@@ -1,14 +1,14 @@
 """A summary in plain sentences. Nothing here imports a heavy library."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
 from ..base.console import Row
 from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME, Column
 
-MAX_SENTENCES = 15
+NOTHING = "No spectrum has been analysed."
 SUMMARY_HEADINGS = {
     "matrix": "matrix",
     "spectrum": "spectrum",
@@ -38,27 +38,17 @@ def column_headings(columns: Sequence[Column]) -> dict[str, str]:
 
 
 def scope(summary: Sequence[Row]) -> str:
+    """The steps that a summary is of."""
     first = min((row["first_step"] for row in summary), default=0)
     last = max((row["last_step"] for row in summary), default=0)
     return f"Medians over steps {first} to {last}" if first != last else f"Step {last}"
 
 
-def findings(summary: Sequence[Row]) -> list[str]:
-    """An overall sentence, then one for each spectrum; for many, those of the largest effects."""
+def overall(summary: Sequence[Row]) -> str:
+    """All spectra in a paragraph, which leads with the size of the effect."""
     if not summary:
-        return ["No spectrum has been analysed."]
-    fitted = [row for row in summary if _has_exponent(row) or _was_tested(row)]
-    if len(fitted) > MAX_SENTENCES:
-        fitted.sort(key=lambda row: (not _differs(row), -(row["spectrum_effect"] or 0)))
-    sentences = [_overall(summary), *map(_sentence, fitted[:MAX_SENTENCES])]
-    if len(fitted) > MAX_SENTENCES:
-        sentences.append(f"The table has the other {len(fitted) - MAX_SENTENCES}.")
-    others = [row for row in summary if not (_has_exponent(row) or _was_tested(row))]
-    for status, count in Counter(row["status"] for row in others).items():
-        example = next(row for row in others if row["status"] == status)
-        more = f" So are {count - 1} more." if count > 1 else ""
-        sentences.append(f"{_subject(example)} is {status}: {example['reason']}.{more}")
-    return sentences
+        return NOTHING
+    return " ".join(filter(None, [effect(summary), counts(summary), caveats(summary)]))
 
 
 def tally(verdicts: Sequence[str]) -> str:
@@ -68,34 +58,61 @@ def tally(verdicts: Sequence[str]) -> str:
     return ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items())
 
 
-def _overall(summary: Sequence[Row]) -> str:
-    if any(row["null"] for row in summary):
-        effects = [row["spectrum_effect"] for row in summary if row["spectrum_effect"] is not None]
-        text = (
-            f"The median spectrum's values lie {_apart(median(effects))} from its null's. "
-            if effects
-            else ""
-        )
-        text += (
-            f"Of {len(summary)} spectra, in exponent: {tally([r['verdict'] for r in summary])}. "
-            f"In shape or scale: {tally([row['spectrum_verdict'] for row in summary])}. "
-            '"same-as-null" means no evidence of a difference, not proof of none; and only a '
-            "control run can show that a difference is learning."
-        )
-    else:
-        text = "No spectrum was tested against a null, so no exponent here is evidence of learning."
+def effect(summary: Sequence[Row]) -> str:
+    """How far the spectra lie from their nulls, if that is known."""
+    if not any(row["null"] for row in summary):
+        return "No spectrum was tested against a null, so no exponent here is evidence of learning."
+    effects = [row["spectrum_effect"] for row in summary if row["spectrum_effect"] is not None]
+    if not effects:
+        return ""
+    return f"The median spectrum's values lie {apart(median(effects))} from its null's."
+
+
+def counts(summary: Sequence[Row]) -> str:
+    """Both verdicts of every spectrum, if any was tested."""
+    if not any(row["null"] for row in summary):
+        return ""
+    return (
+        f"Of {len(summary)} spectra, in exponent: {tally([row['verdict'] for row in summary])}. "
+        f"In shape or scale: {tally([row['spectrum_verdict'] for row in summary])}. "
+        '"same-as-null" means no evidence of a difference, not proof of none; and only a '
+        "control run can show that a difference is learning."
+    )
+
+
+def caveats(summary: Sequence[Row]) -> str:
+    """What limits the reading of these rows' alphas."""
+    parts = []
     if short := sum(row["tail"] == "short" for row in summary):
-        text += f" {short} of the fitted tails are too short to be evidence of a power law."
+        parts.append(f"{short} of the fitted tails are too short to be evidence of a power law.")
     if bound := sum(row["status"] == "at-bound" for row in summary):
-        text += f" The fitter's range shuts out the best fit of {bound} (at-bound)."
-    return text
+        parts.append(f"The fitter's range shuts out the best fit of {bound} (at-bound).")
+    return " ".join(parts)
 
 
-def _subject(row: Row) -> str:
+def unfitted(summary: Sequence[Row]) -> list[str]:
+    """A sentence for each status that left spectra without an exponent."""
+    groups = defaultdict(list)
+    for row in summary:
+        if not has_exponent(row):
+            groups[row["status"]].append(row)
+    return [
+        _status(first) + (f" So {'are' if len(rest) > 1 else 'is'} {len(rest)} more." * bool(rest))
+        for first, *rest in groups.values()
+    ]
+
+
+def _status(row: Row) -> str:
+    return f"{subject(row)} is {row['status']}: {row['reason']}."
+
+
+def subject(row: Row) -> str:
+    """A spectrum by name."""
     return f"{row['spectrum']} of {row['matrix']}"
 
 
-def _has_exponent(row: Row) -> bool:
+def has_exponent(row: Row) -> bool:
+    """Whether its alpha stands for the window."""
     return row["status"] in ("ok", "at-bound") and row["alpha_median"] is not None
 
 
@@ -103,29 +120,33 @@ def _was_tested(row: Row) -> bool:
     return {row["verdict"], row["spectrum_verdict"]} != {INCONCLUSIVE}
 
 
-def _differs(row: Row) -> bool:
-    return DIFFERS in (row["verdict"], row["spectrum_verdict"])
+def number(value: float) -> str:
+    """Three digits, without an exponent for the thousands."""
+    return f"{float(f'{value:.3g}'):g}"
 
 
-def _apart(log_ratio: float) -> str:
+def apart(log_ratio: float) -> str:
+    """As a percentage, or from 2 upwards as a factor."""
     ratio = math.exp(log_ratio)
     size = float(f"{ratio if ratio >= 2 else 100 * (ratio - 1):.2g}")
     return f"a factor of {size:g}" if ratio >= 2 else f"{size:g}%"
 
 
-def _sentence(row: Row) -> str:
+def sentence(row: Row) -> str:
     """The size of the effect, the two verdicts, and then the fit."""
+    if not (has_exponent(row) or _was_tested(row)):
+        return _status(row)
     if not _was_tested(row):
         cause = (
             f"its test against {row['null']} is inconclusive"
             if row["null"]
             else "no null tested it"
         )
-        return f"{_subject(row)}: {cause}. {_fit(row)}"
+        return f"{subject(row)}: {cause}. {_fit(row)}"
     effect = row["spectrum_effect"]
-    size = "is set against" if effect is None else f"lies {_apart(effect)} from"
+    size = "is set against" if effect is None else f"lies {apart(effect)} from"
     parts = (_exponent(row), _shape(row), _fit(row))
-    return " ".join([f"{_subject(row)} {size} its {row['null']} null.", *parts])
+    return " ".join([f"{subject(row)} {size} its {row['null']} null.", *parts])
 
 
 def _outcome(verdict: str, q: float | None) -> str:
@@ -153,7 +174,7 @@ def _shape(row: Row) -> str:
 
 
 def _fit(row: Row) -> str:
-    if not _has_exponent(row):
+    if not has_exponent(row):
         return f"It has no alpha ({row['reason']})."
     span = "" if row["decades_median"] is None else f" over {row['decades_median']:.1f} decades"
     count = "" if row["n_tail_median"] is None else f", from {row['n_tail_median']:g} values"
