@@ -23,9 +23,10 @@ FIRST_PARTY = [
     for name in found.provides.get(kind, {})
     if found.provider == "rgcore"
 ]
-WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm")  # these need files, tokens or a cluster
-# The first three need options that suit each other, and no spec names the others.
-TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor")
+# These need files, tokens, a cluster or an offline mode.
+WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb")
+# The first three need options that suit each other, and their plugins test the others.
+TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor", "tracker")
 
 
 @pytest.mark.parametrize(

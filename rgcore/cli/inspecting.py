@@ -39,6 +39,9 @@ from .shared import PATH, device_option, json_option, print_summary, set_option
 @device_option
 @set_option
 @click.option("--out", type=PATH, metavar="DIR", help="Write the tables and a report here.")
+@click.option(
+    "--tracker", "trackers", multiple=True, metavar="NAME", help="Show the figures there too."
+)
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
 @click.option("--resume", is_flag=True, help="Go on with the one in that folder, or start it.")
 @json_option
@@ -49,6 +52,7 @@ def inspect(
     split: bool,
     layouts: tuple[str, ...],
     out: Path | None,
+    trackers: tuple[str, ...],
     overwrite: bool,
     resume: bool,
     as_json: bool,
@@ -73,7 +77,12 @@ def inspect(
         if key.removeprefix("analysis.") in analysis:
             raise InputError(f"{key} is given by an option and by --set. Keep one.")
     analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
-    options = {"seed": seed, "split": split, "layouts": _by_glob(layouts)} | analysis
+    options = {
+        "seed": seed,
+        "split": split,
+        "trackers": trackers,
+        "layouts": _by_glob(layouts),
+    } | analysis
     result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **options)
     run = result.folder
     skipped: dict[str, list[str]] = {}

@@ -15,10 +15,12 @@ class Tracker(ABC):
 
     @abstractmethod
     def open(self, folder: Path, spec: Mapping[str, Any], claim: Callable[[str], Path]) -> None:
-        """Start on the run in `folder`, or go on with it. `spec` has its settings.
+        """Start on the run in `folder`, or go on with it.
 
+        `spec` has its settings, and its "kind": "training", "recording" or "inspection".
         `claim(name)` gives the path of a file at the top of the folder, for the tracker to write.
-        The file outlives a restart, and goes when the run is overwritten.
+        The file outlives a restart, and goes when the run is overwritten. If somebody else's file
+        has that name, it raises InputError.
         """
 
     def rewind(self, kept: Mapping[str, int]) -> Mapping[str, int]:

@@ -13,8 +13,10 @@ from .folder import RESULT_TABLES, RunFolder
 class Log:
     """Appends rows to a run's tables, and counts them so that a resume can cut them back."""
 
-    def __init__(self, run: RunFolder, before_metrics: Callable[[Row], None]) -> None:
-        self._run, self._before_metrics = run, before_metrics
+    def __init__(
+        self, run: RunFolder, before_metrics: Callable[[Row], None], on_rewind: Callable[[], None]
+    ) -> None:
+        self._run, self._before_metrics, self._on_rewind = run, before_metrics, on_rewind
         self._counts: Counter[str] = Counter()
 
     def add(self, table: str, row: dict[str, Any]) -> None:
@@ -51,3 +53,4 @@ class Log:
             if table not in counts:
                 self._run.ledger.remove(f"{table}.csv", f"log/{table}.jsonl")
         self._counts = Counter(counts)
+        self._on_rewind()

@@ -21,7 +21,7 @@ from ..sources.found import FoundMatrices, row_globs
 from ..sources.layouts import Layouts
 from ..sources.modules import is_sharded
 from ..sources.series import open_checkpoints
-from ..spec.keywords import analysis_spec
+from ..spec.keywords import Trackers, analysis_spec
 from ..spec.sections import AnalysisSpec
 from ..store.folder import RunFolder
 from ..store.manifest import Launch, Manifest, digest
@@ -41,6 +41,7 @@ def inspect(
     seed: int = 1337,
     layouts: Mapping[str, str] | None = None,
     split: bool = False,
+    trackers: Trackers = (),
     **analysis: Any,
 ) -> Run:
     """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
@@ -49,21 +50,24 @@ def inspect(
     `out` keeps the tables and a report; without it, they last as long as the result does. If it
     holds this very inspection unfinished, that goes on; with `resume`, it may be finished too.
     `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
+    `trackers` are sent each checkpoint's figures, and need `out`.
     Every rank must call this on sharded weights. All get the result, and rank 0 writes `out`.
     """
     if resume and (overwrite or out is None):
         raise InputError("--resume needs --out, and cannot go with --overwrite.")
+    if trackers and out is None:
+        raise InputError("--tracker needs --out, since a tracker keeps files in that folder.")
     registry = Registry.discover()
     reading = Layouts(registry, layouts, split)
     if is_sharded(weights) and distributed.get_rank() > 0:
-        out = None
+        out, trackers = None, ()
     scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
     run = RunFolder(scratch.name if scratch else out or ".")
     with default_settings():
         checkpoints = open_checkpoints(weights, registry)
         _check_inputs_stay(list(checkpoints.values()), run)
         defaults = _defaults(len(checkpoints) > 1, bool(analysis.get("nulls", True)))
-        spec = analysis_spec(defaults | analysis, seed, registry)
+        spec = analysis_spec(defaults | analysis, seed, registry, trackers=trackers)
         found = reading.find(list(checkpoints.values()))
         spec = with_row_names(spec, found)
         writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
@@ -82,7 +86,7 @@ def inspect(
         advice += "Replace it with --overwrite, or choose another --out."
         with writer.claimed(None if overwrite or goes_on else advice):
             if stored and run.analyses(1):
-                writer.reopen(attrs.evolve(stored, step=series.steps()[-1]), {})
+                writer.reopen(attrs.evolve(stored, step=series.steps()[-1], spec=manifest.spec), {})
             else:
                 writer.begin(manifest, inspection.rehearse)
             inspection.write(writer)

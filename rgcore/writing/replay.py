@@ -102,9 +102,12 @@ class _Replay:
         matrices = analysed_matrices(self._pipeline, {m.name: m for m in manifest.matrices})
         last, self._is_inspection = max([0, *held, *analysed]), manifest.kind == "inspection"
         sampling = Sampling.of(self._pipeline, manifest.steps, manifest.steps_per_epoch)
-        # Releases up to 0.2.0 did not sample step 0, so a run may have nothing of it.
-        sampled = [step for step in sampling.steps(last) if step or 0 in {*held, *analysed}]
+        # A recording may begin late, and releases up to 0.2.0 did not sample step 0.
+        first = min([*held, *analysed], default=0) if manifest.kind == "recording" else 1
+        sampled = [at for at in sampling.steps(last) if at >= first or at in held or at in analysed]
         self._steps = sorted(analysed) if self._is_inspection else sampled
+        # A recorder learns of its last step too late to keep what the lags need.
+        self._unforeseen = manifest.steps if manifest.kind == "recording" else None
         # An inspection's first checkpoints have no rows if every spectrum has a lag.
         unanalysed = range(len(analysed) - len(manifest.sources), 0)
         timeline = [*unanalysed, *self._steps] if self._is_inspection else range(last + 1)
@@ -116,7 +119,8 @@ class _Replay:
         with progress("analysis", len(self._steps)) as advance:
             for done, step in enumerate(self._steps):
                 # Gaps that the current analysis has too are no reason to refuse.
-                writer.pool.submit(step, self._jobs(step, allow_gaps or self._same_spectra))
+                lenient = allow_gaps or self._same_spectra or step == self._unforeseen
+                writer.pool.submit(step, self._jobs(step, lenient))
                 advance(done)
             writer.pool.drain()
         if self._gaps and not self._is_inspection:

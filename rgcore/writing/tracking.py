@@ -40,7 +40,7 @@ class Tracking:
         self._folder, self._figures = folder, (*FIGURES, *(column.name for column in followed))
         self._unopened: list[_Outlet] = []
         self._outlets: list[_Outlet] = []
-        self._last: dict[str, int] | None = None  # of each table; None until the trackers agree
+        self._is_behind = True  # the trackers may hold other rows than the folder
         for chosen in trackers:
             try:
                 self._unopened.append(_Outlet(chosen, chosen.build()))
@@ -50,13 +50,16 @@ class Tracking:
                 _warn(chosen, error)
 
     def start(self, manifest: Manifest) -> None:
-        """The run begins, or goes on from an earlier step. The folder may yet be wound back."""
-        self._manifest, self._last = manifest, None
+        self._manifest = manifest
         while self._unopened:
             self._outlets.append(outlet := self._unopened.pop(0))
             with self._guarding(outlet):
-                spec = copy.deepcopy(manifest.spec)
+                spec = {"kind": manifest.kind} | copy.deepcopy(manifest.spec)
                 outlet.tracker.open(self._folder.path, spec, self._folder.claim_file)
+
+    def wound_back(self) -> None:
+        """The trackers hear of it with the next row or commit, when the folder has settled."""
+        self._is_behind = True
 
     def add_metrics(self, row: Row) -> None:
         if self._outlets:
@@ -70,10 +73,10 @@ class Tracking:
         """Another analysis has replaced the one that was sent."""
         if self._outlets:
             self._catch_up(self._last_steps() | {"fits": NOTHING})
-            self._last = None
+            self.wound_back()
 
     def flush(self) -> None:
-        if self._outlets and self._last is None:
+        if self._outlets and self._is_behind:
             self._catch_up(self._last_steps())
         for outlet in list(self._outlets):
             with self._guarding(outlet):
@@ -88,10 +91,8 @@ class Tracking:
                 _warn(outlet.chosen, error)
 
     def _add(self, table: str, step: int, values: Mapping[str, float]) -> None:
-        if self._last is None or step < self._last[table]:
+        if self._is_behind:
             self._catch_up(self._last_steps())
-        assert self._last is not None
-        self._last[table] = step
         self._send(table, step, values)
 
     def _send(self, table: str, step: int, values: Mapping[str, float]) -> None:
@@ -102,7 +103,7 @@ class Tracking:
 
     def _catch_up(self, kept: dict[str, int]) -> None:
         """Have each tracker forget what the folder has lost, and send it what it lacks."""
-        self._last = kept
+        self._is_behind = False
         for outlet in list(self._outlets):
             with self._guarding(outlet):
                 held = outlet.tracker.rewind(dict(kept))

@@ -64,7 +64,8 @@ class RunWriter:
             spec.capture.sink.build(folder.captures) if spec.capture.sink else None
         )
         self.tracking = Tracking(spec.trackers, folder, pipeline.columns)
-        self.log, self.stopwatch = Log(folder, self.tracking.add_metrics), Stopwatch()
+        self.log = Log(folder, self.tracking.add_metrics, self.tracking.wound_back)
+        self.stopwatch = Stopwatch()
         self.gpus = analysis_gpus(spec.analysis.device, home)
         self._earlier_seconds: dict[str, float] = {}
         self._is_running = False

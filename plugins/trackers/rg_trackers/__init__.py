@@ -1,3 +1,61 @@
 """TensorBoard and Weights & Biases trackers for rg."""
 
+from importlib.util import find_spec
+from typing import Literal
+
+import attrs
+
+import rgcore
+
 RG_API_VERSION = (1, 2)
+
+
+def _check_installed(library: str) -> None:
+    """While the spec is read, so `rg check` says it too, and without the cost of an import."""
+    if find_spec(library) is None:
+        rgcore.require(library, library)
+
+
+@attrs.frozen
+class TensorBoard:
+    """An event file in the run folder. Needs the "tensorboard" extra."""
+
+    def __attrs_post_init__(self) -> None:
+        _check_installed("tensorboard")
+
+    def build(self) -> rgcore.Tracker:
+        from .event_file import EventFile
+
+        return EventFile()
+
+
+@attrs.frozen(kw_only=True)
+class Wandb:
+    """The Weights & Biases run that your job has open, or a new one. Needs the "wandb" extra."""
+
+    project: str | None = rgcore.option(None, 'By default WANDB_PROJECT, or "rg".')
+    entity: str | None = rgcore.option(None, "The team or user; by default W&B's choice.")
+    name: str | None = rgcore.option(None, "By default WANDB_NAME, or the run folder's name.")
+    group: str | None = rgcore.option(None, "By default WANDB_RUN_GROUP, or the arm of a sweep.")
+    tags: tuple[str, ...] = rgcore.option((), "Labels of the run.")
+    mode: Literal["online", "offline", "disabled"] | None = rgcore.option(
+        None, "By default WANDB_MODE, or online."
+    )
+    prefix: str = rgcore.option("rg/", "In your job's run: goes before each name.")
+    own_rows: bool = rgcore.option(
+        False,
+        "In your job's run: log at once, which advances its step. Not for a job that passes step=.",
+    )
+
+    def __attrs_post_init__(self) -> None:
+        _check_installed("wandb")
+
+    def build(self) -> rgcore.Tracker:
+        from .wandb_run import WandbRun
+
+        return WandbRun(self)
+
+
+@rgcore.hookimpl
+def rg_trackers() -> dict[str, type]:
+    return {"tensorboard": TensorBoard, "wandb": Wandb}

@@ -1,0 +1,127 @@
+"""With the real library, offline, reading back the files that `wandb sync` would upload."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rgcore
+import rgcore.testing
+from rgcore.testing import toy
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wandb")]  # W&B starts a process
+TABLE = {
+    "data": "toy",
+    "model": "toy",
+    "optimizer": "sgd",
+    "trackers": ["wandb"],
+    "train": {"steps": 9, "eval_every": 2, "device": "cpu"},
+    "analysis": {"every": 3, "matrices": ["fc2.weight"], "nulls": []},
+}
+ALPHA = "weight-esd.alpha/fc2.weight"
+
+
+@pytest.fixture(autouse=True)
+def wandb(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONSOLE": "off"}
+    settings |= dict.fromkeys(("X_DISABLE_STATS", "X_DISABLE_META", "X_DISABLE_MACHINE_INFO"), "1")
+    settings |= dict.fromkeys(("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path))
+    for key, value in settings.items():
+        monkeypatch.setenv(f"WANDB_{key}", value)
+    library = pytest.importorskip("wandb")
+    yield library
+    library.teardown()
+
+
+def offline_log():
+    package = type(rgcore.choose("tracker", "wandb").config).__module__
+    return importlib.import_module(f"{package}.offline_log")
+
+
+def logs():
+    return sorted(Path("wandb").glob("offline-run-*/*.wandb"), key=lambda x: x.stat().st_mtime_ns)
+
+
+def rows():
+    return [row for file in logs() for row in offline_log().history(file)]
+
+
+def curve(name, axis):
+    return [(row[axis], row[name]) for row in rows() if name in row]
+
+
+def records(kind):
+    module = offline_log()
+    found = (module.Record.FromString(x) for file in logs() for x in module._records(file))
+    return [getattr(record, kind) for record in found if record.HasField(kind)]
+
+
+def train(changes=None, out="run", **choices):
+    return rgcore.run(TABLE, out, changes, plugins={"toy": toy}, **choices)
+
+
+def assert_shows(run):
+    assert curve("val_loss", "step") == list(run.metrics.set_index("step").val_loss.items())
+    assert curve(ALPHA, "fit_step") == list(run.fits.set_index("step").alpha.items())
+
+
+def test_keeps_the_contract():
+    def read(folder):
+        return [
+            (name.replace("%2A", "*"), row.get("step", row.get("fit_step")), value)
+            for row in rows()
+            for name, value in row.items()
+            if "/" in name or name == "loss"
+        ]
+
+    rgcore.testing.check("tracker", "wandb", read=read)
+
+
+def test_a_resumed_run_is_one_run_and_an_overwritten_one_another(wandb):
+    train({"train.max_steps": 6}, "muon/seed-1")
+    assert_shows(train(out="muon/seed-1", resume=True))
+    assert len(logs()) == 2 and len({file.name for file in logs()}) == 1 and wandb.run is None
+    axes = {metric.name: metric.step_metric for metric in records("metric")}
+    assert (axes["val_loss"], axes[ALPHA]) == ("step", "fit_step")
+    assert "weight-esd.erg_gap/fc2.weight" in axes
+    about = records("run")[0]
+    assert (about.project, about.run_group, about.display_name) == ("rg", "muon", "muon/seed-1")
+    assert {x.key: json.loads(x.value_json) for x in about.config.update}["train"]["steps"] == 9
+    train({"train.max_steps": 1}, "muon/seed-1", overwrite=True)
+    assert len(logs()) == 3 and len({file.name for file in logs()}) == 2
+
+
+def test_what_a_kill_kept_from_the_disk_is_sent_again():
+    train({"train.max_steps": 6})
+    (file,) = logs()
+    file.write_bytes(file.read_bytes()[: file.read_bytes().rindex(b"val_loss")])
+    assert [step for step, _ in curve("val_loss", "step")] == [0, 2, 4]
+    assert_shows(train(resume=True))
+
+
+def test_what_was_synced_and_cleaned_away_is_not_sent_again():
+    train({"train.max_steps": 6})
+    shutil.rmtree(logs()[0].parent)
+    train(resume=True)
+    assert [step for step, _ in curve("val_loss", "step")] == [8, 9]
+
+
+def test_a_row_may_span_blocks_and_hold_names_of_wandbs_own(tmp_path):
+    values = {f"metric {number}": number / 7 for number in range(2500)}
+    tracker = rgcore.choose("tracker", "wandb").build()
+    tracker.open(tmp_path, {}, tmp_path.joinpath)
+    tracker.rewind({"metrics": -1, "fits": -1})
+    tracker.add("metrics", 5, values | {"_step": 0.5, "fit_step": 1.5})
+    tracker.close("diverged")
+    (row,) = rows()
+    assert values.items() <= row.items() and "fit_step" not in row
+    assert (row["_step"], row["metrics/_step"], row["metrics/fit_step"]) == (0, 0.5, 1.5)
+    assert [each.exit_code for each in records("exit")] == [1]
+
+
+def test_a_run_that_cannot_start_costs_one_warning(capsys):
+    run = train({"trackers": [{"use": "wandb", "project": "a/b"}]})
+    assert run.status == "complete" and capsys.readouterr().err.count("Warning: the tracker") == 1
