@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,3 +74,40 @@ def test_a_refusal_is_said_once_and_hangs_no_rank(spec):
     rg("run", spec, "--out", "run")
     done = on_two_ranks(spec, "--out", "run")
     assert done.returncode != 0 and done.stderr.count("already holds a run") == 1
+
+
+MEDDLER = """
+import os
+import attrs, rgcore
+
+class Meddle(rgcore.Intervention):
+    def __init__(self, config):
+        self.config = config
+
+    def after_step(self, step):
+        alpha = step.latest_fit("fc2.weight").alpha
+        step.set_update("fc1.weight", step.update("fc1.weight") / alpha)
+        step.log("seen", examples=len(step.batches[0][0]))
+        step.parameter("fc1.bias").add_(self.config.drift * int(os.environ.get("RANK", 0)))
+
+@attrs.frozen
+class Config:
+    drift: float = 0.0
+
+    def build(self, model):
+        return Meddle(self)
+"""
+
+
+@pytest.mark.slow
+def test_every_rank_reads_the_fits_and_one_that_strays_stops_the_run(spec):
+    Path("meddler.py").write_text(MEDDLER)
+    arguments = (spec, *sets("train.steps=6", "train.device=cpu"), "--set")
+    rg("run", *arguments, "interventions=[meddler.py:Config]", "--out", "one")
+    done = on_two_ranks(*arguments, "interventions=[meddler.py:Config]", "--out", "two")
+    assert done.returncode == 0, done.stderr
+    one, two = rgcore.open_run("one"), rgcore.open_run("two")
+    torch.testing.assert_close(two.weights(), one.weights(), rtol=0, atol=2e-5)
+    assert list(two.table("seen").examples) == [64] * 6
+    straying = 'interventions=[{use="meddler.py:Config", drift=1e-6}]'
+    assert "By step 4 the ranks hold different" in on_two_ranks(*arguments, straying).stderr
