@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 from oracle_fits import tail_length
@@ -16,11 +17,13 @@ from oracle_verdicts import (
     tested,
 )
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 
 FOLLOWED = (
     *("erg_gap", "effective_rank", "num_traps", "max_angle", "trimmed_alpha", "cauchy_distance"),
     *("overlap_left", "overlap_right", "relative_update"),
 )
+FIGURES = ("alpha", "alpha_hill", *FOLLOWED)
 JUDGED = (
     *("null", "null_alpha_median", "null_alpha_low", "null_alpha_high"),
     *("spectrum_effect", "null_effect", "scale_ratio", "hill_depth", "hill_observed", "hill_null"),
@@ -121,6 +124,7 @@ def outcomes(tables):
         | {("final", key): final[key] for key in scores}
         | {("run", key): final[key] for key in final if key.startswith(("clip_", "max_"))}
         | {("run", f"{row['event']}_step"): row["step"] for row in tables.get("events", [])}
+        | {("final", key): final[key] for key in final if key.startswith("plugin_")}
         | {("run", "best_step"): best["step"]}
         | {("run", "drift"): final["val_loss"] - best["val_loss"]}
     )
@@ -134,30 +138,47 @@ def interval(values):
     return {"mean": mean, "low": mean - half, "high": mean + half, "n": count}
 
 
-def _intervals(runs, perplexities, suffix=""):
-    """A row for each figure of these runs. A language model's loss has a second."""
-    for checkpoint, metric in runs[0]:
-        row = {"checkpoint": checkpoint} | interval([run[checkpoint, metric] for run in runs])
-        if suffix and row["n"] == 1:
-            row["reading"] = "one seed: no interval"
-        elif suffix:
-            unsure = "no detectable difference"
-            row["reading"] = "lower" if row["high"] < 0 else "higher" if row["low"] > 0 else unsure
-        yield row | {"metric": metric}
-        if perplexities and metric.endswith("_loss"):
+def t_test(differences):
+    """scipy's. Where it has no p-value, since nothing differs at all, rg gives 1."""
+    row = interval(differences)
+    if row["n"] == 1:
+        return row | {"p": None}
+    if len(set(differences)) == 1:
+        return row | {"p": float(differences[0] == 0)}
+    return row | {"p": stats.ttest_1samp(differences, 0).pvalue}
+
+
+def correct(rows, key="p", floor=0):
+    """statsmodels' Holm, over these rows."""
+    tested = [row for row in rows if row[key] is not None]
+    with mock.patch("gc.collect"):  # which would take statsmodels a tenth of a second a call
+        corrected = multipletests([row[key] for row in tested], method="holm")[1] if tested else []
+    for row in rows:
+        row |= {"p_holm": None, "reading": "one seed: no interval"}
+    for row, p in zip(tested, np.maximum(corrected, floor), strict=True):
+        side = "lower" if row["mean"] < 0 else "higher"
+        row |= {"p_holm": p, "reading": side if p < 0.05 else "no detectable difference"}
+
+
+def _with_perplexities(rows, suffix=""):
+    """A language model's loss has a second row."""
+    for row in rows:
+        yield row
+        if row["metric"].endswith("_loss"):
             ends = {k: math.exp(row[k]) for k in ("mean", "low", "high") if row[k] is not None}
-            yield row | ends | {"metric": metric.replace("loss", "perplexity") + suffix}
+            yield row | ends | {"metric": row["metric"].replace("loss", "perplexity") + suffix}
 
 
-def comparison(arms, perplexities):
-    """From {arm: {seed: a complete run's tables}}."""
+def comparison(arms, perplexities, followed=None):
+    """From {arm: {seed: a complete run's tables}}. `followed` are the arms with spectral curves."""
     figures = {arm: {s: outcomes(run) for s, run in runs.items()} for arm, runs in arms.items()}
     tables = {
         name: [] for name in ("runs", "differences", "arms", "contrasts", "spectra", "blocks")
     }
     for arm, runs in arms.items():
-        own = _intervals([*figures[arm].values()], perplexities)
-        tables["arms"] += [{"arm": arm} | row for row in own]
+        for checkpoint, metric in next(iter(figures[arm].values())):
+            found = interval(present(figures[arm].values(), (checkpoint, metric)))
+            tables["arms"].append({"arm": arm, "checkpoint": checkpoint, "metric": metric} | found)
         for seed, found in figures[arm].items():
             row = {"arm": arm, "seed": seed, "status": "complete", "used": True, "note": None}
             row["folder"] = runs[seed]["folder"]
@@ -171,17 +192,53 @@ def comparison(arms, perplexities):
     losses = {
         arm: np.mean(present(runs.values(), ("best", "val_loss"))) for arm, runs in figures.items()
     }
-    for arm, other in itertools.combinations(sorted(arms, key=losses.get), 2):
-        differences = [
-            {key: value - figures[other][seed][key] for key, value in run.items()}
-            for seed, run in figures[arm].items()
-            if seed in figures[other]
-        ]
-        pair = {"arm": arm, "versus": other}
-        tables["contrasts"] += [
-            pair | row for row in _intervals(differences, perplexities, "_ratio")
-        ]
-    return tables
+    ranking = sorted(arms, key=losses.get)
+    for arm, other in itertools.combinations(ranking, 2):
+        seeds = [seed for seed in figures[arm] if seed in figures[other]]
+        for key in figures[arm][seeds[0]]:
+            row = {"arm": arm, "versus": other, "checkpoint": key[0], "metric": key[1]}
+            differences = [figures[arm][s][key] - figures[other][s][key] for s in seeds]
+            tables["contrasts"].append(row | t_test(differences))
+    spectral = _spectral({arm: arms[arm] for arm in ranking if arm in (followed or arms)})
+    tables["contrasts"] += spectral.pop("contrasts")
+    for rows in grouped(tables["contrasts"], "checkpoint", "metric").values():
+        correct(rows)
+    if perplexities:
+        tables["arms"] = list(_with_perplexities(tables["arms"]))
+        tables["contrasts"] = list(_with_perplexities(tables["contrasts"], "_ratio"))
+    return tables | spectral
+
+
+def _spectral(arms):
+    """curves.csv, and the spectral rows of contrasts.csv before their correction."""
+    values = [
+        {"arm": arm, "seed": seed, "figure": figure, "value": fit[figure]}
+        | {key: fit[key] for key in ("step", "matrix", "spectrum", "type")}
+        for arm, runs in arms.items()
+        for seed, run in runs.items()
+        for fit in run["fits"]
+        for figure in FIGURES
+        if fit.get(figure) is not None
+    ]
+    by_type = values if len(set(present(values, "type"))) > 1 else []
+    values = [row | {"type": None} for row in values] + by_type
+    last, curves, contrasts = max(present(values, "step")), [], []
+    for place, rows in grouped(values, "spectrum", "type", "figure").items():
+        label = dict(zip(("spectrum", "type", "figure"), place, strict=True))
+        for (arm, step), own in grouped(rows, "arm", "step").items():
+            means = [np.mean(present(run, "value")) for run in grouped(own, "seed").values()]
+            curves.append({"arm": arm, "step": step} | label | interval(means))
+        ends = {(r["arm"], r["seed"], r["matrix"]): r["value"] for r in rows if r["step"] == last}
+        for arm, other in itertools.combinations(arms, 2):
+            by_seed = defaultdict(list)
+            for (owner, seed, matrix), value in ends.items():
+                if owner == arm and (other, seed, matrix) in ends:
+                    by_seed[seed].append(value - ends[other, seed, matrix])
+            if by_seed:
+                row = {"arm": arm, "versus": other, "checkpoint": "last"} | label
+                row["metric"] = ":".join(part for part in place if part)
+                contrasts.append(row | t_test(list(map(np.mean, by_seed.values()))))
+    return {"curves": curves, "contrasts": contrasts}
 
 
 def _pooled(rows):

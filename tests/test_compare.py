@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import tomli_w
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
 from support import refusal, rg, rg_json, sets, write_digits, write_spec
 
 from rgcore.base.journal import Journal
@@ -22,7 +23,7 @@ SWEEP = """
 seeds = [1, 2, 3]
 stage = "screen"
 next.rank = { train.steps = 30, sweep.seeds = [1, 2] }
-next.replicate = { sweep.seeds = [7] }
+next.replicate = { sweep.seeds = [3, 7, 8] }
 [sweep.arms.muon]
 grid.optimizer.lr = [0.01, 0.02]
 [sweep.arms.sgd]
@@ -86,10 +87,12 @@ def test_intervals_and_contrasts_equal_scipy():
         assert (found["low"], found["high"]) == pytest.approx((math.exp(low), math.exp(high)))
     contrasts = [row for row in result["contrasts"] if which.items() <= row.items()]
     assert len(contrasts) == 3
-    for row in contrasts:
-        low, high = stats.ttest_rel(rows[row["arm"]], rows[row["versus"]]).confidence_interval()
-        assert (row["low"], row["high"]) == pytest.approx((low, high))
-        assert (row["reading"] == "no detectable difference") == (low < 0 < high)
+    tests = [stats.ttest_rel(rows[row["arm"]], rows[row["versus"]]) for row in contrasts]
+    corrected = multipletests([test.pvalue for test in tests], method="holm")[1]
+    for row, test, p_holm in zip(contrasts, tests, corrected, strict=True):
+        assert (row["low"], row["high"]) == pytest.approx(test.confidence_interval())
+        assert (row["p"], row["p_holm"]) == pytest.approx((test.pvalue, p_holm))
+        assert (row["reading"] == "no detectable difference") == (p_holm >= 0.05)
     assert len(pd.read_csv("sw/comparison/contrasts.csv")) == len(result["contrasts"])
 
 
@@ -120,6 +123,8 @@ def test_lost_runs_are_listed_and_each_pair_uses_the_seeds_that_it_shares():
         for row in whole["contrasts"] + whole["arms"]
         if "sgd" not in (row["arm"], row.get("versus"))
     ]
+    for row in muons + result["contrasts"]:  # there are fewer tests to correct for
+        row |= {"p_holm": None, "reading": None} if "versus" in row else {}
     assert muons and all(row in result["contrasts"] + result["arms"] for row in muons)
     lone = one(result["contrasts"], arm=ARMS[0], versus="sgd", **which)
     losses = [one(result["runs"], arm=arm, seed=1)["best_val_loss"] for arm in (ARMS[0], "sgd")]
@@ -200,7 +205,12 @@ def test_a_comparison_replaces_only_a_comparison():
     assert "other than a comparison" in refusal("compare", "sw", "--out", "mine")
     assert {file.read_text() for file in Path("mine").iterdir()} == {"{}"}
     rg("compare", "sw", "--out", "out")
-    shutil.rmtree("out/.written")  # as 0.2.0 left it
+    shutil.rmtree("out/.written")  # as 0.2.0 left it, and without the later tables
+    old = json.loads(Path("out/comparison.json").read_text())
+    for table in ("tuned", "winners", "curves"):
+        Path(f"out/{table}.csv").unlink()
+        old.pop(table, None)
+    Path("out/comparison.json").write_text(json.dumps(old))
     rg("compare", "sw/sgd", "--out", "out")
     assert set(pd.read_csv("out/runs.csv").arm) == {"sgd"}
 
@@ -249,14 +259,23 @@ def test_three_stages():
         rewrite(lambda _, loss=loss: {"val_loss": loss}, run)
     loser = one(rg_json("qualify", "sw")["candidates"], passed=False)
     assert loser["reason"] == "behind muon,lr=0.02 on worst seed"
+    assert (loser["p_holm"], loser["reading"]) == (1, "no detectable difference")
     frozen = tomllib.loads(Path("sw/replicate.toml").read_text())["sweep"]
-    assert (frozen["seeds"], list(frozen["arms"])) == ([7], ["muon"])
+    assert (frozen["seeds"], list(frozen["arms"])) == ([3, 7, 8], ["muon"])
     assert {"optimizer.lr": 0.02, "train.steps": 30}.items() <= frozen["arms"]["muon"].items()
+
+    rg("sweep", "sw/replicate.toml", "--out", "last")
+    result = rg_json("qualify", "last")
+    (row,) = result["candidates"]
+    losses = [pd.read_csv(f"last/muon/seed-{s}/metrics.csv").val_loss.min() for s in (3, 7, 8)]
+    assert result["fresh_seeds"] == [7, 8]  # the screen ran on seed 3
+    assert (row["chosen"], row["fresh"]) == pytest.approx((losses[0], np.mean(losses[1:])))
+    assert "fresh seeds" in rg("qualify", "last").stdout
 
 
 def test_empty_tables_can_be_read():
     rg("compare", "sw/sgd", "--out", "one")
     tables = {file.stem: pd.read_csv(file) for file in Path("one").glob("*.csv")}
     empty = {name for name, table in tables.items() if table.empty}
-    assert len(tables) == 6 and empty == {"blocks", "contrasts", "differences"}
-    assert all("arm" in table for table in tables.values())
+    assert len(tables) == 9 and empty == {"blocks", "contrasts", "differences", "winners"}
+    assert all({"arm", "family"} & {*table} for table in tables.values())

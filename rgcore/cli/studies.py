@@ -1,5 +1,6 @@
 """Commands on many runs."""
 
+import math
 import sys
 import tomllib
 from pathlib import Path
@@ -14,8 +15,6 @@ from ..spec.arms import arms_of
 from ..spec.draft import Draft
 from ..spec.structure import choose
 from .shared import PATH, changed_code_option, json_option, large_option, registry, set_option
-
-MAX_SPECTRUM_ROWS = 60
 
 
 def _executor(_: object, __: object, text: str) -> Component | None:
@@ -85,42 +84,55 @@ def sweep(
     metavar="DIR",
     help="For the tables and report.  [default: DIR/comparison for one sweep, or runs/comparison]",
 )
+@click.option(
+    "--target",
+    type=float,
+    metavar="LOSS",
+    help="Also give the steps and seconds to reach this validation loss, and the speed-ups.",
+)
 @changed_code_option
 @json_option
 def compare(
-    folders: tuple[Path, ...], out: Path | None, allow_changed_code: bool, as_json: bool
+    folders: tuple[Path, ...],
+    out: Path | None,
+    target: float | None,
+    allow_changed_code: bool,
+    as_json: bool,
 ) -> None:
-    """Compare the arms of sweeps, or any runs, seed by seed."""
-    from ..studies.compare import wording
+    """Compare sweeps or runs seed by seed, or recordings and inspections layer by layer."""
     from ..studies.compare.comparison import Comparison
-    from ..studies.compare.gather import gather
-    from ..studies.compare.report import check_out, write_comparison
+    from ..studies.compare.gather import find, gather
+    from ..studies.compare.layer_report import report_models
+    from ..studies.compare.layers import are_models, read_models
+    from ..studies.compare.output import check_out
+    from ..studies.compare.report import report_arms
     from ..studies.sweep.folder import SweepFolder
 
+    if target is not None and not math.isfinite(target):
+        raise InputError(f"--target takes a validation loss, not {target}.")
     one_sweep = len(folders) == 1 and SweepFolder(folders[0]).exists()
     out = out or (folders[0] if one_sweep else Path("runs")) / "comparison"
     check_out(out)
-    comparison = Comparison(gather(folders, allow_changed_code))
-    tables = comparison.tables()
-    findings = wording.findings(comparison, tables)
-    result = {"findings": findings, "seeds": comparison.seeds} | tables
-    write_comparison(comparison, result, out)
-    if as_json:
-        print_json(result)
+    if not are_models(members := find(folders)):
+        output = report_arms(Comparison(gather(members, allow_changed_code), target))
+    elif target is None:
+        output = report_models(read_models(members))
     else:
-        many = len(comparison.members) > wording.MAX_ARMS_AS_COLUMNS
-        spectra = wording.spectrum_table(tables["blocks"] or tables["spectra"], comparison.columns)
-        if not many:
-            print_table(wording.difference_table(tables), title="What differs between the specs")
-        print_table(wording.outcome_table(tables, brief=many), title="Outcomes")
-        contrasts = wording.contrast_table(tables, ("val_loss",))
-        leading = [row for row in contrasts if not many or row["arm"] == comparison.ranking[0]]
-        print_table(leading, title="Paired contrasts")
-        print_table(spectra if len(spectra) <= MAX_SPECTRUM_ROWS else [], title="Spectra")
-        print_table(wording.left_out_table(tables), title="Runs left out")
-        click.echo(printable("\n".join(findings)))
+        raise InputError("--target needs runs that rg has trained, not recordings or inspections.")
+    output.write(out)
+    if as_json:
+        print_json(output.to_json())
+    else:
+        _print_findings(output.sentences)
+        for title, rows in output.printed.items():
+            print_table(rows, title=title)
     note(f"Report: {out / 'report.html'}")
-    sys.exit(not comparison.ranking)
+    sys.exit(output.is_empty)
+
+
+def _print_findings(sentences: list[str]) -> None:
+    for number, sentence in enumerate(sentences, 1):
+        click.echo(printable(f"{number}. {sentence}\n"))
 
 
 @click.command()
@@ -144,6 +156,7 @@ def compare(
 @json_option
 def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
     """Judge a sweep by validation loss alone, and write the next stage's spec."""
+    from ..studies.compare import wording
     from ..studies.compare.qualify import qualify as judge_sweep
 
     result = judge_sweep(folder, out, registry(), **choices)
@@ -151,11 +164,9 @@ def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> No
     if as_json:
         print_json(result)
     else:
-        shown = [row | {"passed": "yes" if row["passed"] else "no"} for row in rows]
-        keys = ("arm", "passed", "rank", "mean_best", "worst_seed", "deviation", "drift", "reason")
-        print_table(
-            shown, {key: key.replace("_", " ") for key in keys}, f"Stage: {result['stage']}"
-        )
+        _print_findings(result.get("findings", []))
+        print_table(wording.candidate_table(rows), title=f"Stage: {result['stage']}")
+        print_table(wording.winner_table(result.get("winners", [])), title="On the fresh seeds")
     for name in sorted(
         {r["optimizer"] for r in rows} - {r["optimizer"] for r in rows if r["passed"]}
     ):

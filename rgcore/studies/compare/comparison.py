@@ -1,7 +1,8 @@
 """The tables of a comparison. The run is the unit of replication throughout."""
 
 import itertools
-from collections import Counter, defaultdict
+import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -9,26 +10,33 @@ from typing import Any
 from ...analysis.rows import TRIMMED_ALPHA
 from ...base.console import Row, note
 from ...base.errors import InputError
-from ...base.files import read_csv
 from ...plugin.analysis import Column
-from ...report.wording import tally
 from ...spec.draft import flatten
 from ...spec.values import show
-from ...store.folder import RunFolder
 from ...store.recipe import deciding, differences
-from .gather import CODE, CONTROL, TEST, Member, Trained, complete
-from .intervals import contrast, exponential, interval
+from .contest import Contest
+from .gather import CODE, CONTROL, TEST, Member, Trained, complete, ended
+from .intervals import decide, exponential, interval, paired, pairs
+from .pooled import pooled_rows
+from .spectral import curve_rows, figure_contrasts, read_figures
+from .target import Arrival, arrival, target_row
+from .tuning import Family, Setting
 
-MAX_ARMS_FOR_ALL_PAIRS = 20
 SELECTION = ("best", "val_loss")
+# Following a spectrum reads every fit of a run. Past the first number of arms, only the families'
+# best settings are followed, and at most the second number of them.
+FEW_ARMS, MAX_FOLLOWED = 6, 12
+# Of metrics.csv. They say how the last few steps went, and are no outcome of the run.
+_NO_OUTCOMES = ("step", "epoch", "batch_loss", "grad_norm", "update_ratio")
+_SCORES, _WHOLE_RUN = ("train_", "val_", "test_"), ("clip_fraction", "max_")
 Quantity = tuple[str, str]  # (checkpoint, metric)
 
 
 class Comparison:
     """An arm's figures are over its complete runs, and a pair's over the seeds that it shares."""
 
-    def __init__(self, arms: dict[str, list[Member]]) -> None:
-        self.members = arms
+    def __init__(self, arms: dict[str, list[Member]], target: float | None = None) -> None:
+        self.members, self.target = arms, target
         self.complete = {name: complete(runs) for name, runs in arms.items() if complete(runs)}
         used = [member for runs in self.complete.values() for member in runs]
         _check_data(used)
@@ -44,6 +52,25 @@ class Comparison:
             self.complete,
             key=lambda arm: (len(self.complete[arm]) == 1, fmean(self._values(arm)[SELECTION])),
         )
+        self.arrivals: dict[str, dict[Any, Arrival]] = {
+            name: {member.seed: arrival(member, target) for member in ended(runs)}
+            for name, runs in arms.items()
+            if target is not None and ended(runs)
+        }
+        self.contest = Contest(self._families(), has_target=target is not None)
+        entered = [entrant.best.arm for entrant in self.contest.entrants]
+        self.followed = self.ranking if len(self.ranking) <= FEW_ARMS else entered[:MAX_FOLLOWED]
+
+    def _families(self) -> list[Family]:
+        families = defaultdict(list)
+        for arm, members in self.members.items():
+            if runs := ended(members):
+                losses = {s: run[SELECTION] for s, run in self._outcomes.get(arm, {}).items()}
+                diverged, arrivals = len(runs) - len(losses), self.arrivals.get(arm, {})
+                families[runs[0].family].append(
+                    Setting(arm, losses, runs[0].recipe, diverged, arrivals, runs[0].chosen_on)
+                )
+        return [Family(name, settings) for name, settings in families.items()]
 
     def _values(self, arm: str, seeds: Sequence[Any] = ()) -> dict[Quantity, list[float]]:
         """Each quantity that all of those runs have; by default, of all the arm's runs."""
@@ -51,29 +78,47 @@ class Comparison:
         return {key: [run[key] for run in runs] for key in runs[0] if all(key in r for r in runs)}
 
     def tables(self) -> dict[str, list[Row]]:
-        spectra = list(self._spectra())
-        return {
+        """By the name of each one's file."""
+        columns = {arm: self._columns_of(arm) for arm in self.complete}
+        spectra = [
+            {"arm": arm} | row
+            for arm, runs in self.complete.items()
+            for row in pooled_rows(runs, columns[arm])
+        ]
+        figures = {arm: read_figures(self.complete[arm], columns[arm]) for arm in self.followed}
+        tables = {
             "runs": list(self._runs()),
             "differences": list(self._differences()),
             "arms": list(self._arms()),
-            "contrasts": list(self._contrasts()),
+            "contrasts": list(self._contrasts(figures)),
+            "tuned": self.contest.tuned,
+            "winners": self.contest.rows,
             "spectra": [row for row in spectra if row["matrix"]],
             "blocks": [
                 {k: v for k, v in row.items() if k not in ("matrix", "type")}
                 for row in spectra
                 if not row["matrix"]
             ],
+            "curves": list(curve_rows(figures)),
         }
+        if self.target is not None:
+            tables["target"] = [
+                {"arm": arm, "target": self.target} | target_row(list(arrivals.values()))
+                for arm, arrivals in self.arrivals.items()
+            ]
+        return tables
 
     def _runs(self) -> Iterator[Row]:
         for arm, runs in self.members.items():
             for member in runs:
                 used = member.status == "complete"
                 values = self._outcomes[arm][member.seed] if used else {}
+                arrived = self.arrivals.get(arm, {}).get(member.seed) if ended([member]) else None
                 yield (
                     {"arm": arm, "seed": member.seed, "status": member.status, "used": used}
                     | {"note": member.note, "folder": str(member.run.path)}
                     | {f"{checkpoint}_{name}": x for (checkpoint, name), x in values.items()}
+                    | (arrived.columns() if arrived else {})
                 )
 
     def _differences(self) -> Iterator[Row]:
@@ -99,45 +144,35 @@ class Comparison:
 
     def _arms(self) -> Iterator[Row]:
         for arm in self.complete:
-            for quantity, numbers in self._values(arm).items():
-                yield from self._rows({"arm": arm}, quantity, interval(numbers), "")
+            for (checkpoint, metric), numbers in self._values(arm).items():
+                label = {"arm": arm, "checkpoint": checkpoint, "metric": metric}
+                yield from self._with_perplexity(label | interval(numbers))
 
-    def _contrasts(self) -> Iterator[Row]:
-        many = len(self.ranking) > MAX_ARMS_FOR_ALL_PAIRS
-        for arm, other in itertools.combinations(self.ranking, 2):
-            if many and arm != self.ranking[0]:
-                return
-            if not (seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]):
-                continue
-            ours, theirs = self._values(arm, seeds), self._values(other, seeds)
-            for quantity in filter(theirs.__contains__, ours):
-                result = contrast(ours[quantity], theirs[quantity])
-                yield from self._rows({"arm": arm, "versus": other}, quantity, result, "_ratio")
+    def _contrasts(self, figures: Mapping[str, Any]) -> Iterator[Row]:
+        """Holm's correction is over the pairs of arms, for each checkpoint and metric."""
+        listed, unlisted = pairs(self.ranking)
+        outcome_rows = []
+        for arm, other in listed:
+            if seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]:
+                ours, theirs = self._values(arm, seeds), self._values(other, seeds)
+                for key in filter(theirs.__contains__, ours):
+                    label = {"arm": arm, "versus": other, "checkpoint": key[0], "metric": key[1]}
+                    test = paired(list(map(operator.sub, ours[key], theirs[key])))
+                    outcome_rows.append(label | test)
+        _decide_each_metric(outcome_rows, unlisted)
+        for row in outcome_rows:
+            yield from self._with_perplexity(row, "_ratio")
+        spectral_rows = list(figure_contrasts(figures, pairs(self.followed)[0]))
+        _decide_each_metric(spectral_rows, 0)
+        yield from spectral_rows
 
-    def _rows(self, who: Row, quantity: Quantity, result: Row, suffix: str) -> Iterator[Row]:
-        checkpoint, metric = quantity
-        yield who | {"checkpoint": checkpoint, "metric": metric} | result
-        perplexity = metric.replace("_loss", "_perplexity")
-        if perplexity != metric and perplexity in self.complete[who["arm"]][0].metrics[-1]:
-            label = {"checkpoint": checkpoint, "metric": perplexity + suffix}
-            yield who | label | exponential(result)
+    def _with_perplexity(self, row: Row, suffix: str = "") -> Iterator[Row]:
+        yield row
+        perplexity = row["metric"].replace("_loss", "_perplexity")
+        if perplexity != row["metric"] and perplexity in self.complete[row["arm"]][0].metrics[-1]:
+            yield exponential(row) | {"metric": perplexity + suffix}
 
-    def _spectra(self) -> Iterator[Row]:
-        """By matrix, and by block; a run's figure for a block is the mean over its matrices."""
-        for arm, runs in self.complete.items():
-            groups: dict[Any, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
-            for at, member in enumerate(runs):
-                for row in _summary(member.run) if member.pools_spectra else ():
-                    block = None if row.get("block") is None else int(row["block"])
-                    groups[row["spectrum"], row["matrix"], row.get("type"), block][at].append(row)
-                    if block is not None:
-                        groups[row["spectrum"], None, None, block][at].append(row)
-            followed = self._followed(arm)
-            for key, by_run in groups.items():
-                label = dict(zip(("spectrum", "matrix", "type", "block"), key, strict=True))
-                yield {"arm": arm} | label | _spectral_columns(list(by_run.values()), followed)
-
-    def _followed(self, arm: str) -> list[Column]:
+    def _columns_of(self, arm: str) -> list[Column]:
         """Runs that were trimmed differently share all their figures but the trimmed one."""
         pooled = (member.record.settings for member in self.complete[arm] if member.pools_spectra)
         if len({settings["drop_largest"] for settings in pooled} - {0}) < 2:
@@ -146,11 +181,12 @@ class Comparison:
         return [column for column in self.columns if column.name != TRIMMED_ALPHA.name]
 
 
-def _summary(run: RunFolder) -> list[Row]:
-    """From summary.csv, which is far quicker to read than to derive."""
-    if (file := run.path / "summary.csv").exists() and file.name in run.ledger.names():
-        return read_csv(file, ("matrix", "spectrum", "type"))
-    return run.summary()
+def _decide_each_metric(rows: Sequence[Row], unlisted: int) -> None:
+    sets = defaultdict(list)
+    for row in rows:
+        sets[row["checkpoint"], row["metric"]].append(row)
+    for members in sets.values():
+        decide(members, unlisted)
 
 
 def unequal_lengths(arms: Mapping[str, Sequence[Trained]]) -> str:
@@ -175,34 +211,21 @@ def outcomes(member: Trained) -> dict[Quantity, float]:
         (checkpoint, key): value
         for checkpoint, row in (("best", best), ("final", final))
         for key, value in row.items()
-        if key.startswith(("train_", "val_", "test_")) and not key.endswith("_perplexity")
+        if key.startswith(_SCORES) and not key.endswith("_perplexity")
     }
     values["run", "best_step"] = best["step"]
     values["run", "drift"] = final["val_loss"] - best["val_loss"]
-    values |= {("run", k): x for k, x in final.items() if k.startswith(("clip_fraction", "max_"))}
+    values |= {("run", k): x for k, x in final.items() if k.startswith(_WHOLE_RUN)}
+    values |= {("final", key): final[key] for key in plugin_metrics(final)}
     for event in member.run.read_table("events"):
         values.setdefault(("run", f"{event['event']}_step"), event["step"])
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _spectral_columns(by_run: list[list[Row]], followed: Sequence[Column]) -> Row:
-    columns: Row = {}
-    last = {name: f"{name}_last" for name in ("alpha", *(column.name for column in followed))}
-    windowed = {"window_alpha": "alpha_median", "null_alpha": "null_alpha_median"}
-    for name, source in (last | windowed).items():
-        # A window that mostly has no fits would be judged by the few steps that have.
-        sound = ([r for r in rows if name in last or r["status"] == "ok"] for rows in by_run)
-        present = ([row[source] for row in rows if row.get(source) is not None] for rows in sound)
-        if means := [fmean(values) for values in present if values]:
-            for key, value in interval(means).items():
-                columns[name if key == "mean" else f"{name}_{key}"] = value
-    rows = [row for rows in by_run for row in rows]
-    statuses = Counter(row["status"] for row in rows)
-    columns["status"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
-    columns["short_tails"] = sum(row.get("tail") == "short" for row in rows)
-    for verdict in ("verdict", "spectrum_verdict"):
-        columns[verdict] = tally([row[verdict] for row in rows])
-    return columns
+def plugin_metrics(row: Row) -> list[str]:
+    """The columns that interventions gave a row of metrics, but for those of the whole run."""
+    others = (*_SCORES, *_WHOLE_RUN, "lr_")
+    return [key for key in row if key not in _NO_OUTCOMES and not key.startswith(others)]
 
 
 def _check_data(members: Sequence[Trained]) -> None:

@@ -1,4 +1,4 @@
-"""Finds the runs in some folders, and sorts them into arms."""
+"""Finds the runs in some folders, and sorts them into arms and families."""
 
 import functools
 import json
@@ -16,10 +16,11 @@ from ...spec.draft import flatten
 from ...store.analyses import AnalysisRecord
 from ...store.folder import RunFolder
 from ...store.manifest import Manifest
-from ...store.recipe import captured_dtype, deciding, differences, recipe
-from ..sweep.folder import SweepFolder
+from ...store.recipe import captured_dtype, deciding, differences, label_of, recipe
+from ..sweep.folder import SweepFolder, chosen_on, named_arm
 
 MAX_DEPTH = 3
+UNTRAINED = "not trained by rg"
 CONTROL = "control"  # the part of a data set's identity that arms may differ in
 TEST = "version of the null test"
 CODE = "code of "  # before a plugin's name, in the key for its digest
@@ -35,6 +36,9 @@ class Member:
     seed: int | None = None
     arm: str = ""
     sweep: Path | None = None
+    family: str = ""  # the arms of one family differ in their settings alone
+    chosen_on: frozenset[int] = frozenset()  # the seeds on which a qualification chose its arm
+    is_named: bool = False  # by the user, and not found within a folder
 
 
 @attrs.define(kw_only=True)
@@ -79,24 +83,67 @@ def complete(members: Iterable[Member]) -> list[Trained]:
     return [each for each in members if isinstance(each, Trained) and each.status == "complete"]
 
 
-def gather(folders: Sequence[Path], changed_code: bool = False) -> dict[str, list[Member]]:
-    """`changed_code` pools runs although a plugin was edited between them."""
+def ended(members: Iterable[Member]) -> list[Trained]:
+    """Those that are complete, or have diverged."""
+    trained = (each for each in members if isinstance(each, Trained))
+    return [each for each in trained if each.status in ("complete", "diverged")]
+
+
+def is_rate(key: str) -> bool:
+    """Whether a dotted key is a learning rate, as optimizer.lr and optimizer.min_lr are."""
+    return key.startswith("optimizer.") and key.endswith((".lr", "_lr"))
+
+
+def find(folders: Sequence[Path]) -> list[Member]:
+    """Every run in these folders, once. Only data is read: nothing that a spec names is loaded."""
     members: dict[Path, Member] = {}
     for folder in map(user_path, folders):
         if not (found := list(_find(folder, MAX_DEPTH))):
             state = "holds no run or sweep" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {state}.")
         members |= {member.run.path: member for member in found if member.run.path not in members}
+    return list(members.values())
+
+
+def gather(members: Iterable[Member], changed_code: bool = False) -> dict[str, list[Member]]:
+    """The runs by arm. `changed_code` pools runs although a plugin was edited between them."""
     groups = defaultdict(list)
-    for member in members.values():
-        groups[_arm_key(member, changed_code)].append(member)
+    for member in members:
+        if member.status != UNTRAINED or member.is_named:
+            groups[_arm_key(member, changed_code)].append(member)
     arms = dict(zip(_names(groups.values()), groups.values(), strict=True))
     for name, runs in arms.items():
         if complete(runs):
             _refuse_twins(complete(runs))
             _mark_outdated(name, complete(runs), changed_code)
             _mark_analysed_unlike(name, complete(runs), changed_code)
+    _name_families(arms, changed_code)
     return arms
+
+
+def _name_families(arms: dict[str, list[Member]], changed_code: bool) -> None:
+    """A family is a named arm of a sweep, or else an optimizer.
+
+    Outside a sweep, only recipes that differ in nothing but their rates are of one family.
+    """
+    families: dict[object, dict[str, Trained]] = defaultdict(dict)
+    for arm, members in arms.items():
+        for run in ended(members)[:1]:
+            run.family = run.family or label_of(run.manifest.spec["optimizer"])
+            rest = {key: value for key, value in run.recipe.items() if not is_rate(key)}
+            loose = json.dumps(rest | ({} if changed_code else run.code), sort_keys=True)
+            families[(run.sweep, run.family) if run.sweep else loose][arm] = run
+
+    def candidates(family: dict[str, Trained]) -> list[str]:
+        arm, run = next(iter(family.items()))
+        if run.sweep:
+            return [run.family, f"{run.sweep.name}/{run.family}", f"{run.sweep}/{run.family}"]
+        return [run.family if len(family) > 1 else arm, arm, str(run.run.path)]
+
+    names = distinct(list(map(candidates, families.values())))
+    for name, family in zip(names, families.values(), strict=True):
+        for member in (member for arm in family for member in arms[arm]):
+            member.family = name
 
 
 def _arm_key(member: Member, changed_code: bool) -> object:
@@ -110,16 +157,18 @@ def _arm_key(member: Member, changed_code: bool) -> object:
 
 def _find(folder: Path, depth: int) -> Iterator[Member]:
     if (sweep := SweepFolder(folder)).exists():
+        settings = sweep.record()["settings"]
         for task in sweep.tasks():
             member = _read(RunFolder(task.folder))
             if member.status != "complete" and task.error_file.exists():
                 member.status, member.note = "failed", task.state()["error"]
             member.seed, member.arm, member.sweep = task.seed, task.arm, folder.resolve()
+            member.family, member.chosen_on = named_arm(settings, task.arm), chosen_on(settings)
             yield member
     elif (run := RunFolder(folder)).exists():
         member = _read(run)
-        if member.status != "not trained by rg" or depth == MAX_DEPTH:  # the user named it
-            yield member
+        member.is_named = depth == MAX_DEPTH
+        yield member
     elif depth and folder.is_dir():
         for child in sorted(folder.iterdir()):
             yield from _find(child, depth - 1)
@@ -133,7 +182,7 @@ def _read(run: RunFolder) -> Member:
     except DamagedError as error:
         return Member(run=run, status="damaged", note=str(error))
     if manifest.kind != "training":
-        return Member(run=run, status="not trained by rg")
+        return Member(run=run, status=UNTRAINED)
     seed, status = manifest.spec["seed"], run.status(manifest)
     member = Trained(run=run, status=status, seed=seed, manifest=manifest, metrics=metrics)
     if member.status != "complete":
@@ -152,13 +201,16 @@ def _names(groups: Iterable[list[Member]]) -> list[str]:
             return [first.arm, f"{first.sweep.name}/{first.arm}", f"{first.sweep}/{first.arm}"]
         own = path.parent.name if path.name.startswith("seed-") else path.name
         if len(runs) > 1 and isinstance(first, Trained):
-            return [first.manifest.spec["optimizer"]["use"], own, str(path)]
+            return [label_of(first.manifest.spec["optimizer"]), own, str(path)]
         return [own, own, str(path)]
 
-    options = list(map(candidates, groups))
-    return next(
-        list(names) for names in zip(*options, strict=True) if len(set(names)) == len(names)
-    )
+    return distinct(list(map(candidates, groups)))
+
+
+def distinct(options: Sequence[Sequence[str]]) -> list[str]:
+    """From each thing's names, short to long: the first kind of name that no two of them share."""
+    kinds = (list(names) for names in zip(*options, strict=True))
+    return next((names for names in kinds if len(set(names)) == len(names)), [])
 
 
 def _refuse_twins(runs: list[Trained]) -> None:

@@ -20,12 +20,16 @@ from ...spec.arms import surviving
 from ...spec.draft import Draft, dotted
 from ...spec.sections import Spec
 from ...training.resume import StoredRun
-from ..sweep.folder import Record, SweepFolder
+from ..sweep.folder import CHOSEN_ON, RANK_SEEDS, Record, SweepFolder, earlier_seeds
 from .comparison import unequal_lengths
-from .gather import Member, Trained, gather
+from .contest import Contest
+from .gather import Member, Trained, find, gather
+from .intervals import named_interval
+from .sentences import standing
+from .tuning import Family, Setting, setting_contrasts
 
 NEXT_STAGE = {"screen": "rank", "rank": "replicate"}
-SEEDS = {"rank": [1337, 2027, 4099], "replicate": [1337, 2027, 4099, 5003, 6007, 7013, 8017, 9011]}
+SEEDS = {"rank": RANK_SEEDS, "replicate": [*RANK_SEEDS, 5003, 6007, 7013, 8017, 9011]}
 RANKED_BY = {
     "mean_best": "mean best validation loss",
     "worst_seed": "worst seed",
@@ -78,7 +82,7 @@ def qualify(
 ) -> dict[str, Any]:
     record = SweepFolder(path).record()
     stage = record["settings"].get("stage", "screen")
-    arms = _finished(gather([path], allow_changed_code))
+    arms = _finished(gather(find([path]), allow_changed_code))
     if lengths := unequal_lengths(arms):
         raise InputError(
             f"The arms trained for different lengths, so none can be ranked: {lengths}."
@@ -96,9 +100,17 @@ def qualify(
     rows.sort(
         key=lambda row: (row["optimizer"], not row["passed"], *(row.get(k, 0) for k in RANKED_BY))
     )
-    for _, family in itertools.groupby(rows, key=lambda row: row["optimizer"]):
-        _rank([row for row in family if row["passed"]], keep_one=stage == "rank")
+    families = []
+    for optimizer, own in itertools.groupby(rows, key=lambda row: row["optimizer"]):
+        if passed := [row for row in own if row["passed"]]:
+            _rank(passed, keep_one=stage == "rank")
+            settings = [_setting(row["arm"], arms[row["arm"]]) for row in passed]
+            families.append(Family(optimizer, settings))
     result: dict[str, Any] = {"stage": stage, "candidates": rows, "next_spec": None}
+    if stage in NEXT_STAGE:
+        _test_ranks(rows, families)
+    elif families:
+        result |= _replicated(rows, families)
     survivors = [row for row in rows if row["passed"]]
     if stage in NEXT_STAGE and survivors:
         result["next_spec"] = out = out or path / f"{NEXT_STAGE[stage]}.toml"
@@ -125,6 +137,38 @@ def _rank(ordered: list[Row], keep_one: bool) -> None:
             row["reason"] = f"behind {ordered[0]['arm']} on {next(apart, 'order alone')}"
 
 
+def _setting(arm: str, runs: Sequence[Trained]) -> Setting:
+    losses = {trace.seed: min(trace.val_losses) for trace in map(Trace.of, runs)}
+    return Setting(arm, losses, chosen_on=runs[0].chosen_on)
+
+
+def _test_ranks(rows: Sequence[Row], families: Sequence[Family]) -> None:
+    """A rank is only an order. This says whether the first is detectably ahead of each other."""
+    firsts = {family.best.arm for family in families}
+    tests = {test["versus"]: test for test in setting_contrasts(families) if test["arm"] in firsts}
+    for row in rows:
+        test = tests.get(row["arm"], {})
+        reading = "detectably behind" if test.get("reading") == "lower" else test.get("reading")
+        row |= {"p_holm": test.get("p_holm"), "reading": reading}
+
+
+def _replicated(rows: Sequence[Row], families: Sequence[Family]) -> dict[str, Any]:
+    """The seeds that chose a profile flatter it, so the others stand apart, and alone decide."""
+    settings = {each.arm: each for family in families for each in family.settings}
+    for row in rows:
+        if each := settings.get(row["arm"]):
+            chosen = [loss for seed, loss in each.losses.items() if seed in each.chosen_on]
+            row |= named_interval("chosen", chosen) | named_interval(
+                "fresh", [*each.fresh.values()]
+            )
+    contest = Contest(families)
+    return {
+        "fresh_seeds": list(families[0].best.fresh),
+        "winners": contest.rows,
+        "findings": [" ".join(standing(contest))],
+    }
+
+
 def _finished(arms: dict[str, list[Member]]) -> dict[str, list[Trained]]:
     """The same arms, or a refusal if any run has not ended."""
     unfinished = [
@@ -146,6 +190,7 @@ def _next_spec(
     settings, base = record["settings"], Draft(record["base"], "")
     later = dotted(settings["next"].get(stage, {}))
     seeds = later.pop("sweep.seeds", SEEDS[stage])
+    later.pop(CHOSEN_ON, None)
     arms = {}
     for row in survivors:
         changes = record["arms"][row["arm"]]["changes"]
@@ -158,6 +203,10 @@ def _next_spec(
         )
     sweep = {"stage": stage, "seeds": seeds, "slurm": settings["slurm"], "arms": arms}
     sweep["next"] = {name: table for name, table in settings["next"].items() if name != stage}
+    used = {*earlier_seeds(settings), *(s for arm in record["arms"].values() for s in arm["seeds"])}
+    # The last stage must know which of its seeds are not fresh, wherever it could not tell.
+    if not (used <= set(seeds) if stage == "rank" else used == set(RANK_SEEDS)):
+        sweep["next"]["replicate"] = sweep["next"].get("replicate", {}) | {CHOSEN_ON: sorted(used)}
     return base.table | {"sweep": {key: value for key, value in sweep.items() if value}}
 
 

@@ -1,13 +1,11 @@
-"""A comparison in sentences and in tables that fit a screen."""
+"""A comparison's rows as tables that fit a screen."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from ...base.console import Row, cell
 from ...plugin.analysis import Column
-from .comparison import SELECTION, Comparison, unequal_lengths
-from .gather import CODE
-from .intervals import UNDETECTABLE, interval_keys
+from .contest import LOSS, UNKNOWN
+from .intervals import interval_keys
 
 Tables = Mapping[str, list[Row]]
 MAX_NAMES = 8
@@ -19,76 +17,20 @@ def with_interval(row: Row, column: str = "mean") -> str:
     return cell(mean) if low is None else f"{cell(mean)} ({cell(low)} to {cell(high)})"
 
 
-def findings(comparison: Comparison, tables: Tables) -> list[str]:
-    sentences = []
-    left_out = [run for run in tables["runs"] if not run["used"]]
-    for status, count in Counter(run["status"] for run in left_out).items():
-        names = _some([f"{r['arm']} seed {r['seed']}" for r in left_out if r["status"] == status])
-        sentences.append(f"Not in the figures, being {status} ({count}): {names}.")
-    if odd := [run for run in tables["runs"] if run["used"] and run["note"]]:
-        names = _some([f"{run['arm']} seed {run['seed']}" for run in odd])
-        sentences.append(f"Not in the spectra's figures, being analysed in another way: {names}.")
-    if not comparison.ranking:
-        return ["No run is complete, so there is nothing to compare.", *sentences]
-    keys = dict.fromkeys(row["key"] for row in tables["differences"])
-    if edited := [key for key in keys if key.startswith(CODE)]:
-        sentences.append(f"The arms differ in the {_some(edited)}.")
-    if any(key.startswith("analysis.fitter") for key in keys):
-        sentences.append(
-            "The arms were fitted in different ways, so their alphas may differ by that."
-        )
-    if joined := [
-        f"{arm} seed {member.seed}"
-        for arm, runs in comparison.complete.items()
-        for member in runs
-        if any("+" in digests for digests in member.code.values())
-    ]:
-        sentences.append(f"A plugin's code changed part-way through {_some(joined)}.")
-    lengths = unequal_lengths(comparison.complete)
-    caveat = [f"The arms trained for different lengths, so this is no even contest: {lengths}."]
-    return [*(caveat if lengths else []), *_standing(comparison, tables), *sentences]
+def speedup(row: Row) -> str:
+    """A row of winners.csv as a factor, with as much of its interval as is known."""
+    if row["bound"] == UNKNOWN:
+        return UNKNOWN
+    ends = [f"{row[end]:.3g}" for end in ("low", "high") if row[end] is not None]
+    side = "" if len(ends) == 2 else "from " if row["high"] is None else "up to "
+    factor = f"{row['bound'] or ''} {row['mean']:.3g}x".strip()
+    return f"{factor} ({side}{' to '.join(ends)})" if ends else factor
 
 
-def _standing(comparison: Comparison, tables: Tables) -> list[str]:
-    leader, *others = comparison.ranking
-    if len(comparison.complete[leader]) == 1:
-        return ["No arm has more than one seed, so there are no intervals and no winner."]
-    by_reading = defaultdict(list)
-    for row in tables["contrasts"]:
-        if (
-            row["arm"] == leader
-            and (row["checkpoint"], row["metric"]) == SELECTION
-            and row["n"] > 1
-        ):
-            by_reading[row["reading"]].append(row["versus"])
-    sentences = [
-        f"{leader} has a detectably {side} best validation loss than {_some(by_reading[side])}."
-        for side in ("lower", "higher")
-        if by_reading[side]
-    ]
-    if by_reading[UNDETECTABLE]:
-        sentences.append(
-            f"In best validation loss there is no detectable difference between {leader} and "
-            f"{_some(by_reading[UNDETECTABLE])}."
-        )
-    paired = {name for names in by_reading.values() for name in names}
-    if unpaired := [name for name in others if name not in paired]:
-        sentences.append(
-            f"{leader} shares fewer than two seeds with {_some(unpaired)}, so there is no interval "
-            "and no winner between them."
-        )
-    if lost := sum(member.status == "diverged" for member in comparison.members[leader]):
-        sentences.append(f"But {leader} diverged in {lost} of its runs, which this leaves out.")
-    sentences.append(
-        "Intervals are 95% Student-t, for a pair of arms over the seeds that it shares. They are "
-        "not corrected for the number of comparisons."
-    )
-    return sentences
-
-
-def _some(names: Sequence[str]) -> str:
-    if len(names) > MAX_NAMES:
-        names = [*names[:MAX_NAMES], f"{len(names) - MAX_NAMES} more"]
+def some(names: Sequence[str], most: int = MAX_NAMES) -> str:
+    """A list in words, cut short if it is long."""
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most} more"]
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
 
@@ -103,7 +45,7 @@ def side_by_side(cells: Sequence[tuple[str, str, str]]) -> list[Row]:
     return list(rows.values())
 
 
-def outcome_table(tables: Tables, brief: bool = False) -> list[Row]:
+def outcome_table(tables: Tables, arms: Container[str], brief: bool = False) -> list[Row]:
     """`brief` keeps only the validation figures."""
     return side_by_side(
         [
@@ -113,22 +55,72 @@ def outcome_table(tables: Tables, brief: bool = False) -> list[Row]:
                 with_interval(row),
             )
             for row in tables["arms"]
-            if not brief or row["metric"].startswith("val_")
+            if row["arm"] in arms and (not brief or row["metric"].startswith("val_"))
         ]
     )
+
+
+def tuned_table(tables: Tables) -> list[Row]:
+    """Empty unless some family has several settings."""
+    if all(row["tried"] == 1 for row in tables["tuned"]):
+        return []
+    return [
+        {"family": row["family"], "best setting": row["arm"], "loss": with_interval(row, "loss")}
+        | {"held out": row.get("held_out_loss"), "tried": row["tried"]}
+        | {"diverged runs": row["diverged"] or None, "at edge": "yes" if row["at_edge"] else "no"}
+        | {"rival": row.get("rival"), "Holm's p": row.get("p_holm")}
+        for row in tables["tuned"]
+    ]
+
+
+def winner_table(rows: Sequence[Row]) -> list[Row]:
+    """Of rows of winners.csv."""
+    return [
+        {
+            "arm": row["arm"],
+            "against": row["versus_arm"],
+            "in": row["metric"].replace("_speedup", ""),
+        }
+        | {"difference": with_interval(row) if row["metric"] == LOSS else None}
+        | {"speed-up": None if row["metric"] == LOSS else speedup(row), "seeds": row["n"]}
+        | {"p": row["p"], "Holm's p": row["p_holm"], "reading": row["reading"]}
+        for row in rows
+    ]
+
+
+def target_table(tables: Tables, arms: Container[str]) -> list[Row]:
+    return [
+        {"arm": row["arm"], "reached by": f"{row['reached']} of {row['runs']} runs"}
+        | {clock: with_interval(row, clock) for clock in ("steps", "seconds")}
+        for row in tables.get("target", [])
+        if row["arm"] in arms
+    ]
 
 
 def difference_table(tables: Tables) -> list[Row]:
     return side_by_side([(row["key"], row["arm"], row["value"]) for row in tables["differences"]])
 
 
-def contrast_table(tables: Tables, metrics: Sequence[str]) -> list[Row]:
+def contrast_table(rows: Sequence[Row]) -> list[Row]:
+    """Of rows of contrasts.csv."""
     return [
         {"arm": row["arm"], "minus": row["versus"], "in": f"{row['checkpoint']} {row['metric']}"}
-        | {"difference": with_interval(row), "seeds": row["n"], "reading": row["reading"]}
-        for row in tables["contrasts"]
-        if row["metric"] in metrics
+        | {"difference": with_interval(row), "seeds": row["n"], "p": row["p"]}
+        | {"Holm's p": row["p_holm"], "reading": row["reading"]}
+        for row in rows
     ]
+
+
+def figure_table(tables: Tables, columns: Sequence[Column]) -> list[Row]:
+    """The end of each curve that is over all matrices."""
+    titles = {column.name: column.title for column in columns}
+    return side_by_side(
+        [
+            (f"{row['spectrum']} {titles[row['figure']]}", row["arm"], with_interval(row))
+            for row in tables["curves"]  # a later step takes the place of an earlier
+            if row["type"] is None
+        ]
+    )
 
 
 def spectrum_table(rows: Sequence[Row], columns: Sequence[Column]) -> list[Row]:
@@ -145,6 +137,19 @@ def spectrum_table(rows: Sequence[Row], columns: Sequence[Column]) -> list[Row]:
         for row in sorted(
             rows, key=lambda row: (row["spectrum"], row["block"] or 0, row.get("matrix", ""))
         )
+    ]
+
+
+def candidate_table(rows: Sequence[Row]) -> list[Row]:
+    """Of a qualification's stage."""
+    keys = ("rank", "mean_best", "worst_seed", "deviation", "drift")
+    return [
+        {"arm": row["arm"], "passed": "yes" if row["passed"] else "no"}
+        | {key.replace("_", " "): row.get(key) for key in keys}
+        | {"seeds that chose": row.get("chosen"), "fresh seeds": with_interval(row, "fresh")}
+        | {"Holm's p": row.get("p_holm"), "against the first": row.get("reading")}
+        | {"reason": row["reason"]}
+        for row in rows
     ]
 
 

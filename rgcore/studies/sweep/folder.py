@@ -20,6 +20,8 @@ from .task import SweepTask
 
 Record = dict[str, Any]
 _OWN_NAMES = ("comparison", "slurm", "sweep.json", "rank.toml", "replicate.toml")
+CHOSEN_ON = "chosen_on"  # in [sweep.next.replicate], the seeds of a qualification's earlier stages
+RANK_SEEDS = [1337, 2027, 4099]
 
 
 class SweepFolder:
@@ -84,6 +86,29 @@ class SweepFolder:
             about = {"base": study.base.table, "settings": unstructure(study.settings)}
             self._file.write(about | {"arms": arms, "jobs": old["jobs"]})
             yield JobIds(self._file.path)
+
+
+def named_arm(settings: Record, arm: str) -> str:
+    """Which of [sweep.arms] an arm's grid belongs to; empty if its optimizer must tell."""
+    if not settings["arms"] or settings.get("stage") == "rank":  # which names each survivor
+        return ""
+    named = (name for name in settings["arms"] if f"{arm},".startswith(f"{name},"))
+    return max(named, key=len, default=arm.partition(",")[0])  # it may have kept an earlier name
+
+
+def chosen_on(settings: Record) -> frozenset[int]:
+    """The seeds that chose the arms of a qualification's last stage; of another sweep, none."""
+    if settings.get("stage") != "replicate":
+        return frozenset()
+    return frozenset(earlier_seeds(settings) or RANK_SEEDS)
+
+
+def earlier_seeds(settings: Record) -> list[int]:
+    """Those that `rg qualify` has recorded for the stages before this one."""
+    seeds = settings["next"].get("replicate", {}).get(CHOSEN_ON, [])
+    if not isinstance(seeds, list) or not all(isinstance(seed, int) for seed in seeds):
+        raise InputError(f"sweep.next.replicate.{CHOSEN_ON} must be a list of seeds.")
+    return seeds
 
 
 def _without_free_keys(changes: dict[str, Any]) -> dict[str, Any]:

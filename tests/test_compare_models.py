@@ -1,0 +1,79 @@
+"""`rg compare` on recordings and inspections."""
+
+import pytest
+import torch
+from support import gaussian, refusal, rg, rg_json, train_toy
+
+import rgcore
+from rgcore.analysis.rows import FitRow
+from rgcore.plugin.analysis import Fit
+from rgcore.studies.compare.layers import match
+
+
+def inspect(out, *weights, **analysis):
+    return rgcore.inspect(*weights, out=out, nulls=[], **analysis)
+
+
+def blocks(kind, count, seed=0):
+    return {f"h.{at}.{kind}.weight": gaussian(20, 30, seed=seed + at) for at in range(count)}
+
+
+def test_a_layer_with_two_possible_counterparts_has_none():
+    def layers(*names):
+        columns = {"shape": "4x4", "type": "up", "block": 0}
+        return {name: FitRow(0, name, "weight-esd", Fit("ok"), columns) for name in names}
+
+    assert match(layers("a.0.up", "b.0.up"), layers("0.up")) == {}
+    assert match(layers("0.up"), layers("a.0.up", "b.0.up")) == {}
+    assert match(layers("0.up", "b.0.up"), layers("0.up")) == {"0.up": ("0.up", "name")}
+
+
+def test_the_same_model_a_deeper_one_and_one_with_nothing_in_common():
+    inspect("runs/a", blocks("up", 2))
+    inspect("runs/b", blocks("up", 3), fitter={"use": "clauset", "alpha_max": 50})
+    result = rg_json("compare", "runs")
+    assert "b has the same weight-esd as a in all 2 matched layers" in result["findings"][0]
+    assert "(1): h.2.up.weight" in result["findings"][-1]
+    assert "fitted in different ways" in result["findings"][-1]
+    inspect("other", blocks("down", 2, seed=9))
+    result = rg_json("compare", "runs/a", "other")
+    assert "No layer could be matched" in result["findings"][0] and len(result["unmatched"]) == 4
+    three = rg_json("compare", "runs/a", "runs/b", "other")
+    assert {row["model"] for row in three["layers"]} == {"b"} and len(three["findings"]) <= 5
+    assert "Name another" in refusal("compare", "other")
+    assert "--target needs runs" in refusal("compare", "runs", "--target", 1)
+
+
+def test_a_series_alone_gives_its_last_step_against_its_first():
+    base = blocks("up", 2)
+    inspect("series", base, {name: 2 * weight for name, weight in base.items()})
+    result = rg_json("compare", "series")
+    assert [row["distance"] for row in result["layers"]] == pytest.approx([3, 3])
+    assert "only one side has it: update-esd" in result["findings"][-1]
+
+
+def test_recordings_have_curves_by_step(monkeypatch):
+    for name, decay in (("slow", 0.99), ("fast", 0.5)):
+        layer = torch.nn.Linear(30, 20)
+        layer.weight.data = gaussian(20, 30)
+        with rgcore.Recorder(layer, name, every=1, spectra=["weight-esd"], nulls=[]) as recorder:
+            for step in (1, 2):
+                layer.weight.data *= decay
+                recorder.step(loss=decay**step)
+    drawn = {}
+    monkeypatch.setattr("rgcore.report.page.draw", lambda p: drawn.update({p.title: p}) or b"")
+    (row,) = rg_json("compare", "slow", "fast")["layers"]
+    assert row["distance"] == pytest.approx(1 - (0.5 / 0.99) ** 4)
+    lines = drawn["metrics by step: loss"].series
+    assert {line.label: line.y[-1] for line in lines} == {"slow": 0.99**2, "fast": 0.25}
+    assert len(drawn["weight-esd by step: alpha"].series) == 2
+
+
+def test_one_training_run_is_a_model_among_models_and_several_are_arms():
+    changes = {"capture": "none", "analysis.nulls": []}
+    runs = [train_toy(f"runs/{seed}", changes | {"seed": seed}) for seed in (1, 2)]
+    inspect("runs/best", runs[0].weights())
+    (row,) = rg_json("compare", "runs/1", "runs/best", "--out", "out")["layers"]
+    assert row["matrix"] == "fc2.weight" and row["distance"] < 1e-6
+    assert len(rg_json("compare", "runs", "--out", "out")["runs"]) == 2
+    assert "not trained by rg (1)" in rg("compare", "runs/1", "runs/2", "runs/best").stdout
