@@ -17,7 +17,7 @@ from rgcore.report import viewer
 from rgcore.report.figures import Panel
 from rgcore.report.history import ALPHA, History, Layer, medians
 from rgcore.report.layer_panels import LayerPanels
-from rgcore.report.layer_types import type_table
+from rgcore.report.layer_types import type_names, type_table
 from rgcore.report.overview import trend_score
 from rgcore.report.page import Finding, Section, render
 
@@ -44,7 +44,7 @@ def test_five_findings_each_have_a_picture_and_the_tables_numbers(series):
         for part in ("block < 3", "block >= 6")
     )
     q, up = (f"{k} ({early[k]:.3g} to {late[k]:.3g})" for k in ("attn.q", "mlp.up"))
-    assert depth[0] == f"With depth, tails become heavier in {q}; lighter in {up}."
+    assert depth[0] == f"With depth, tails become heavier (alpha falls) in {q}; lighter in {up}."
     assert "beyond chance in" in depth[2] and "attn.v" not in depth[2]
     first, *_, last = series.fits.groupby("step").alpha.median()
     assert f"went from {first:.3g} to {last:.3g}" in steps[0]
@@ -105,6 +105,18 @@ def test_the_terminal_summarises_by_type(series):
         assert row["alpha_late"] == own.query("block >= 6").alpha_median.median()
         assert re.search(rf"{row['type']} +{BLOCKS} +{own.alpha_median.median():.4g} ", printed)
     assert type_table(series.folder.summary()[:1]) == []
+
+
+def test_an_encoder_and_a_decoder_keep_their_types_apart():
+    rows = {
+        f"model.{stack}.layers.{block}.fc1.weight": {"type": "fc1", "block": block}
+        for stack in ("encoder", "decoder")
+        for block in (0, 1)
+    }
+    names = list(type_names(rows | {"head": {}}).values())
+    assert names == ["encoder fc1", "encoder fc1", "decoder fc1", "decoder fc1", "head"]
+    assert set(type_names(dict(list(rows.items())[:2])).values()) == {"fc1"}
+    assert set(type_names({f"w{n}": {} for n in range(13)}).values()) == {"(no type)"}
 
 
 @pytest.mark.parametrize("name", ["v1", "sct-0.2.0"])

@@ -70,7 +70,7 @@ def read_histories(stored: StoredAnalysis, columns: Sequence[Column]) -> dict[st
             indices = [place.setdefault(row.matrix, len(place)) for row in members]
             numbers = np.array([_numbers(row, keys) for row in members], dtype=float)
             pieces[spectrum].append((step, indices, numbers))
-    types = type_names({name: found.get("type") for name, found in latest.items()})
+    types = type_names(latest)
     histories = {}
     for spectrum, place in places.items():
         values = np.full((len(keys), len(place), len(pieces[spectrum])), np.nan)

@@ -1,7 +1,7 @@
 """A summary's rows, gathered by the type of their layer. Nothing here imports a heavy library."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
 from ..base.console import Row
@@ -25,10 +25,25 @@ TYPE_HEADINGS = {
 ABOUT_TYPES = "early and late are alpha in the first and last third of the blocks"
 
 
-def type_names(types: dict[str, str | None]) -> dict[str, str]:
-    """By matrix, with a name for those that have no type."""
-    are_few = sum(not kind for kind in types.values()) <= MAX_UNTYPED
-    return {name: kind or (name if are_few else UNTYPED) for name, kind in types.items()}
+def type_names(rows: Mapping[str, Row]) -> dict[str, str]:
+    """What each matrix's type is called, from any row of it.
+
+    An encoder and a decoder each count their blocks from 0, so their types must stay apart.
+    """
+    types = {name: row["type"] for name, row in rows.items() if row.get("type")}
+    stacks = {name: stack for name in types if (stack := _stack(name, rows[name].get("block")))}
+    if len({(types[name], x) for name, x in stacks.items()}) > len({types[x] for x in stacks}):
+        common = set.intersection(*map(set, set(stacks.values())))
+        for name, stack in stacks.items():
+            types[name] = f"{'.'.join(x for x in stack if x not in common)} {types[name]}".strip()
+    are_few = len(rows) - len(types) <= MAX_UNTYPED
+    return {name: types.get(name, name if are_few else UNTYPED) for name in rows}
+
+
+def _stack(name: str, block: int | None) -> tuple[str, ...]:
+    """The parts of a name that come before its block's number."""
+    parts = name.split(".")
+    return tuple(parts[: parts.index(str(block))]) if str(block) in parts else ()
 
 
 def type_table(summary: Sequence[Row], medians: Iterable[str] = ()) -> list[Row]:
@@ -36,7 +51,7 @@ def type_table(summary: Sequence[Row], medians: Iterable[str] = ()) -> list[Row]
 
     It is empty if no two matrices share a type. `medians` names further columns.
     """
-    names = type_names({row["matrix"]: row.get("type") for row in summary})
+    names = type_names({row["matrix"]: row for row in summary})
     groups: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in summary:
         groups[row["spectrum"]][names[row["matrix"]]].append(row)

@@ -99,7 +99,7 @@ class Overview:
         ratios = {kind: late / early for kind, (early, late) in changes.items()}
         ordered = sorted(ratios, key=lambda kind: -abs(np.log(ratios[kind])))
         clauses = []
-        for word, power in (("heavier", -1), ("lighter", 1)):
+        for word, power in (("heavier (alpha falls)", -1), ("lighter", 1)):
             moved = [kind for kind in ordered if ratios[kind] ** power >= NOTABLE]
             named = [
                 f"{kind} ({number(changes[kind][0])} to {number(changes[kind][1])})"

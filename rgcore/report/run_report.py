@@ -84,6 +84,7 @@ def render_run(
         Section("Spec", code=tomli_w.dumps(manifest.spec), folded=True),
     ]
     opening, notes = list(filter(None, found))[:MAX_FINDINGS], _notes(manifest, events, final)
+    opening.sort(key=lambda finding: finding.panel is None)  # it would leave a gap among the others
     return render(run.path.resolve().name, _provenance(manifest), opening, sections, notes)
 
 
