@@ -78,9 +78,7 @@ class Cells:
     columns: Sequence[Any]  # their names, such as steps
     values: np.ndarray  # [rows, columns], not all NaN; NaN is left grey
     log: bool = False
-    scale_of: np.ndarray | None = (
-        None  # the values that set the colours, if several maps share them
-    )
+    scale_of: np.ndarray | None = None  # what sets the colours, if maps are to share them
 
 
 @attrs.frozen

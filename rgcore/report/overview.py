@@ -114,10 +114,8 @@ class Overview:
         if steady := [kind for kind, line in lines.items() if abs(trend_score(line)) > limit]:
             trend = f"From block to block, the trend is beyond chance in {_listed(steady)}."
         elif (blocks := max(map(len, lines.values()))) - 1 <= limit**2:
-            start, trend = (
-                f"Over only {blocks} blocks",
-                "They are too few to tell a trend from chance.",
-            )
+            start = f"Over only {blocks} blocks"
+            trend = "They are too few to tell a trend from chance."
         else:
             trend = "Alpha jumps from block to block, and no type has a trend beyond chance."
         detail = f"Numbers are the median alpha in the first and last third of the blocks. {trend}"
@@ -166,12 +164,9 @@ def trend_score(values: np.ndarray) -> float:
 
 
 def _went(start: float, end: float) -> str:
-    ends = number(start), number(end)
-    return (
-        f"began and ended at {ends[0]}"
-        if ends[0] == ends[1]
-        else "went from {} to {}".format(*ends)
-    )
+    if number(start) == number(end):
+        return f"began and ended at {number(end)}"
+    return f"went from {number(start)} to {number(end)}"
 
 
 def _listed(items: Sequence[str]) -> str:
