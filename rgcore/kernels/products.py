@@ -1,7 +1,7 @@
 """Matrix products by the fastest route for the hardware and shapes.
 
-On x86, torch's `@` goes to MKL, which runs at half speed on AMD processors; oneDNN does not. The
-route never depends on a timing, so results repeat.
+On x86, torch's `@` goes to MKL, which leaves an AMD processor's AVX-512 unused and so runs at half
+speed; oneDNN does not. The route never depends on a timing, so results repeat.
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 GRAM_BLOCK = 128
 _MIN_ONEDNN_WORK = 2**21  # multiply-adds; below this, its set-up costs more than it saves
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_LONG_SIDE = 2**14  # such as a vocabulary
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and _VECTORS in ("AVX2", "AVX512")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 
@@ -26,6 +28,12 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and a.dtype == b.dtype == torch.float32
         and b.ndim == 2
         and a.numel() * len(b) >= _MIN_ONEDNN_WORK
+        # On one core with AVX2 alone MKL is a seventh faster, unless a side is very long.
+        and (
+            _VECTORS != "AVX2"
+            or torch.get_num_threads() > 1
+            or max(*a.shape, *b.shape) >= _LONG_SIDE
+        )
     )
 
 
