@@ -1,5 +1,5 @@
+import importlib
 import math
-import sys
 
 import pytest
 import torch
@@ -114,13 +114,32 @@ class SixteenBitHardware(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def plugin_module(name):
+    """The package's name depends on how it was installed."""
+    package = type(rgcore.choose("optimizer", "muon").config).__module__
+    return importlib.import_module(f"{package}.{name}")
+
+
 @pytest.fixture
 def products_in(monkeypatch, torch_threads):
     """Takes the route of the hardware whose products are in a given dtype."""
     torch_threads(1)
-    module = sys.modules[type(build([(2, 2)])[1].param_groups[0]["rule"]).__module__]
+    module = plugin_module("optimizer")
     with SixteenBitHardware():
         yield lambda dtype: monkeypatch.setattr(module, "product_dtype", lambda *_: dtype)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 0.006), (torch.bfloat16, 0.025)])
+def test_panels_and_stretches_on_torchs_own_kernels(dtype, error, monkeypatch, torch_threads):
+    torch_threads(1)
+    monkeypatch.setattr(plugin_module("optimizer"), "product_dtype", lambda *_: dtype)
+    monkeypatch.setattr(plugin_module("products"), "CPU_PANEL", 16)
+    monkeypatch.setattr(plugin_module("orthogonalize"), "MIN_STRETCH_ROWS", 32)
+    shapes = [(33, 90), (40, 100), (40, 100), (100, 40), (100, 40), (90, 33), (48, 48)]
+    gradients = [gaussian(*shape, seed=index) for index, shape in enumerate(shapes)]
+    for gradient, ours in zip(gradients, updates(gradients, precision="bfloat16"), strict=True):
+        exact = plain_iteration(gradient.double(), MUON[:5])
+        assert (ours - exact).norm() < error * exact.norm()
 
 
 def hard_gradient(kind, rows=256, columns=520):
@@ -162,8 +181,7 @@ def test_bfloat16_agrees_with_torch_optim_muon(dtype, products_in, monkeypatch):
     products_in(dtype)
     shapes = [(520, 256), (520, 256), (16, 40), (16, 40), (24, 24)]
     ours, optimizer = build(shapes, precision="bfloat16")
-    module = sys.modules[type(optimizer.param_groups[0]["rule"]).__module__]
-    monkeypatch.setattr(module, "SMALL", 2**20)  # so that like shapes are stacked, as on a GPU
+    monkeypatch.setattr(plugin_module("optimizer"), "SMALL", 2**20)  # stacks them, as a GPU does
     start = [p.detach().clone() for p in ours]
     theirs = [nn.Parameter(p.clone()) for p in start]
     reference = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.01)

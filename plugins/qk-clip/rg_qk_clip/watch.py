@@ -22,7 +22,7 @@ class Watch:
         self.layer, self._forward = layer, layer.module.forward
         self.is_on_trial = self.has_passed_trial = False
         self._largest: Tensor | None = None
-        layer.module.forward = torch.compiler.disable(self._watched)  # type: ignore[method-assign]
+        layer.module.forward = torch.compiler.disable(self._watched)
 
     def take(self) -> Tensor:
         """[heads], since the last call; -inf if the layer has not run."""
