@@ -177,6 +177,7 @@ def test_bfloat16_is_no_worse_than_torchs(kind, coefficients, products_in):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_bfloat16_agrees_with_torch_optim_muon(dtype, products_in, monkeypatch):
     products_in(dtype)
     shapes = [(520, 256), (520, 256), (16, 40), (16, 40), (24, 24)]

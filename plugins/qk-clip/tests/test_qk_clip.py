@@ -221,6 +221,7 @@ class TokensConfig:
         return Tokens()
 
 
+@pytest.mark.slow
 def test_a_run_stays_near_the_threshold_and_resumes_to_the_same_bits(tmp_path):
     plugin = SimpleNamespace(
         RG_API_VERSION=1, rg_datasets=rgcore.hookimpl(lambda: {"random": TokensConfig})
