@@ -222,12 +222,13 @@ def _spectral(arms):
     ]
     by_type = values if len(set(present(values, "type"))) > 1 else []
     values = [row | {"type": None} for row in values] + by_type
-    last, curves, contrasts = max(present(values, "step")), [], []
+    curves, contrasts = [], []
     for place, rows in grouped(values, "spectrum", "type", "figure").items():
         label = dict(zip(("spectrum", "type", "figure"), place, strict=True))
         for (arm, step), own in grouped(rows, "arm", "step").items():
             means = [np.mean(present(run, "value")) for run in grouped(own, "seed").values()]
             curves.append({"arm": arm, "step": step} | label | interval(means))
+        last = max(present(rows, "step"))
         ends = {(r["arm"], r["seed"], r["matrix"]): r["value"] for r in rows if r["step"] == last}
         for arm, other in itertools.combinations(arms, 2):
             by_seed = defaultdict(list)

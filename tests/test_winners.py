@@ -13,8 +13,11 @@ from simulated_contests import PEAKED, beats, identical, rate
 from statsmodels.stats.multitest import multipletests
 from support import refusal, rg, rg_json
 
+from rgcore.analysis.rows import FitRow
+from rgcore.plugin.analysis import Fit
 from rgcore.studies.compare import intervals, sentences
 from rgcore.studies.compare.contest import Contest
+from rgcore.studies.compare.spectral import ALPHA, RunFigures
 from rgcore.studies.compare.tuning import Family, Setting
 
 
@@ -150,6 +153,16 @@ def test_the_findings_of_a_tuned_study():
     shutil.rmtree("sw/fast,lr=1.0")  # a rate that never ran was not tried
     assert rg_json("compare", "sw")["tuned"][0]["at_edge"]
     assert not Path("sw/comparison/target.csv").exists()
+
+
+def test_a_figure_that_ends_early_is_set_only_against_one_that_ends_with_it():
+    def run(*alphas):
+        rows = (FitRow(at, "w", "esd", Fit("ok", alpha=x)) for at, x in enumerate(alphas))
+        return RunFigures(((row.step, [row]) for row in rows), [ALPHA])
+
+    place = ("esd", None, "alpha")
+    assert run(9, 5, None).minus(run(9, 9, 3, None), place) == 2
+    assert run(9, 5, None).minus(run(9, 3, 3), place) is None
 
 
 def test_the_last_stage_of_a_qualification_is_decided_by_its_fresh_seeds():

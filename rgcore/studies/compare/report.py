@@ -13,6 +13,7 @@ from .spectral import LAST, with_own
 from .wording import Tables
 
 MAX_PANELS = 24  # of one section
+MAX_TYPE_PANELS = 14  # alpha and the Hill exponent, for the seven types of a Llama
 MAX_TABLE_ROWS = 2000
 MAX_PRINTED_ROWS = 30
 _INTERVALS = "Intervals are 95% Student-t, and are not corrected."
@@ -80,7 +81,7 @@ def _spectra(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
     )
     yield Section(
         "Spectral contrasts",
-        "At the last sampled step, matched by seed. Holm's p is over the pairs of arms, for one "
+        "At the end of each curve, matched by seed. Holm's p is over the pairs of arms, for one "
         "figure at a time.",
         wording.contrast_table([row for row in rows if row["type"] is None][:MAX_TABLE_ROWS]),
     )
@@ -88,7 +89,7 @@ def _spectra(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
         "Spectra by layer type",
         "curves.csv and contrasts.csv have every figure.",
         wording.contrast_table([row for row in rows if row["type"]][:MAX_TABLE_ROWS]),
-        panels=panels.spectral_curves(by_type=True)[:MAX_PANELS],
+        panels=panels.spectral_curves(by_type=True)[:MAX_TYPE_PANELS],
         folded=True,
     )
     yield Section(
@@ -139,6 +140,6 @@ def _printed(comparison: Comparison, tables: Tables) -> dict[str, list[Row]]:
         "Outcomes": wording.outcome_table(tables, arms, brief=many),
         "Time to the target": wording.target_table(tables, arms),
         "Paired contrasts": wording.winner_table(winners[:MAX_PRINTED_ROWS]),
-        "Spectra at the last sampled step": wording.figure_table(tables, figures),
+        "Spectra, at the end of each curve": wording.figure_table(tables, figures),
         "Runs left out": wording.left_out_table(tables),
     }

@@ -13,7 +13,7 @@ from .intervals import interval, paired
 
 ALPHA = Column("alpha", level=2)
 HILL = Column("alpha_hill", "Hill exponent")
-LAST = "last"  # the checkpoint of a spectral contrast: the last sampled step
+LAST = "last"  # the checkpoint of a spectral contrast: the last sampled step that has the figure
 Place = tuple[str, str | None, str]  # spectrum, layer type (None for all), figure
 ByMatrix = dict[str, float]
 
@@ -30,19 +30,33 @@ def figures_of(row: FitRow, columns: Iterable[Column]) -> dict[str, float]:
 
 
 class RunFigures:
-    """One run's figures: their means over matrices at each step, and each matrix's at the last."""
+    """One run's figures: their means over matrices at each step, and each matrix's at the last.
+
+    A figure's last step may come before the run's: a final rate of 0 leaves no update to fit.
+    """
 
     def __init__(self, by_step: Iterable[tuple[int, list[FitRow]]], columns: list[Column]) -> None:
         self.means: dict[Place, dict[int, float]] = defaultdict(dict)
         self.last: dict[Place, ByMatrix] = {}
+        self.age: dict[Place, int] = {}  # of `last`, in sampled steps before the run's end
         for step, rows in by_step:
-            self.last = defaultdict(dict)
+            now: dict[Place, ByMatrix] = defaultdict(dict)
             for row in rows:
                 for name, value in figures_of(row, columns).items():
-                    for kind in {None, row.columns.get("type")}:
-                        self.last[row.spectrum, kind, name][row.matrix] = value
-            for place, by_matrix in self.last.items():
+                    for kind in dict.fromkeys((None, row.columns.get("type"))):
+                        now[row.spectrum, kind, name][row.matrix] = value
+            for place, by_matrix in now.items():
                 self.means[place][step] = sum(by_matrix.values()) / len(by_matrix)
+            self.last |= now
+            self.age = {place: 0 if place in now else self.age[place] + 1 for place in self.last}
+
+    def minus(self, other: "RunFigures", place: Place) -> float | None:
+        """The mean over the matrices for which both have the figure, equally near their ends."""
+        if place not in self.age or self.age[place] != other.age.get(place):
+            return None
+        theirs = other.last[place]
+        shared = [x - theirs[name] for name, x in self.last[place].items() if name in theirs]
+        return fmean(shared) if shared else None
 
 
 def read_figures(runs: Iterable[Trained], columns: list[Column]) -> dict[int | None, RunFigures]:
@@ -83,17 +97,12 @@ def curve_rows(arms: Mapping[str, Mapping[int | None, RunFigures]]) -> Iterator[
 def figure_contrasts(
     arms: Mapping[str, Mapping[int | None, RunFigures]], listed: Sequence[tuple[str, str]]
 ) -> Iterator[Row]:
-    """A seed's difference is the mean over the matrices for which both runs have the figure."""
+    """The rows of contrasts.csv for these pairs, before their correction."""
     places = _places(run for runs in arms.values() for run in runs.values())
     for arm, other in listed:
         matched = [(run, arms[other][s]) for s, run in arms[arm].items() if s in arms[other]]
         for place in places:
-            differences = []
-            for ours, theirs in (
-                (a.last.get(place, {}), b.last.get(place, {})) for a, b in matched
-            ):
-                if shared := [x - theirs[name] for name, x in ours.items() if name in theirs]:
-                    differences.append(fmean(shared))
-            if differences:
+            by_seed = (ours.minus(theirs, place) for ours, theirs in matched)
+            if differences := [each for each in by_seed if each is not None]:
                 what = {"checkpoint": LAST, "metric": ":".join(filter(None, place))}
                 yield {"arm": arm, "versus": other} | what | paired(differences) | _label(place)
