@@ -78,7 +78,7 @@ def test_a_recorder_settles_each_metric_at_the_call():
     with rgcore.Recorder(torch.nn.Linear(12, 10), "run") as recorder:
         recorder.step(val_loss=np.float32(0.5), val_accuracy="good", phase="warm-up")
         recorder.step(val_loss="n/a", val_accuracy=None)
-        for bad in ({"x": [1]}, {"x": torch.ones(2)}, {"x": np.complex64(1j)}, {"step": 7}):
+        for bad in ({"x": [1]}, {"x": torch.ones(2)}, {"x": np.complex64(1j)}, {"step": 0.5}):
             with pytest.raises(rgcore.InputError):
                 recorder.step(**bad)
     assert Path("run/metrics.csv").read_text().splitlines() == [

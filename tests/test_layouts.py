@@ -195,7 +195,7 @@ def test_a_recorder_captures_what_views_give_and_analyze_reads_it_back():
 
 
 RANK = """
-import sys, numpy as np, pytest, torch, torch.distributed as dist, rgcore
+import sys, numpy as np, torch, torch.distributed as dist, rgcore
 from torch.distributed.fsdp import fully_shard
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
@@ -211,8 +211,9 @@ assert sorted(live.fits.matrix) == list(right)
 for run in (live, rgcore.inspect(model.state_dict(), nulls=[])):
     for name, values in right.items():
         np.testing.assert_allclose(run.spectrum(name) ** 0.5, values, atol=1e-5)
-with pytest.raises(rgcore.InputError, match="sharded over several ranks"):
-    rgcore.Recorder(model, f"recorded{rank}")
+recorded = rgcore.Recorder(model, "recorded", nulls=[]).close()
+for name, values in right.items():
+    np.testing.assert_allclose(recorded.spectrum(name) ** 0.5, values, atol=1e-5)
 dist.barrier()
 dist.destroy_process_group()
 """

@@ -80,8 +80,9 @@ def test_a_writer_that_was_taken_for_dead_stops_and_a_copy_is_not_live():
     shutil.copytree("run", "copy")
     assert rgcore.open_run("copy").status == "crashed"
     Path("run", lease.LEASE_FILE).write_text('{"host": "another", "pid": 1}')
-    with pytest.raises(rgcore.RgError, match="taken over"):
-        recorder.close()
+    before = Path("run/manifest.json").read_bytes()
+    recorder.close()
+    assert "taken over" in recorder.error and Path("run/manifest.json").read_bytes() == before
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")

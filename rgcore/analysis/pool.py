@@ -39,7 +39,10 @@ class AnalysisPool:
         pipeline: Pipeline,
         store: Callable[[int, list[Result]], None],
         gpus: Sequence[torch.device] = (),
+        max_entries: int = MAX_ENTRIES_AT_ONCE,
     ) -> None:
+        """`max_entries` is how many the CPU's jobs may hold at once."""
+        self._max_entries = max_entries
         self._pipeline, self._store, self.gpus = pipeline, store, gpus
         self._free_gpus: queue.SimpleQueue[torch.device] = queue.SimpleQueue()
         for gpu in [*gpus] * JOBS_ON_A_GPU:
@@ -57,6 +60,11 @@ class AnalysisPool:
         self._steps.append((step, [started[place] for place in sorted(started)]))
         while self._steps and all(future.done() for future in self._steps[0][1]):
             self._store_oldest()
+
+    def add_finished(self, step: int, results: list[Result]) -> None:
+        """Results that were computed elsewhere, such as by other ranks."""
+        self.drain()
+        self._store(step, results)
 
     def drain(self) -> None:
         while self._steps:
@@ -83,7 +91,7 @@ class AnalysisPool:
 
     def _has_room(self, job: Job) -> bool:
         entries = job.entries + sum(each.entries for each in self._running.values())
-        fits = bool(self.gpus) or entries <= MAX_ENTRIES_AT_ONCE
+        fits = bool(self.gpus) or entries <= self._max_entries
         return fits and len(self._running) < 4 * self._workers
 
     def _collect(self) -> None:

@@ -33,4 +33,5 @@ class LiveWeights:
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         # In two moves: MPS cannot make float64.
-        return tensor.detach().to("cpu", copy=True).to(self.dtype or tensor.dtype).contiguous()
+        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return copy.to(self.dtype or tensor.dtype)

@@ -10,29 +10,50 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ..base.errors import InputError
-from ..plugin.weights import Checkpoint, StoredTensor, dtype_name
+from ..plugin.weights import Checkpoint, Index, StoredTensor, dtype_name
+from .pieces import are_spread_alike, is_dtensor
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _FLATTENED = "it is a flat shard of a sharded model. Gather the full weights first"
 
 
-def live_checkpoint(module: nn.Module) -> Checkpoint:
+def live_checkpoint(module: nn.Module, gather: bool = True) -> Checkpoint:
     """Its tensors are looked up anew at each read, since a loop may replace its parameters.
 
     Sharded ones are gathered here and now instead, because every rank must gather them in the
-    same order, and reads come from several threads.
+    same order, and reads come from several threads. Without `gather`, they read as noise, which
+    is enough for layouts to find the matrices.
     """
     tensors, copies = {}, dict[int, Tensor]()
-    for prefix, path, layer in _walk(module):
-        for leaf, tensor in _own_tensors(layer):
-            name = f"{prefix}.{leaf}" if prefix else leaf
-            if _is_sharded(tensor):
-                if id(tensor) not in copies:
-                    copies[id(tensor)] = _whole(tensor).cpu()
-                tensors[name] = _stored(copies[id(tensor)])
-            else:
-                tensors[name] = _stored(tensor, _finder(module, path, leaf, tensor))
+    for name, find in tensor_finders(module).items():
+        if not _is_sharded(tensor := find()):
+            tensors[name] = _stored(tensor, find)
+        elif gather:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = _whole(tensor).cpu()
+            tensors[name] = _stored(copies[id(tensor)])
+        else:
+            tensors[name] = _noise_like(tensor)
     return Checkpoint("model", tensors, config=_config(module), module=module)
+
+
+def tensor_finders(module: nn.Module) -> dict[str, Callable[[], Tensor]]:
+    """For each parameter and buffer, a function that gives the one that is now in its place."""
+    return {
+        f"{prefix}.{leaf}".lstrip("."): _finder(module, path, leaf, tensor)
+        for prefix, path, layer in _walk(module)
+        for leaf, tensor in _own_tensors(layer)
+    }
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """As in a state dict, without the hooks of one, which may call on other ranks."""
+    return {
+        f"{prefix}.{leaf}".lstrip("."): tensor
+        for prefix, _, layer in _walk(module)
+        for leaf, tensor in _own_tensors(layer)
+        if leaf not in layer._non_persistent_buffers_set and not _problem(tensor)
+    }
 
 
 def layers_of(module: nn.Module) -> dict[str, nn.Module]:
@@ -52,8 +73,8 @@ def is_sharded(weights: Any) -> bool:
 
 def gathered(weights: Any) -> Any:
     """These state dicts, with a plain copy on the CPU in place of each DTensor."""
-    if "torch.distributed.tensor" in sys.modules and pytree.tree_any(_is_dtensor, weights):
-        return pytree.tree_map(lambda x: _whole(x).cpu() if _is_dtensor(x) else x, weights)
+    if "torch.distributed.tensor" in sys.modules and pytree.tree_any(is_dtensor, weights):
+        return pytree.tree_map(lambda x: _whole(x).cpu() if is_dtensor(x) else x, weights)
     return weights
 
 
@@ -77,12 +98,16 @@ def _own_tensors(layer: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _finder(module: nn.Module, path: str, leaf: str, first: Tensor) -> Callable[[], Tensor]:
-    shape = None if nn.parameter.is_lazy(first) else first.shape
+    form, distributed = _form(first), first if is_dtensor(first) else None
 
     def find() -> Tensor:
+        nonlocal distributed
         # Not by getattr, which would run a parametrization that was added since.
         tensor = dict(_own_tensors(module.get_submodule(path))).get(leaf)
-        if tensor is None or tensor.shape != shape or _is_sharded(tensor):
+        if distributed is not None and tensor is not None:
+            # After a forward pass alone, FSDP leaves a gathered copy, often of 16 bits, in place.
+            tensor = distributed = tensor if are_spread_alike(tensor, distributed) else distributed
+        if tensor is None or _form(tensor) != form:
             raise InputError(
                 f"{f'{path}.{leaf}'.lstrip('.')} is no longer stored as it was when rg first saw "
                 "it. Prune, wrap or resize the model before handing it to rg."
@@ -90,6 +115,20 @@ def _finder(module: nn.Module, path: str, leaf: str, first: Tensor) -> Callable[
         return tensor
 
     return find
+
+
+def _form(tensor: Tensor) -> object:
+    has_shape = not nn.parameter.is_lazy(tensor) and not tensor.is_nested
+    return (tensor.shape, _is_sharded(tensor)) if has_shape else None
+
+
+def _noise_like(tensor: Tensor) -> StoredTensor:
+    shape, dtype, device = tuple(tensor.shape), tensor.dtype, tensor.device
+
+    def read(index: Index) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator()).to(device, dtype)[index]
+
+    return StoredTensor(shape, dtype_name(dtype), read, memory=id(tensor))
 
 
 def _stored(tensor: Tensor, find: Callable[[], Tensor] | None = None) -> StoredTensor:
@@ -115,7 +154,7 @@ def _problem(tensor: Tensor) -> str:
         return "it is not a dense tensor"
     if tensor.ndim == 1 and (hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "ds_shape")):
         return _FLATTENED
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         return _problem(tensor._local_tensor)  # type: ignore[attr-defined]
     for cls in set(type(tensor).__mro__) - set(nn.Parameter.__mro__):
         if vars(cls).keys() & {"__torch_dispatch__", "__torch_function__"}:
@@ -123,13 +162,8 @@ def _problem(tensor: Tensor) -> str:
     return ""
 
 
-def _is_dtensor(value: Any) -> bool:
-    library = sys.modules.get("torch.distributed.tensor")  # slow to import, and else there is none
-    return library is not None and isinstance(value, library.DTensor)
-
-
 def _is_sharded(value: Any) -> bool:
-    if not _is_dtensor(value) or _problem(value):
+    if not is_dtensor(value) or _problem(value):
         return False
     sizes = zip(value.placements, value.device_mesh.shape, strict=True)
     return any(size > 1 and not placement.is_replicate() for placement, size in sizes)
@@ -138,7 +172,7 @@ def _is_sharded(value: Any) -> bool:
 def _whole(tensor: Any) -> Tensor:
     """For a sharded DTensor, this is a collective."""
     plain: Tensor = tensor.detach()
-    if _is_dtensor(tensor) and not _problem(tensor):
+    if is_dtensor(tensor) and not _problem(tensor):
         plain = tensor.detach().full_tensor() if _is_sharded(tensor) else tensor.detach().to_local()
         plain = plain.wait() if hasattr(plain, "wait") else plain
     return plain

@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,8 +21,13 @@ from ..base.files import replacing
 
 def weights_of(module: nn.Module, copy: bool = True) -> dict[str, Tensor]:
     """The state dict on the CPU. A tied tensor goes under its first name only."""
+    return untied_on_cpu(module.state_dict(keep_vars=True), copy)
+
+
+def untied_on_cpu(state: Mapping[str, Any], copy: bool) -> dict[str, Tensor]:
+    """Its tensors as `save_weights` takes them, each under its first name only."""
     unique: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
+    for name, tensor in state.items():
         if isinstance(tensor, Tensor):
             unique.setdefault(id(tensor), (name, tensor))
     storages = Counter(t.untyped_storage().data_ptr() for _, t in unique.values() if not copy)

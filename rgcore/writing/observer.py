@@ -30,10 +30,10 @@ class Observer:
     def wants(self, step: int) -> bool:
         return self.plan.stores(step) or self.plan.sampling.needs(step)
 
-    def observe(self, step: int, store: bool = True, published: Snapshot | None = None) -> None:
+    def observe(self, step: int, published: Snapshot | None = None) -> None:
         """`published` has the tensors that go with the matrices, from `copy`."""
         plan, sampling, sink = self.plan, self.plan.sampling, self._writer.sink
-        stored = plan.captured if store and plan.stores(step) else []
+        stored = plan.captured if plan.stores(step) else []
         analysed = plan.analysed if sampling.needs(step) else []
         with self._writer.stopwatch.phase("capture"):
             copies, others = self._live.copy([*stored, *analysed]), dict(published or {})

@@ -2,46 +2,39 @@
 
 import contextlib
 import math
+import numbers
 import os
-import shutil
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..analysis.pipeline import Pipeline
-from ..analysis.pool import CPU
-from ..analysis.sampling import Sampling
-from ..base.console import Row
+from ..base.console import Row, note
 from ..base.errors import InputError, describe
+from ..base.files import user_path
 from ..kernels.isolation import default_settings
-from ..plugin.registry import Registry
-from ..sources.layouts import Layouts
-from ..sources.modules import gathered, is_sharded, live_checkpoint
-from ..spec.keywords import analysis_spec
+from ..spec.keywords import Trackers
 from ..store.folder import RunFolder
-from ..store.manifest import Launch, Manifest
 from ..store.run import Run
-from ..store.weights import save_weights, weights_of
-from .capture_plan import LARGE_CAPTURE, CapturePlan
-from .inspect import SERIES_SPECTRA, with_row_names
-from .observer import Observer
-from .writer import RunWriter, status_after
-
-SECONDS_BETWEEN_GPU_COMMITS = 30
-MAX_WAITING_ROWS = 100
-DISK_RESERVE = 2**30  # left free for the loop's own checkpoints
-NO_VALUE = ("", "-", "n/a", "na", "nan", "none", "null")
+from .capture_plan import LARGE_CAPTURE
+from .metric_rows import checked_metrics
+from .preparation import Arguments
+from .recorder_defaults import Request
+from .team import meet
+from .team_weights import shard_holders
+from .teamwork import Teamwork
 
 
 class Recorder:
-    """Records a model from inside its training loop.
+    """Records a model from inside its training loop, on one rank or on all of them alike.
 
-    Use it in a `with` block, and call `step()` after each `optimizer.step()`.
-    Other keywords are those of [analysis]. `capture` is a [capture] table, or "none". Captures
-    stop, and the analysis goes on, at 8 GiB or when the disk is nearly full. `layouts` and `split`
-    are as for `inspect`.
+    Use it in a `with` block, and call `step()` after each `optimizer.step()`. Bad arguments raise
+    `InputError`. Any other failure stops the recording with a warning, and the job goes on.
+
+    `resume` continues the folder, or starts it. `start` is the step that the model is at now, and
+    `last_step` the one that the job will end at. Given the `optimizer`, 16-bit weights are read
+    from its float32 masters. `capture` is a [capture] table, or "none". `layouts` and `split` are
+    as for `inspect`. Other keywords are those of [analysis].
     """
 
     def __init__(
@@ -49,103 +42,100 @@ class Recorder:
         model: nn.Module,
         out: str | os.PathLike[str],
         *,
-        capture: str | Mapping[str, Any] = "tensorstore",
+        resume: bool = False,
         overwrite: bool = False,
+        start: int | None = None,
+        last_step: int | None = None,
+        optimizer: Any = None,
+        trackers: Trackers = (),
+        capture: str | Mapping[str, Any] = "tensorstore",
         allow_large_capture: bool = False,
         seed: int = 1337,
         layouts: Mapping[str, str] | None = None,
         split: bool = False,
         **analysis: Any,
     ) -> None:
-        registry, self._model = Registry.discover(), model
-        analysis = {"spectra": SERIES_SPECTRA} | analysis
-        if isinstance(capture, str) and capture != "none" and "matrices" in analysis:
-            names = analysis["matrices"]
-            capture = {"use": capture, "matrices": [names] if isinstance(names, str) else names}
-        spec = analysis_spec(analysis, seed, registry, capture)
-        if is_sharded(model):
-            raise InputError(
-                "This model is sharded over several ranks, and a recorder needs whole matrices. "
-                "Call rgcore.inspect(model) on every rank instead, or inspect its checkpoints."
-            )
-        reading = Layouts(registry, layouts, split)
-        (found,) = reading.find([live_checkpoint(model)])
-        spec = with_row_names(spec, [found])
-        if not found.matrices:
-            raise InputError(f"This {type(model).__name__} holds no weight matrix.")
-        self._device = next((parameter.device for parameter in model.parameters()), CPU)
-        self._room = math.inf if allow_large_capture else LARGE_CAPTURE
-        self._storing, self._closed, self._committed = True, False, time.monotonic()
-        self._rows: list[Row] = []
-        self.steps = 0
-        with contextlib.ExitStack() as opened, default_settings():
-            pipeline, tensors = Pipeline(spec.analysis, spec.seed), found.checkpoint.tensors
-            plan = CapturePlan.of(
-                spec.capture, pipeline, Sampling.of(pipeline, None, None), found.matrices
-            )
+        if not isinstance(model, nn.Module):
+            raise InputError(f"A recorder needs a torch module, not a {type(model).__name__}.")
+        self._path, self._is_closed = user_path(out), False
+        self._work: Teamwork | None = None
+        self._error: str | None = None
+        start = None if start is None else _step_number("start", start)
+        self._steps = start or 0
+        given = Arguments(
+            model=model,
+            out=self._path,
+            request=Request(analysis, capture, trackers, seed),
+            optimizer=optimizer,
+            layouts=layouts,
+            split=split,
+            overwrite=overwrite,
+            resume=resume,
+            start=start,
+            last_step=None if last_step is None else _step_number("last_step", last_step),
+            room=math.inf if allow_large_capture else LARGE_CAPTURE,
+        )
+        with self._contained(passing=InputError), default_settings():
+            if team := meet(str(self._path), shard_holders(model)):
+                self._work, self._path = Teamwork(team), user_path(team.broadcast(self._path))
+                self._work.open(given)
+                self._steps = self._work.steps
 
-            def rehearse(trial: RunWriter) -> None:
-                Observer(trial, plan, tensors).observe(0)
-                trial.commit()
+    @property
+    def steps(self) -> int:
+        """The number of the latest step. After a resume, at first the last one in the folder."""
+        return self._steps
 
-            self._writer = writer = RunWriter(RunFolder(out), spec, pipeline, self._device)
-            advice = "Pass overwrite=True, or choose another folder."
-            opened.enter_context(writer.claimed(None if overwrite else advice))
-            launch = Launch.now(spec, registry, self._device)
-            manifest = Manifest.new("recording", spec, found.matrices.values(), launch)
-            manifest.sources = [reading.source(found.checkpoint)] if layouts or split else []
-            writer.begin(manifest, rehearse)
-            for name, reason in found.skipped.items():
-                writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
-            self._observer = Observer(writer, plan, tensors)
-            self._observe()
-            self._opened = opened.pop_all()
+    @property
+    def error(self) -> str | None:
+        """Why the recording has stopped, if it has."""
+        return self._error
 
-    def step(self, **metrics: Any) -> None:
-        """Count one update. Keywords become columns of metrics.csv."""
-        row = self._checked(metrics, self.steps + 1)
-        self.steps += 1
-        if row:
-            self._add(row)
-        overdue = time.monotonic() - self._committed > SECONDS_BETWEEN_GPU_COMMITS
-        if overdue or self._observer.wants(self.steps):
-            with default_settings():
-                self._observe()
-                sampled = self._observer.plan.sampling.samples(self.steps)
-                if overdue or (sampled and self._device.type == "cpu"):
-                    self._commit()
+    def step(self, step: int | None = None, **metrics: Any) -> None:
+        """Count one update. Keywords become columns of metrics.csv.
+
+        `step` is the job's own count. What was recorded from that step on is wound back.
+        """
+        number = self._steps + 1 if step is None else _step_number("step", step)
+        row, self._steps = self._checked(metrics), number
+        if (work := self._work) is None:
+            return
+        with self._contained():
+            if work.needs_placing(number):
+                with default_settings():
+                    work.place(number, is_counted=step is not None)
+            if work.advance(number, row):
+                with default_settings():
+                    work.observe()
 
     def log(self, **metrics: Any) -> None:
-        """Add columns, such as val_loss, to the current step's row."""
-        self._add(self._checked(metrics, self.steps))
+        """Add columns, such as val_loss, to the latest step's row. Rank 0 may call it alone."""
+        if (step := metrics.pop("step", self._steps)) != self._steps:
+            raise InputError(f"This is step {self._steps} of the recorder, not step {step}.")
+        row = self._checked(metrics)
+        if self._work:
+            with self._contained():
+                self._work.log(row)
 
-    def _checked(self, metrics: Mapping[str, Any], step: int) -> dict[str, Any]:
-        if self._closed:
-            raise InputError("This recorder is closed.")
-        if metrics.get("step", step) != step:
-            raise InputError(f"This is step {step} of the recorder, not step {metrics['step']}.")
-        return {key: _metric(key, value) for key, value in metrics.items()}
-
-    def _add(self, row: dict[str, Any]) -> None:
-        if not self._rows or self._rows[-1]["step"] != self.steps:
-            if len(self._rows) > MAX_WAITING_ROWS:
-                self._write_rows(keep=0)
-            self._rows.append({"step": self.steps})
-        self._rows[-1] |= row | {"step": self.steps}
+    def commit(self) -> None:
+        """Put all metrics on disk, as before a checkpoint. Rank 0 may call it alone."""
+        if self._work:
+            with self._contained():
+                self._work.commit()
 
     def close(self, error: BaseException | None = None) -> Run:
-        """Finish the analysis, and write the tables and the report."""
-        writer = self._writer
-        if not self._closed:
-            self._closed = True
-            with self._opened, default_settings():
-                self._write_rows(keep=0)
-                writer.manifest.error = describe(error) if error else None
-                self._commit()
-                for path in writer.folder.ledger.claim_vacant(["final.safetensors"]).values():
-                    save_weights(path, gathered(weights_of(self._model)), self.steps)
-                writer.finish(status_after(error) if error else "complete")
-        return Run(writer.folder)
+        """Sample the last step, and write the tables and the report.
+
+        With the `error` that has ended the job, it samples nothing and waits for no other rank.
+        """
+        self._is_closed = True
+        if error is not None:
+            self._abandon(error, is_the_jobs=True)
+        elif work := self._work:
+            with self._contained(), default_settings():
+                work.finish()
+                self._work = None
+        return Run(RunFolder(self._path))
 
     def __enter__(self) -> Self:
         return self
@@ -153,38 +143,53 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
-    def _observe(self) -> None:
-        plan = self._observer.plan
-        if self._storing and plan.dtype and plan.stores(self.steps):
-            size = sum(matrix.entries for matrix in plan.captured) * plan.dtype.itemsize
-            self._room -= size
-            free = shutil.disk_usage(self._writer.folder.path).free - size
-            if self._room < 0 or free < DISK_RESERVE:
-                self._storing = False
-                cause = "they would pass 8 GiB" if self._room < 0 else "the disk is nearly full"
-                message = f"Captures stop here, because {cause}. The analysis goes on."
-                self._writer.log.announce(self.steps, "full", message)
-        self._observer.observe(self.steps, store=self._storing)
+    def _checked(self, metrics: Mapping[str, Any]) -> Row:
+        if self._is_closed:
+            raise InputError("This recorder is closed.")
+        return checked_metrics(metrics)
 
-    def _write_rows(self, keep: int) -> None:
-        while len(self._rows) > keep:
-            self._writer.log.add("metrics", self._rows.pop(0))
+    @contextlib.contextmanager
+    def _contained(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """A failure within ends the recording, and reaches the job only if it is `passing`."""
+        try:
+            yield
+            if self._work and (problem := self._work.team.problem):
+                if self._work.team.size == 1:
+                    raise problem
+                self._warn(problem)  # the other ranks hear of it when they next meet
+        except BaseException as error:
+            reaches_job = isinstance(error, passing) or not isinstance(error, Exception)
+            if reaches_job:
+                self._error = describe(error)
+            else:
+                self._warn(error)
+            self._abandon(error, is_the_jobs=False)
+            if reaches_job:
+                raise
 
-    def _commit(self) -> None:
-        self._write_rows(keep=1)  # `log` may still add to the last
-        self._observer.commit()
-        self._writer.save_manifest(step=self.steps)
-        self._committed = time.monotonic()
+    def _abandon(self, error: BaseException, is_the_jobs: bool) -> None:
+        work, self._work = self._work, None
+        try:
+            if work:
+                with default_settings():
+                    work.abandon(error, is_the_jobs)
+        except Exception as failure:
+            self._warn(failure)
+
+    def _warn(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = describe(error)
+            if self._work is None or self._work.team.leads or self._work.team.problem:
+                with contextlib.suppress(OSError):  # its log may be on the full disk
+                    note(
+                        f"Warning: the recording in {self._path} has stopped at step "
+                        f"{self._steps}, and the job goes on: {self._error}"
+                    )
 
 
-def _metric(key: str, value: Any) -> Any:
-    """A number, text, or None for a blank cell."""
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        return value.detach().clone()  # reading it now would make the loop wait for the GPU
-    if getattr(value, "size", None) == 1:  # from numpy
-        value = value.item()
-    if isinstance(value, str) and value.strip().lower() in NO_VALUE:
-        return None
-    if not isinstance(value, int | float | str | None):
-        raise InputError(f"The metric {key} must be one real number, text or None.")
-    return value
+def _step_number(name: str, value: Any) -> int:
+    number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_number and 0 <= number < 2**53 and number == int(number)):
+        raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+    return int(number)
