@@ -1,7 +1,7 @@
 """A Llama under rg and in the plain transformers loop, each in a process of its own.
 
-Our speed is the mean over a real run; theirs, the best step. Our peak memory includes evaluating,
-a checkpoint, and saving the best and the final weights; theirs, only the steps.
+Each speed is the mean over the same number of steps. Our peak memory includes evaluating, a
+checkpoint, and saving the best and the final weights; theirs, only the steps.
 """
 
 import json
@@ -39,11 +39,10 @@ CASES = {
     # SmolLM2's shapes. Its weights take 541 MB, so that is what a second copy would add.
     "135M": Case((576, 1536, 30, 9, 3), 128, 4, 1, 5, "1x", "under +541 MB"),
 }
-PLAIN_STEPS = 3
 
 
 def _theirs(case):
-    sizes = (case.context, case.batch, case.accumulate, PLAIN_STEPS)
+    sizes = (case.context, case.batch, case.accumulate, case.steps)
     finished = process(*PYTHON, BASELINE / "plain_llama.py", json.dumps(case.config), *sizes)
     return float(finished.output), finished.megabytes
 

@@ -24,7 +24,7 @@ def tokens_per_second(config: dict, context: int, batch: int, accumulate: int, s
         optimizer.step()
         optimizer.zero_grad()
 
-    return accumulate * batch * context / min(timeit.repeat(step, number=1, repeat=steps))
+    return steps * accumulate * batch * context / timeit.timeit(step, number=steps)
 
 
 if __name__ == "__main__":

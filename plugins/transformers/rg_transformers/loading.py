@@ -67,7 +67,7 @@ def _pretrained(source: str, options: Transformers, data: DataInfo) -> Any:
     if options.check_tokenizer:
         _check_tokenizer(source, _vocabulary(place, where), data)
     check_sizes(config, data)
-    module, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         place,
         config=config,
         dtype=torch.float32,
@@ -75,6 +75,7 @@ def _pretrained(source: str, options: Transformers, data: DataInfo) -> Any:
         ignore_mismatched_sizes=True,  # so that the report names them
         **where,
     )
+    module, report = loaded
     if lacking := sorted({*report["missing_keys"], *(x[0] for x in report["mismatched_keys"])}):
         raise InputError(
             f"model.pretrained: {source} has no weights of the right shape for {len(lacking)} of "

@@ -29,18 +29,18 @@ class Deferred(Tensor):
 
     _product: Product
     _compute: Callable[[], Tensor]
-    _values: Tensor | None
+    _logits: Tensor | None
 
     @classmethod
     def of(cls, product: Product, compute: Callable[[], Tensor]) -> "Deferred":
         logits = torch.empty(0).as_subclass(cls)
-        logits._product, logits._compute, logits._values = product, compute, None
+        logits._product, logits._compute, logits._logits = product, compute, None
         return logits
 
     def computed(self) -> Tensor:
-        if self._values is None:
-            self._values = self._compute()
-        return self._values
+        if self._logits is None:
+            self._logits = self._compute()
+        return self._logits
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +59,7 @@ class Deferred(Tensor):
 
 def product_of(logits: object) -> Product | None:
     """None if they have been computed, since they may then have been changed in place."""
-    return logits._product if isinstance(logits, Deferred) and logits._values is None else None
+    return logits._product if isinstance(logits, Deferred) and logits._logits is None else None
 
 
 @contextlib.contextmanager
