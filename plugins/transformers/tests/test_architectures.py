@@ -143,6 +143,16 @@ def test_bfloat16_stays_near(case):
     assert loss.item() == pytest.approx(model.loss(batch).item(), rel=5e-3)
 
 
+def test_a_head_that_an_intervention_has_factored_keeps_the_fast_loss():
+    model, inputs = twins(*CASES["bias"][:2])[0], text()[:, :12]
+    rgcore.choose("intervention", {"use": "sct", "rank": 8, "layers": ["lm_head"]}).build(model)
+    with Widths() as widths:
+        loss = model.loss({"input_ids": inputs})
+    assert WORDS not in widths.seen
+    plain, parameters = model.module(inputs, labels=inputs).loss, list(model.parameters().values())
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, parameters)) for x in (loss, plain)))
+
+
 def test_only_batches_with_independent_fast_losses_are_joined():
     batch = (text(), text())
     joins = {x: build(*CASES[x][:2]).batches_per_pass(batch) > 1 for x in CASES}

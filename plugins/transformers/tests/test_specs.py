@@ -134,14 +134,12 @@ def test_a_run_resumes_exactly_and_its_weights_load_in_transformers(kind, config
 
 
 @pytest.mark.slow
-def test_experts_have_momenta_and_a_factored_head_trains():
+def test_experts_have_momenta_and_layers_have_activations():
     table = spec({"type": "mixtral", "config": MIXTRAL})
-    table["interventions"] = [{"use": "sct", "rank": 8, "layers": ["lm_head"]}]
     run = rgcore.run(table, "run", {"analysis.spectra": ["momentum-esd", "activation-esd"]})
     fitted = run.fits.query("step == 4 and status == 'ok'").groupby("spectrum").type
     assert "mlp.experts.down_proj" in set(fitted.get_group("momentum-esd"))
     assert "self_attn.q_proj" in set(fitted.get_group("activation-esd"))
-    assert run.metrics.val_loss.iloc[-1] < run.metrics.val_loss.iloc[0]
 
 
 @pytest.mark.slow
