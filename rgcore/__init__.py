@@ -64,6 +64,7 @@ from .training.step import Step
 if TYPE_CHECKING:
     from .analysis.fit_array import fit
     from .kernels.matrices import Matrix, Pair
+    from .report.paper import figure
     from .store.run import Run, open_run
     from .training.start import run
     from .writing.inspect import inspect
@@ -142,6 +143,7 @@ __all__ = [
     "choose",
     "component",
     "dtype_name",
+    "figure",
     "first_line",
     "fit",
     "hookimpl",

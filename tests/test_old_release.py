@@ -132,6 +132,7 @@ def test_a_sweep_is_skipped_and_compares_as_it_did(made):
     keys |= dict.fromkeys(["arms", "contrasts"], ("arm", "checkpoint", "metric"))
     for table, key in keys.items():
         found = pd.read_csv(f"comparison/{table}.csv")
+        found = found.query("checkpoint != 'last'") if table == "contrasts" else found
         wanted = pd.read_csv(made / f"comparison/{table}.csv")
         for tally in {"verdict", "spectrum_verdict"} & {*wanted}:  # worded otherwise by now
             for each in (found, wanted):

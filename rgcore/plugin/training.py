@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
@@ -28,6 +28,7 @@ class DataInfo:
     kind: Literal["features", "tokens"]  # whether an input is numbers or token ids
     input_size: int  # numbers in an example, or tokens in a window
     classes: int  # or the size of the vocabulary
+    vocabulary: Callable[[], dict[str, int]] | None = None  # gives each token's id, if it is known
 
 
 class Dataset(ABC):
@@ -179,7 +180,7 @@ class Intervention:
         """The optimizer has moved the weights; nothing has been captured yet."""
 
     def metrics(self) -> dict[str, float]:
-        """Columns for each row of metrics.csv. `rg compare` reads those named max_*."""
+        """Columns for each row of metrics.csv. `rg compare` contrasts and plots them."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

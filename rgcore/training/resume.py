@@ -8,7 +8,7 @@ from ..base.errors import InputError
 from ..plugin.registry import Registry
 from ..plugin.training import Dataset
 from ..spec.draft import Draft, flatten
-from ..spec.sections import AnalysisSpec, Spec
+from ..spec.sections import CADENCE_KEYS, AnalysisSpec, Spec
 from ..spec.structure import Table, code_of, unstructure, walk
 from ..store.folder import RunFolder
 from ..store.manifest import digest
@@ -68,7 +68,7 @@ class StoredRun:
         changed = {key for key in before | asked if before.get(key) != asked.get(key)}
         if self.folder.analysis(self.manifest.analysis).record.test == 1:  # the spec is as it was
             changed -= {k for k, pair in MOVED_DEFAULTS.items() if (before[k], asked[k]) == pair}
-        cadence = {"every", "every_epochs"}
+        cadence = set(CADENCE_KEYS)
         changed |= {"device", *(cadence if changed & cadence else ())}
         kept = {key: value for key, value in current.items() if key not in changed}
         return kept | {key: value for key, value in asked.items() if key in changed}

@@ -21,8 +21,8 @@ class Muon:
     momentum: float = option(0.95, "Decay of the gradient's running mean.", ge=0, lt=1)
     nesterov: bool | None = option(None, "By default on for Muon and off for Muon+.")
     iterations: int | None = option(None, "By default 5 for Muon and 8 for Muon+.", ge=1, le=100)
-    coefficients: Literal["muon", "polar-express"] = option(
-        "muon", "Of the iteration. Polar Express's bring the singular values nearer to 1."
+    coefficients: Literal["muon", "polar-express"] | None = option(
+        None, "Of the iteration; by default Muon's. Polar Express's end nearer to orthogonal."
     )
     weight_decay: float = option(0.01, "Decoupled.", ge=0)
     precision: Literal["float32", "bfloat16"] = option(

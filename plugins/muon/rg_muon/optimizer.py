@@ -91,7 +91,7 @@ def build(config: Muon, model: Model) -> RuleOptimizer:
         rule = MuonRule(
             config.momentum,
             not plus if config.nesterov is None else config.nesterov,
-            quintics(config.coefficients, config.iterations or (8 if plus else 5)),
+            quintics(config.coefficients or "muon", config.iterations or (8 if plus else 5)),
             getattr(torch, config.precision),
             unit_rows=plus,
         )

@@ -1,10 +1,9 @@
 """Random windows of a tokenized corpus, and its fixed probes."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,20 +20,13 @@ PROBE_WINDOWS = 4
 PROMPT_TOKENS, CONTINUATION_TOKENS = 64, 32
 
 
-@attrs.frozen
-class TokenInfo(DataInfo):
-    """It also tells what the tokens mean, which a pretrained model must agree with."""
-
-    vocabulary: Callable[[], dict[str, int]]
-
-
 class TokenDataset(Dataset):
     """Windows of tokens from a corpus, which is tokenized once into a cache."""
 
     def __init__(self, config: Corpus, source: Source) -> None:
         self._config, self._source = config, source
         self.tokenizer = open_tokenizer(config.tokenizer)
-        self.info = TokenInfo(
+        self.info = DataInfo(
             "tokens", config.context, self.tokenizer.size, self.tokenizer.vocabulary
         )
         self._splits: dict[str, np.ndarray] = {}

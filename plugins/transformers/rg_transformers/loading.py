@@ -97,7 +97,7 @@ def _vocabulary(place: str, where: dict[str, Any]) -> dict[str, int]:
 
 def _check_tokenizer(source: str, own: dict[str, int], data: DataInfo) -> None:
     unknown = f"rg cannot tell whether the data's tokens are those of {source}"
-    if not hasattr(data, "vocabulary"):
+    if data.vocabulary is None:
         raise InputError(f"{unknown}: the data set's info has no vocabulary(). {UNCHECKED}")
     if not own:
         raise InputError(f"{unknown}: no tokenizer could be loaded from there. {UNCHECKED}")
