@@ -143,7 +143,7 @@ def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def flatten(table: Any, prefix: str = "") -> dict[str, Any]:
     """Dotted keys, with the members of a list of components under their names."""
-    if isinstance(table, list) and table and all(isinstance(item, dict) for item in table):
+    if isinstance(table, list) and table and all(isinstance(x, dict) and "use" in x for x in table):
         table = {_name(item): item for item in table}
     if not isinstance(table, dict):
         return {prefix: table}

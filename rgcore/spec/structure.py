@@ -246,7 +246,8 @@ def _component(kind: str, entry: _Entry, other_keys: Iterable[str] = ()) -> Comp
 
 
 def _by_path(kind: str, use: str, label: str, entry: _Entry, others: Iterable[str]) -> Component:
-    registry, name, options = entry.registry, without_folder(use), anchored(entry.value)
+    registry, name = entry.registry, without_folder(use)
+    options = {key: anchored(value) for key, value in entry.value.items() if value is not None}
     if not (entry.imports or use in registry.imported):
         origin = Origin(name, digest_on_disk(use), options)
         return Component(kind, use, "", Unimported(use), label, origin=origin)

@@ -52,6 +52,8 @@ def type_in_words(kind: Any) -> str:
         return f"a list{length} (each {type_in_words(arguments[0])})"
     if origin is dict and typing.get_origin(arguments[1]) is dict:
         return "a table of tables"
+    if origin is dict and typing.get_origin(arguments[0]) is Literal:
+        return f"a table of {type_in_words(arguments[0])} to {type_in_words(arguments[1])}"
     return _WORDS.get(origin or kind, getattr(kind, "__name__", str(kind)))
 
 

@@ -1,6 +1,7 @@
 """Suites for what the training loop uses."""
 
 import copy
+import functools
 import itertools
 import json
 import math
@@ -23,6 +24,7 @@ from ..spec.sections import Spec
 from ..store.folder import RunFolder
 from ..store.run import open_run
 from ..store.weights import load_checkpoint, save_checkpoint
+from ..training.learner import has_modes, step_optimizer
 from ..training.optimizer_state import restore_optimizer, saved_optimizer
 from ..training.start import Permissions, start
 from . import toy
@@ -93,16 +95,24 @@ def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
 
 
 def _descend(model: Model, optimizer: Optimizer, first: int, count: int, without: str = "") -> None:
-    for batch in _take(toy.Clusters().batches(0, 48, first), count):
+    @torch.enable_grad()
+    def backward(batch: Batch) -> Tensor:
         model.module.zero_grad()
-        model.loss(batch).backward()
+        (loss := model.loss(batch)).backward()
         for name, parameter in model.parameters().items():
             if without and name.startswith(without):
                 parameter.grad = None
+        return loss.detach()
+
+    if has_modes(optimizer):
+        optimizer.train()  # type: ignore[attr-defined]
+    for batch in _take(toy.Clusters().batches(0, 48, first), count):
+        backward(batch)
         gradients = {n: p.grad.clone() for n, p in model.parameters().items() if p.grad is not None}
         with torch.no_grad():
             try:
-                optimizer.step()
+                if step_optimizer(optimizer, functools.partial(backward, batch)):
+                    continue  # the closure has replaced .grad
             except Exception as error:
                 cause = "with a gradient missing" if without else "on a plain step"
                 raise ContractError(f"It raised {cause}: {error!r}") from error

@@ -130,7 +130,16 @@ class Experiment:
         members = [id(p) for group in groups for p in group["params"]]
         if len(members) != len(set(members)):
             raise InputError(f"{self.spec.optimizer} would update a parameter twice.")
+        ends = {self.schedule(update, 1.0, 0.0) for update in (0, self.horizon - 1)}
+        if ends != {1.0} and any(group.get("lr") is None for group in groups):
+            raise InputError(
+                f"{self.spec.optimizer} has no lr for a schedule to set. Drop the schedule."
+            )
         return [
-            (group.get("name", f"group{i}"), float(group["lr"]), float(group.get("min_lr", 0.0)))
-            for i, group in enumerate(groups)
+            (
+                each.get("name", f"group{i}"),
+                float(each.get("lr") or 0),
+                float(each.get("min_lr", 0)),
+            )
+            for i, each in enumerate(groups)
         ]

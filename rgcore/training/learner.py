@@ -8,8 +8,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..base.errors import PluginError, RgError
+from ..base.errors import RgError
+from ..optim import RuleOptimizer
 from ..plugin.training import Batch
+from ..plugin.weights import GRADIENT
 from .device import rng_state, set_rng_state
 from .experiment import Experiment
 from .gradients import Gradients
@@ -28,9 +30,11 @@ class Learner:
         self.monitor = self._new_monitor()
         self._gradients = Gradients(experiment, ranks)
         self._batches: Iterator[Batch] | None = None
+        # Of each group's scheduled rate, for an optimizer that adapts group["lr"] itself.
+        self._rate_scales = [1.0] * len(experiment.groups)
         optimizer: Any = experiment.optimizer
-        self._needs_closure = bool(getattr(optimizer, "needs_closure", False))
-        self._has_modes = all(callable(getattr(optimizer, x, None)) for x in ("train", "eval"))
+        self._needs_closure = False  # until it has refused to step without one
+        self._has_modes = has_modes(optimizer)
         if self._has_modes:
             optimizer.train()
 
@@ -44,7 +48,8 @@ class Learner:
         self.step += 1
         batches = [next(self._batches) for _ in range(train.accumulate)]
         for group, rate in zip(experiment.optimizer.param_groups, self.rates(), strict=True):
-            group["lr"] = rate
+            if group.get("lr") is not None:
+                group["lr"] = rate
         closure, step = self._closure(batches), Step(self, self.step, batches)
         loss, norm = self._gradients.compute(batches, self.step)
         with torch.no_grad():
@@ -63,7 +68,8 @@ class Learner:
         """Of the update that produces the current step."""
         schedule, groups = self.experiment.schedule, self.experiment.groups
         update = min(self.step, self.experiment.horizon) - 1
-        return [schedule(update, peak, floor) for _, peak, floor in groups]
+        scaled = zip(self._rate_scales, groups, strict=True)
+        return [scale * schedule(update, peak, floor) for scale, (_, peak, floor) in scaled]
 
     @contextlib.contextmanager
     def at_evaluation_point(self) -> Iterator[None]:
@@ -97,6 +103,7 @@ class Learner:
             "step": self.step,
             "model": experiment.model.module.state_dict(),
             **saved_optimizer(experiment.optimizer, experiment.parameters),
+            "rate_scales": list(self._rate_scales),
             "interventions": [each.state_dict() for each in experiment.interventions],
             "rng": rng_state(experiment.device),
             "vitals": self.monitor.state_dict(),
@@ -107,6 +114,7 @@ class Learner:
         self.step, self._batches = state["step"], None
         experiment.model.module.load_state_dict(state["model"])
         restore_optimizer(experiment.optimizer, experiment.parameters, state)
+        self._rate_scales = state.get("rate_scales", self._rate_scales)
         for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
             each.load_state_dict(saved)
         set_rng_state(state["rng"], experiment.device)
@@ -114,22 +122,28 @@ class Learner:
         self.monitor.load_state_dict(state["vitals"])
 
     def _update(self, step: Step, closure: Callable[[], Tensor]) -> None:
-        experiment, optimizer = self.experiment, self.experiment.spec.optimizer
+        experiment = self.experiment
         acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
         for chosen, intervention in acting:
             chosen.call(intervention.before_step, step)
-        if not self._needs_closure:  # any other would only compute the same gradient again
-            try:
-                optimizer.call(experiment.optimizer.step)
-            except PluginError as error:
-                cause = error.__cause__
-                self._needs_closure = "closure" in f"{type(cause).__name__} {cause}".lower()
-                if not self._needs_closure:
-                    raise
-        if self._needs_closure:
-            optimizer.call(experiment.optimizer.step, closure)
+        # Many optimizers write into .grad, and a closure replaces it. A spectrum wants this one.
+        is_read = step.wanted(GRADIENT) and not isinstance(experiment.optimizer, RuleOptimizer)
+        parameters = experiment.parameters.values() if is_read else ()
+        gradients = {p: p.grad.clone() for p in parameters if p.grad is not None}
+        before = self._live_rates()
+        self._needs_closure = experiment.spec.optimizer.call(
+            step_optimizer, experiment.optimizer, closure, self._needs_closure
+        )
+        for at, (was, now) in enumerate(zip(before, self._live_rates(), strict=True)):
+            if was and now != was:
+                self._rate_scales[at] *= now / was
         for chosen, intervention in acting:
             chosen.call(intervention.after_step, step)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+    def _live_rates(self) -> list[float]:
+        return [float(group.get("lr") or 0) for group in self.experiment.optimizer.param_groups]
 
     def _closure(self, batches: Sequence[Batch]) -> Callable[[], Tensor]:
         """The step's own loss at any weights: the same dropout, and no new running means."""
@@ -153,6 +167,23 @@ class Learner:
         names = parameters if everything else {name for each in declared for name in each or ()}
         copied = [parameters[name] for name in names if name in parameters]
         return StepMonitor(self.experiment.model.module, self.step, copied)
+
+
+def has_modes(optimizer: object) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def step_optimizer(optimizer: Any, closure: Callable[[], Tensor], sure: bool = False) -> bool:
+    """Returns whether it has needed the closure, which would cost any other a second gradient."""
+    if not (sure or getattr(optimizer, "needs_closure", False)):
+        try:
+            optimizer.step()
+            return False
+        except Exception as error:
+            if "closure" not in f"{type(error).__name__} {error}".lower():
+                raise
+    optimizer.step(closure)
+    return True
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from rgcore import Batch, DataInfo, InputError, MatrixInfo, Model
+from rgcore import Batch, DataInfo, InputError, Model, is_out_of_memory
 
 from .calls import Call
-from .roles import OrderOfUse, describe_matrices
+from .roles import OrderOfUse, inferred_matrices, with_roles
 
 _INPUTS = ("input_size", "input_dim", "in_features", "in_dim", "context", "block_size", "seq_len")
 _CLASSES = ("classes", "num_classes", "n_classes", "out_features", "output_size", "vocab_size")
@@ -23,8 +23,8 @@ DATA_ARGUMENTS = ("data", *_INPUTS, *_CLASSES)
 class ImportedModel(Model):
     """A module that gives logits: [examples, classes], or [examples, tokens, classes]."""
 
-    def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo], data: DataInfo) -> None:
-        super().__init__(module, matrices)
+    def __init__(self, module: nn.Module, data: DataInfo) -> None:
+        super().__init__(module, {})
         self._data = data
 
     def loss(self, batch: Batch) -> Tensor:
@@ -50,13 +50,7 @@ class ImportedModel(Model):
     def _logits_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs, targets = batch
         logits = _logits(self.module(inputs))
-        shape = tuple(getattr(logits, "shape", ()))
-        if shape[:-1] != targets.shape or shape[-1] < self._data.classes:
-            raise InputError(
-                f"model: for inputs of shape {tuple(inputs.shape)}, {type(self.module).__name__} "
-                f"gives {shape or type(logits).__name__}, and the data set needs logits of shape "
-                f"{(*targets.shape, self._data.classes)}."
-            )
+        _check_logits(logits, (*targets.shape, self._data.classes))
         return logits.flatten(0, -2), targets.flatten()
 
 
@@ -64,13 +58,18 @@ def build_model(call: Call, own: Mapping[str, Any], data: DataInfo) -> Model:
     known: dict[str, Any] = {"data": data} | dict.fromkeys(_INPUTS, data.input_size)
     known |= dict.fromkeys(_CLASSES, data.classes)
     built = call(**{name: x for name, x in known.items() if call.value(name) is Parameter.empty})
-    if isinstance(built, Model):  # with its own loss, and perhaps its own roles
-        if not built.matrices or "roles" in own:
-            built.matrices = _matrices(built.module, data, own, built.matrices)
-        return built
-    if not isinstance(built, nn.Module):
+    if not isinstance(built, nn.Module | Model):
         raise InputError(f"model: {call.name} gives a {type(built).__name__}, not a torch module.")
-    return ImportedModel(built, _matrices(built, data, own, {}), data)
+    model = built if isinstance(built, Model) else ImportedModel(built, data)
+    if not model.matrices:
+        logits, used = _trial(model.module, data)
+        has_logits = isinstance(logits, Tensor) and logits.ndim > 0
+        if has_logits and model is not built:
+            _check_logits(logits, (1, *[data.input_size] * (data.kind == "tokens"), data.classes))
+        outputs = logits.shape[-1] if has_logits else data.classes
+        model.matrices = inferred_matrices(model.module, used, outputs)
+    model.matrices = with_roles(model.module, model.matrices, own.get("roles", {}))
+    return model
 
 
 def _logits(output: Any) -> Any:
@@ -79,19 +78,29 @@ def _logits(output: Any) -> Any:
     return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
 
 
-def _matrices(
-    module: nn.Module, data: DataInfo, own: Mapping[str, Any], declared: dict[str, MatrixInfo]
-) -> dict[str, MatrixInfo]:
-    """One example goes through it, which shows its last layer and gives lazy layers their size."""
+def _check_logits(logits: Any, needed: tuple[int, ...]) -> None:
+    """There may be more classes than the data has, as in a padded vocabulary."""
+    shape = tuple(getattr(logits, "shape", ()))
+    if shape[:-1] != needed[:-1] or shape[-1] < needed[-1]:
+        raise InputError(
+            f"model: it gives {shape or type(logits).__name__}, and the data set needs logits of "
+            f"shape {needed}. For another loss, name a function that returns an rgcore.Model."
+        )
+
+
+def _trial(module: nn.Module, data: DataInfo) -> tuple[Any, list[Tensor]]:
+    """The output for one example, and the parameters in order of use. It sizes lazy layers."""
     inputs = torch.zeros(1, data.input_size, dtype=torch.long if data.kind == "tokens" else None)
     modes = {layer: layer.training for layer in module.modules()}
     is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))  # and so draws its weights now
     module.eval()
-    with torch.no_grad(), torch.random.fork_rng([], enabled=not is_lazy), OrderOfUse() as order:
-        try:
-            width = _logits(module(inputs)).shape[-1]
-        except Exception:  # it may take other batches; if it is at fault, the first step says so
-            width, order.used = data.classes, []
-    for layer, mode in modes.items():
-        layer.training = mode
-    return describe_matrices(module, order.used, width, own.get("roles", {}), declared)
+    try:
+        with torch.no_grad(), torch.random.fork_rng([], enabled=not is_lazy), OrderOfUse() as order:
+            return _logits(module(inputs)), order.used
+    except Exception as error:  # it may take other batches; if not, the first step says so
+        if is_out_of_memory(error):
+            raise
+        return None, []
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode

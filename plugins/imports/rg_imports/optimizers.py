@@ -80,8 +80,11 @@ def build_optimizer(call: Call, own: Options, model: Model) -> Optimizer:
         optimizer = construct(flagged)
         _label([g for g in optimizer.param_groups if not g["use_muon"]], "adamw", own, "aux_")
         return _finished(call, optimizer, own)
-    decays = bool(call.value("weight_decay"))  # if not, it gets a plain list, as L-BFGS needs
+    # Without a decay it gets a plain list, as L-BFGS needs. A function's decay shows only later.
+    decays = inspect.isclass(call.target) and call.value("weight_decay")
     optimizer = _finished(call, construct(_by_decay(chosen) if decays else chosen), own)
+    if not decays and any(map(_decays_a_vector, optimizer.param_groups)):
+        optimizer = _finished(call, construct(_by_decay(chosen)), own)
     if not rest:
         return optimizer
     aux = {**AUX_DEFAULTS, **aux}
@@ -98,15 +101,26 @@ def _by_decay(parameters: list[Tensor]) -> list[dict[str, Any]]:
     return [group for group in (matrices, vectors) if group["params"]]
 
 
+def _decays_a_vector(group: Options) -> bool:
+    return bool(group.get("weight_decay")) and any(p.ndim < 2 for p in group["params"])
+
+
 def _finished(call: Call, optimizer: Any, own: Options) -> Optimizer:
     for member in ("param_groups", "step", "state_dict", "load_state_dict"):
         if not hasattr(optimizer, member):
             kind = type(optimizer).__name__
             raise InputError(f"optimizer: {call.name} gives a {kind}, which has no {member}.")
-    unnamed = [group for group in optimizer.param_groups if group.get("use_muon", True)]
-    _label(unnamed, call.name.lower(), own)
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is Parameter.empty:
+    main = [group for group in optimizer.param_groups if group.get("use_muon", True)]
+    _label(main, call.name.lower(), own)
+    arguments = inspect.signature(optimizer.step).parameters
+    if "hessian" in arguments:
+        raise InputError(f"optimizer: {call.name} needs second derivatives, and rg takes none.")
+    if hasattr(optimizer, "fused_backward"):
+        raise InputError(
+            f"optimizer: {call.name} updates during a backward pass of its own, and rg needs the "
+            "gradient first."
+        )
+    if "closure" in arguments and arguments["closure"].default is Parameter.empty:
         optimizer.needs_closure = True
     return optimizer
 
@@ -127,12 +141,6 @@ def _wrapper(call: Call, names: Arguments, model: Model, module: Options) -> Opt
     """The base is built first, so that it can be any optimizer that a spec can name."""
     base = call.options[names.base].build(model)
     supplied = {**module, names.base: base}
-    for key in sorted(call.signature.parameters.keys() & base.param_groups[0].keys() - {"foreach"}):
-        if names.parameters and key != "params" and key != "lr":
-            raise InputError(
-                f'optimizer: {call.name} and its {names.base} would both keep "{key}" in the '
-                "parameter groups that they share. Choose another base."
-            )
 
     def base_class(_: object, /, **defaults: Any) -> Any:
         for group in base.param_groups:
@@ -144,5 +152,12 @@ def _wrapper(call: Call, names: Arguments, model: Model, module: Options) -> Opt
         if not is_subclass(call.signature.parameters[names.base].annotation, torch.optim.Optimizer):
             supplied[names.base] = base_class
     wrapper = _finished(call, call(**supplied), {})
+    shared = call.signature.parameters.keys() & getattr(wrapper, "defaults", {})
+    for key in sorted(shared - {"foreach"}) if names.parameters else ():
+        if any(group.get(key) not in (None, call.value(key)) for group in base.param_groups):
+            raise InputError(
+                f'optimizer: {call.name} and its {names.base} would both keep "{key}" in the '
+                "parameter groups that they share. Choose another base."
+            )
     inherit_contract(wrapper, base)
     return wrapper

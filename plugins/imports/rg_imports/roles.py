@@ -31,16 +31,11 @@ class OrderOfUse(TorchFunctionMode):
         return result
 
 
-def describe_matrices(
-    module: nn.Module,
-    used: Sequence[Tensor],
-    outputs: int,
-    stated: Mapping[Any, Sequence[str]],
-    declared: Mapping[str, MatrixInfo],
+def with_roles(
+    module: nn.Module, found: Mapping[str, MatrixInfo], stated: Mapping[Any, Sequence[str]]
 ) -> dict[str, MatrixInfo]:
-    """The `declared` matrices, or else the inferred ones, with the roles that a spec has `stated`."""
-    parameters = dict(module.named_parameters())
-    matrices = dict(declared) or _inferred(module, used, outputs)
+    """The matrices that were `found`, with the roles that a spec has `stated` by globs."""
+    parameters, matrices = dict(module.named_parameters()), dict(found)
     candidates, roles = [x for x in parameters if parameters[x].ndim > 1], dict[str, Any]()
     for role, globs in stated.items():
         for name in select(candidates, globs, f"model.roles.{role}"):
@@ -52,10 +47,12 @@ def describe_matrices(
                 matrices[name] = attrs.evolve(matrices.get(name) or _info(name, role), role=role)
     if not matrices:
         raise InputError(f"model: {type(module).__name__} has no weight matrix to analyse.")
-    return matrices if declared else {x: matrices[x] for x in parameters if x in matrices}
+    return matrices
 
 
-def _inferred(module: nn.Module, used: Sequence[Tensor], outputs: int) -> dict[str, MatrixInfo]:
+def inferred_matrices(
+    module: nn.Module, used: Sequence[Tensor], outputs: int
+) -> dict[str, MatrixInfo]:
     """The head is the last matrix to be used, if it has a side as wide as the logits."""
     embeddings = (x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
     tables: set[Tensor] = {layer.weight for layer in embeddings}

@@ -51,8 +51,8 @@ def route(
                 f"optimizer.{key} has no effect, since {name} gets every parameter. "
                 'Add applies_to = "hidden" to leave the others to AdamW.'
             )
-    chosen = [parameter for each, parameter in parameters.items() if each in to_it]
-    return [*chosen], [parameter for each, parameter in parameters.items() if each not in to_it]
+    chosen: list[Tensor] = [parameter for each, parameter in parameters.items() if each in to_it]
+    return chosen, [parameter for each, parameter in parameters.items() if each not in to_it]
 
 
 def _is_hidden(model: Model, name: str) -> bool:
