@@ -5,6 +5,7 @@ import random
 import numpy as np
 import plain_spectra as plain
 import pytest
+import torch
 from kills import fingerprint
 from support import gaussian, refusal, rg, rg_json, sets, train_toy
 
@@ -94,6 +95,23 @@ def test_a_run_with_nothing_of_step_0_is_analysed_again(capsys):
     journal.write_bytes(journal.read_bytes().partition(b"\n")[2])
     assert "left out" not in rg("analyze", "run", *sets("analysis.metrics=[traps]")).stderr
     assert steps_of(run) == [4, 8, 12]
+
+
+@pytest.mark.parametrize(
+    ("start", "steps", "sampled"), [(0, [3, 6, 9, 11], [0, 6, 9, 11]), (9, range(10, 15), [12, 14])]
+)
+def test_a_recording_that_skips_steps_or_starts_late_is_analysed_again(start, steps, sampled):
+    model, options = torch.nn.Linear(20, 24), {"every": 4, "nulls": [], "metrics": []}
+    with rgcore.Recorder(
+        model, "run", start=start, spectra=["weight-esd", "update-esd"], **options
+    ) as recorder:
+        for step in steps:
+            model.weight.data = gaussian(24, 20, seed=step)
+            recorder.step(step=step)
+    run = rgcore.open_run("run")
+    before = run.fits
+    rg("analyze", "run", *sets("analysis.metrics=[weightwatcher]"))
+    assert steps_of(run) == sampled and run.fits[before.columns].equals(before)
 
 
 def test_mistakes(spec):

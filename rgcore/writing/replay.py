@@ -19,11 +19,12 @@ from ..base.lease import BusyError
 from ..plugin.analysis import Unavailable
 from ..sources.captured import Captured
 from ..sources.source import Measurement, measurements
-from ..spec.sections import AnalysisSpec
+from ..spec.sections import CADENCE_KEYS, AnalysisSpec
 from ..spec.structure import Table, code_of, unstructure
 from ..store.analyses import StoredAnalysis
 from ..store.folder import RunFolder
-from ..store.recipe import FIT_KEYS, analysis_behind, deciding
+from ..store.manifest import Manifest
+from ..store.recipe import FIT_KEYS, analysis_behind, deciding, label_of
 from .publish import publish
 from .stored_samples import EarlierAnalysis, StoredSample
 from .writer import RunWriter
@@ -90,7 +91,7 @@ class _Replay:
         self._record, stored = writer.record, list(run.analyses(manifest.analysis).values())
         code = code_of(*analysis.spectra, *analysis.nulls, *analysis.metrics)
         self._earlier = [EarlierAnalysis(each, self._record.settings, code) for each in stored]
-        current = run.analysis(manifest.analysis)
+        self._current = current = run.analysis(manifest.analysis)
         self._same_spectra = _same_spectra(current, writer)
         # With nothing changed at all, the point is to measure again.
         self._only_refit = self._same_spectra and current.record.settings != self._record.settings
@@ -102,25 +103,36 @@ class _Replay:
         matrices = analysed_matrices(self._pipeline, {m.name: m for m in manifest.matrices})
         last, self._is_inspection = max([0, *held, *analysed]), manifest.kind == "inspection"
         sampling = Sampling.of(self._pipeline, manifest.steps, manifest.steps_per_epoch)
-        # A recording may begin late, and releases up to 0.2.0 did not sample step 0.
-        first = min([*held, *analysed], default=0) if manifest.kind == "recording" else 1
-        sampled = [at for at in sampling.steps(last) if at >= first or at in held or at in analysed]
-        self._steps = sorted(analysed) if self._is_inspection else sampled
-        # A recorder learns of its last step too late to keep what the lags need.
-        self._unforeseen = manifest.steps if manifest.kind == "recording" else None
+        self._steps = (
+            sorted(analysed)
+            if self._is_inspection
+            else self._sampled(sampling, manifest, {*held, *analysed})
+        )
+        self._is_recording, self._end = manifest.kind == "recording", manifest.steps
         # An inspection's first checkpoints have no rows if every spectrum has a lag.
         unanalysed = range(len(analysed) - len(manifest.sources), 0)
         timeline = [*unanalysed, *self._steps] if self._is_inspection else range(last + 1)
         read = writer.sink.read if writer.sink else lambda step, name: torch.empty(0)
         self._source = Captured(timeline, matrices, held, read)
 
+    def _sampled(self, sampling: Sampling, manifest: Manifest, known: set[int]) -> list[int]:
+        """`known` are the steps that the run has weights or spectra of."""
+        planned = set(sampling.steps(max(known, default=0)))
+        if manifest.kind != "recording":
+            return sorted(planned - ({0} - known))  # releases up to 0.2.0 did not sample step 0
+        # A job may begin late, or pass over steps; its recorder then samples the next one.
+        was, now = self._current.record.settings, self._record.settings
+        if all(was.get(key) == now.get(key) for key in CADENCE_KEYS):
+            return sorted(planned & known | {line["step"] for line in self._current.journal})
+        first = min(known, default=0)
+        return sorted(step for step in planned if step >= first)
+
     def write(self, writer: RunWriter, number: int, allow_gaps: bool = False) -> None:
         writer.results = writer.folder.new_analysis(number, self._record)
         with progress("analysis", len(self._steps)) as advance:
             for done, step in enumerate(self._steps):
                 # Gaps that the current analysis has too are no reason to refuse.
-                lenient = allow_gaps or self._same_spectra or step == self._unforeseen
-                writer.pool.submit(step, self._jobs(step, lenient))
+                writer.pool.submit(step, self._jobs(step, allow_gaps or self._same_spectra))
                 advance(done)
             writer.pool.drain()
         if self._gaps and not self._is_inspection:
@@ -148,7 +160,7 @@ class _Replay:
                 elif found:
                     kept.append(found.load(self._record.settings))
                     self._stale_code |= found.stale_code
-                elif allow_gaps:
+                elif allow_gaps or self._was_unforeseen(measurement, label):
                     self._gaps += 1
                 else:
                     raise InputError(
@@ -158,6 +170,14 @@ class _Replay:
                     )
             work = functools.partial(self._samples, attrs.evolve(measurement, earlier=fresh), kept)
             yield Job(matrix.entries if fresh else 0, work)
+
+    def _was_unforeseen(self, each: Measurement, label: str) -> bool:
+        """Whether a recorder learnt of this sample too late to keep the step that its lag needs."""
+        if not (self._is_recording and self._source.holds(each.step, each.matrix)):
+            return False
+        recorded = self._current.record.settings["spectra"]
+        same = {label_of(x) for x in self._record.settings["spectra"] if x in recorded}
+        return label in each.missing and (each.step == self._end or label in same)
 
     def _should_measure(self, each: Measurement, label: str, found: StoredSample | None) -> bool:
         tensor = self._pipeline.published.get(label)

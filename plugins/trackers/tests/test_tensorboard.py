@@ -84,6 +84,19 @@ def test_overwriting_removes_only_its_own_event_file(tmp_path):
     assert event_files(tmp_path) == [theirs] and theirs.read_bytes() == data
 
 
+def test_a_recorder_that_is_wound_back(tmp_path):
+    torch.manual_seed(0)
+    options = {"every": 2, "spectra": "weight-esd", "nulls": [], "trackers": "tensorboard"}
+    model = torch.nn.ModuleDict({"fc2": torch.nn.Linear(20, 24)})
+    with rgcore.Recorder(model, tmp_path, **options) as recorder:
+        for count, step in enumerate([1, 2, 3, 4, 5, 6, 7, 3, 4, 5]):
+            torch.nn.init.normal_(model["fc2"].weight)
+            recorder.step(step=step, loss=count)
+    run = rgcore.open_run(tmp_path)
+    assert list(run.metrics.loss) == [0, 1, 7, 8, 9]
+    assert_shows(run, points(tmp_path))
+
+
 def test_an_inspection(tmp_path):
     draws = torch.randn(2, 30, 40, generator=torch.Generator().manual_seed(0))
     series = [{"<b>w</b>": draws[0]}, {"<b>w</b>": draws[0] + draws[1] / 9}]

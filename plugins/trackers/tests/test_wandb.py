@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import rgcore
 import rgcore.testing
@@ -68,6 +69,12 @@ def assert_shows(run):
     assert curve(ALPHA, "fit_step") == list(run.fits.set_index("step").alpha.items())
 
 
+def recorder(trackers="wandb", out="run", **more):
+    torch.manual_seed(0)
+    options = {"every": 2, "spectra": "weight-esd", "nulls": [], "capture": "none"}
+    return rgcore.Recorder(torch.nn.Linear(20, 24), out, trackers=trackers, **options | more)
+
+
 def test_keeps_the_contract():
     def read(folder):
         return [
@@ -120,6 +127,45 @@ def test_a_row_may_span_blocks_and_hold_names_of_wandbs_own(tmp_path):
     assert values.items() <= row.items() and "fit_step" not in row
     assert (row["_step"], row["metrics/_step"], row["metrics/fit_step"]) == (0, 0.5, 1.5)
     assert [each.exit_code for each in records("exit")] == [1]
+
+
+def test_a_jobs_run_keeps_its_steps_and_stays_open(wandb):
+    with recorder() as recording:
+        job = wandb.init()  # even after the recorder was made
+        for step in range(1, 9):
+            recording.step(loss=1 / step)
+            if step % 3 == 0:
+                job.log({"loss": step}, step=step)
+    assert wandb.run is job
+    job.log({"test": 0.5}, step=8)
+    job.finish()
+    assert len(logs()) == 1
+    assert (curve("loss", "_step"), curve("test", "_step")) == ([(3, 3), (6, 6)], [(8, 0.5)])
+    assert curve("rg/loss", "rg/step") == [(step, 1 / step) for step in range(1, 9)]
+    alphas = rgcore.open_run("run").fits.set_index("step").alpha
+    assert curve("rg/weight-esd.alpha/weight", "rg/fit_step") == list(alphas.items())
+    assert curve("rg/fit_step", "_step")[0][1] < 8  # they did not all wait for the end
+
+
+def test_a_recorder_that_is_wound_back_and_resumed_in_one_run_of_the_job(wandb):
+    job = wandb.init()
+    for steps in ([1, 2, 3, 4, 5, 4, 5, 6], [7, 8]):
+        with recorder(resume=True) as recording:
+            for step in steps:
+                recording.step(step=step, loss=1 / step)
+                job.log({"loss": step})
+    job.finish()
+    assert curve("rg/loss", "rg/step") == [(step, 1 / step) for step in range(1, 9)]
+    assert [step for step, _ in curve("rg/fit_step", "rg/fit_step")] == [0, 2, 4, 6, 8]
+
+
+def test_two_recorders_have_a_run_each():
+    with recorder(out="a") as first, recorder(out="b") as second:
+        for _ in range(4):
+            first.step(loss=1)
+            second.step(loss=2)
+    losses = [[x["loss"] for x in offline_log().history(file) if "loss" in x] for file in logs()]
+    assert sorted(losses) == [[1] * 4, [2] * 4]
 
 
 def test_a_run_that_cannot_start_costs_one_warning(capsys):
