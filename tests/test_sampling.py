@@ -87,6 +87,9 @@ def test_another_analysis_or_a_resume_may_choose_other_steps():
     train_toy("run", changes, resume=True)
     assert steps_of(train_toy("whole", changes)) == [0, 1, 3, 10, 12]
     assert fingerprint("run") == fingerprint("whole")
+    rg("analyze", "run", *sets("analysis.steps=[5]"))
+    train_toy("run", changes | {"analysis.per_decade": 1}, resume=True)  # it has ended
+    assert steps_of(run) == [0, 1, 10, 12]
 
 
 def test_a_run_with_nothing_of_step_0_is_analysed_again(capsys):
