@@ -116,6 +116,8 @@ def test_a_count_that_starts_late_or_jumps():
     run = rgcore.open_run("run")
     assert list(run.metrics.step) == [501, 502, 505, 506, 507]
     assert steps_of(run, "weight-esd") == [505, 507] and 0 not in run.captured_steps
+    rg("analyze", "run")
+    assert steps_of(run, "weight-esd") == [505, 507]
 
 
 def test_changed_settings_are_applied_to_the_earlier_steps_too():
