@@ -52,6 +52,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         super().__init__(param_groups, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. The group needs a "rule" and an "lr", unless the others share theirs."""
         for key in ("rule", "lr"):
             if key not in param_group and key not in self.defaults:
                 raise ValueError(f'The group needs a "{key}", since the others do not share one.')
@@ -64,6 +65,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """One update of each parameter that has a gradient."""
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
@@ -81,6 +83,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the rules, and the dtype of each buffer."""
         if isinstance(state_dict["state"], list):  # rg 0.2.0 saved a state for each parameter
             state_dict = self.state_dict() | {"state": dict(enumerate(state_dict["state"]))}
         rules = [group["rule"] for group in self.param_groups]
@@ -102,6 +105,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Of those parameters that have one."""
     return [p.grad for p in parameters if p.grad is not None]
 
 
@@ -117,10 +121,11 @@ def buffers(parameters: list[Tensor], states: list[State], key: str) -> list[Ten
 class AdamWRule:
     """Adam with decoupled weight decay."""
 
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
+    betas: tuple[float, float] = (0.9, 0.999)  # the decay of the two moments
+    eps: float = 1e-8  # added to the denominator
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
+        """As a `Rule`."""
         for p, state in zip(params, states, strict=True):
             if "step" not in state:
                 state["step"] = torch.zeros((), device=p.device)
@@ -146,10 +151,11 @@ class AdamWRule:
 class SgdRule:
     """SGD with momentum. Weight decay is added to the gradient."""
 
-    momentum: float = 0.9
-    nesterov: bool = True
+    momentum: float = 0.9  # 0 turns it off
+    nesterov: bool = True  # whether it looks ahead along the momentum
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
+        """As a `Rule`."""
         sgd(
             params,
             gradients(params),

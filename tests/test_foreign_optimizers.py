@@ -124,7 +124,10 @@ ON_LLAMA = {
         lambda hidden, rest: [
             zoo.NorMuon(
                 [{"params": hidden, "use_muon": True}, *by_decay(rest, use_muon=False)],
-                lr=0.01, weight_decay=0.1, adamw_lr=0.002, adamw_wd=0.2,
+                lr=0.01,
+                weight_decay=0.1,
+                adamw_lr=0.002,
+                adamw_wd=0.2,
             )
         ],
     ),

@@ -95,9 +95,6 @@ def test_new_plugin_refuses_bad_names():
 
 
 def test_the_component_reference_is_current():
-    written = subprocess.run(
-        [sys.executable, ROOT / "tools/write_reference.py", "out.md"], check=True
-    )
-    assert Path(written.args[-1]).read_text() == (ROOT / "docs/reference.md").read_text(), (
-        "run: make docs"
-    )
+    subprocess.run([sys.executable, ROOT / "tools/write_reference.py", "."], check=True)
+    for name in ("reference.md", "python.md"):
+        assert Path(name).read_text() == (ROOT / "docs" / name).read_text(), "run: make docs"

@@ -1,8 +1,12 @@
-"""Writes docs/reference.md from the config classes and the commands."""
+"""Writes docs/reference.md from the config classes and the commands, and docs/python.md.
+
+python tools/write_reference.py [FOLDER]
+"""
 
 import sys
 from pathlib import Path
 
+import api_reference
 import click
 
 from rgcore.cli import rg
@@ -35,7 +39,7 @@ def lines():
     yield from (
         "# Reference",
         "",
-        "Generated from the code by `make docs`.",
+        "Generated from the code by `make docs`. [Python](python.md) has the API.",
         "",
         "## Spec tables",
         "",
@@ -58,5 +62,8 @@ def lines():
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent / "docs/reference.md"
-    out.write_text("\n".join(lines()), encoding="utf-8")
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "docs"
+    for name, text in (("reference.md", lines()), ("python.md", api_reference.lines())):
+        (folder / name).write_text("\n".join(text), encoding="utf-8")
+    if lacking := list(api_reference.undocumented()):
+        sys.exit(f"These are public, and have no docstring or comment: {', '.join(lacking)}")

@@ -105,7 +105,7 @@ def analyze(
     folder: Path, changes: dict[str, Any], device: str | None, skip_damaged: bool, as_json: bool
 ) -> None:
     """Build other spectra or fits, without training again."""
-    from ..spec.sections import AnalysisSpec
+    from ..spec.sections import CADENCE_KEYS, AnalysisSpec
     from ..store.folder import RunFolder
 
     run = RunFolder.open(folder)
@@ -123,9 +123,8 @@ def analyze(
     from ..writing.inspection import check_no_cadence
     from ..writing.replay import analyze_run
 
-    if run.manifest().kind == "inspection" and {"analysis.every", "analysis.every_epochs"} & {
-        *changes
-    }:
+    sets_cadence = any(f"analysis.{key}" in changes for key in CADENCE_KEYS)
+    if sets_cadence and run.manifest().kind == "inspection":
         check_no_cadence(spec.analysis)
     _conclude(folder, analyze_run(run, spec, skip_damaged=skip_damaged), as_json)
 

@@ -120,4 +120,5 @@ class Linear(nn.Linear):
     """`nn.Linear` on the faster route."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """As in torch."""
         return linear(input, self.weight, self.bias)

@@ -1,4 +1,7 @@
-"""Every hook that a plugin can implement. Each returns `{name: ConfigClass}`."""
+"""Every hook that a plugin can implement. All but the last return `{name: ConfigClass}`."""
+
+from collections.abc import Collection
+from typing import Any
 
 import click
 import pluggy
@@ -7,7 +10,7 @@ API_VERSION = 1  # rises when a change breaks plugins
 API_ADDITIONS = 2  # rises when the API gains something; a plugin may ask for (version, additions)
 
 hookspec = pluggy.HookspecMarker("rgcore")
-hookimpl = pluggy.HookimplMarker("rgcore")
+hookimpl = pluggy.HookimplMarker("rgcore")  # decorates each of a plugin's hooks
 
 
 class Hooks:
@@ -76,6 +79,10 @@ class Hooks:
     @hookspec
     def rg_commands(self) -> dict[str, click.Command] | None:
         """Subcommands of `rg`."""
+
+    @hookspec(firstresult=True)
+    def rg_adapt(self, kind: str, target: Any, keys: Collection[str]) -> type | None:
+        """A config class for what a spec names by its import path. `keys` are its options."""
 
 
 HOOK_OF_KIND = {

@@ -8,7 +8,7 @@ import attrs
 
 from ..base.errors import PluginError, describe, is_out_of_memory
 
-REQUIRED: Any = attrs.NOTHING
+REQUIRED: Any = attrs.NOTHING  # the default of an option that a spec must give
 _BOUNDS = {
     "gt": (operator.gt, "above"),
     "ge": (operator.ge, "at least"),
@@ -54,10 +54,10 @@ class Origin:
 class Component:
     """A component as a spec chose it: who provides it, and its options."""
 
-    kind: str
+    kind: str  # such as "optimizer"
     use: str  # "name", "plugin:name", an import path, or an absolute FILE.py:NAME
     plugin: str  # empty for a path that no plugin has adapted
-    config: Any
+    config: Any  # its options, as an instance of its config class
     label: str  # what tables call it
     code: str = ""  # a digest of its plugin's source
     origin: Origin | None = None
@@ -87,7 +87,7 @@ class Lagged:
 
     lag: int | Literal["start"] = option(
         1, 'Compare step t with step t - lag, or with "start", step 0.', ge=1
-    )
+    )  # pass it on to the spectrum
 
 
 def check_floor(config: object, prefix: str = "") -> None:

@@ -11,16 +11,8 @@ import pluggy
 
 from ..base.errors import InputError, RgError, describe, suggest
 from .code_digest import source_digest
-from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks, hookspec
+from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks
 from .import_paths import import_path
-
-
-class PathHooks:
-    """The hook for what a spec names by its import path or file."""
-
-    @hookspec(firstresult=True)
-    def rg_adapt(self, kind: str, target: Any, keys: Collection[str]) -> type | None:
-        """A config class for a class or function that is none. `keys` are the spec's options."""
 
 
 @attrs.frozen
@@ -163,7 +155,6 @@ def _call_hooks(module: object) -> tuple[dict[str, dict[str, Any]], Any]:
         )
     manager = pluggy.PluginManager("rgcore")
     manager.add_hookspecs(Hooks)
-    manager.add_hookspecs(PathHooks)
     manager.register(module)
     implemented = {caller.name for caller in manager.get_hookcallers(module) or []}
     for hook in sorted(implemented - {*HOOK_OF_KIND.values(), "rg_adapt"}):

@@ -32,7 +32,7 @@ class Run:
     def __init__(
         self, folder: RunFolder, scratch: tempfile.TemporaryDirectory[str] | None = None
     ) -> None:
-        self.folder, self.path = folder, folder.path
+        self.folder, self.path = folder, folder.path  # private to rg
         self._sink: Sink | None = None
         if scratch:
             weakref.finalize(self, scratch.cleanup)
@@ -42,24 +42,29 @@ class Run:
 
     @property
     def manifest(self) -> dict[str, Any]:
+        """The contents of manifest.json."""
         self.folder.manifest()  # which refuses one that lacks a key
         with self.folder.record.reading() as record:
             return record
 
     @property
     def status(self) -> str:
+        """Such as "running", "complete", "diverged" or "crashed"."""
         return self.folder.status(self.folder.manifest())
 
     @property
     def metrics(self) -> "DataFrame":
+        """The rows of metrics.csv."""
         return _frame(self.folder.read_table("metrics"), ["step"])
 
     @property
     def fits(self) -> "DataFrame":
+        """The rows of fits.csv: one for each step, matrix and spectrum."""
         return _frame((row.flat() for row in self._analysis.rows()), FIT_COLUMNS)
 
     @property
     def summary(self) -> "DataFrame":
+        """The rows of summary.csv: the last window of steps, against the first null."""
         return _frame(self.folder.summary(), SUMMARY_COLUMNS)
 
     @property
@@ -70,6 +75,7 @@ class Run:
 
     @property
     def skipped(self) -> "DataFrame":
+        """The tensors that gave no row, each with its reason."""
         return _frame(self.folder.read_table("skipped"), ["step", "tensor", "reason"])
 
     def table(self, name: str) -> "DataFrame":
@@ -95,6 +101,7 @@ class Run:
 
     @property
     def captured_steps(self) -> list[int]:
+        """The steps whose weights `matrix` can give."""
         sink = self._captures()
         return sorted(sink.contents()) if sink else []
 

@@ -95,7 +95,7 @@ def _spectra(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
     yield Section(
         "Spectra by matrix",
         "At the last sampled step; the dotted line is alpha = 2. Verdicts are of each run's last "
-        "ten sampled steps. spectra.csv has every row.",
+        "window of samples. spectra.csv has every row.",
         wording.spectrum_table(
             [row for row in tables["spectra"] if row["arm"] in panels.drawn], comparison.columns
         )[:MAX_TABLE_ROWS],
