@@ -27,6 +27,7 @@ MODULES = {
     "llama": "bench_llama",
     "muon": "bench_muon",
     "recorder": "bench_recorder",
+    "recorder_cuda": "bench_recorder",
     "retraction": "bench_retraction",
     "retraction_cuda": "bench_retraction",
     "sweeps": "bench_sweeps",

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-State = dict[str, Any]
+State = dict[str, Any]  # one parameter's buffers
 # (parameters that have gradients, their states, learning rate, weight decay); updates in place.
 Rule = Callable[[list[Tensor], list[State], float, float], None]
 

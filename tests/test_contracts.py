@@ -23,8 +23,8 @@ FIRST_PARTY = [
     for name in found.provides.get(kind, {})
     if found.provider == "rgcore"
 ]
-# These need files, tokens, a cluster or an offline mode.
-WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb")
+# These need files, tokens, attention, a cluster or an offline mode.
+WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb", "qk-clip", "transformers")
 # The first three need options that suit each other, and their plugins test the others.
 TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor", "tracker")
 

@@ -43,7 +43,8 @@ class Launch:
     def now(cls, spec: object, registry: Registry, device: "torch.device") -> "Launch":
         import torch
 
-        used = {value.plugin for _, value in walk(spec) if isinstance(value, Component)}
+        components = (value for _, value in walk(spec) if isinstance(value, Component))
+        used = {each.plugin for each in components if each.kind != "tracker"}
         return cls(
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             str(device),
