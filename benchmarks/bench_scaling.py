@@ -17,6 +17,15 @@ with rgcore.Recorder(model, sys.argv[1]) as recorder:
         model.weight.data += 1e-3 * torch.randn(128, 128)
         recorder.step(loss=1.0)
 """
+TORCHRUN = (*PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+VARIANTS = (
+    ("weight spectra alone", RG, {}),
+    ("on two ranks", (*TORCHRUN, "--nproc-per-node=2", "-m", "rgcore"), {}),
+    ("with torch.optim.NAdam", RG, {"optimizer": "torch.optim.NAdam"}),
+    ("with trace-log", RG, {"interventions": "[trace-log]"}),
+    ("with momentum and activations", RG, {"analysis.spectra": "[momentum-esd,activation-esd]"}),
+    ("with TensorBoard", RG, {"trackers": "[tensorboard]"}),
+)
 OPEN_RUN = "import sys, rgcore; r = rgcore.open_run(sys.argv[1]); r.fits, r.summary, r.metrics"
 CORPUS = """
 import sys, rgcore
@@ -44,6 +53,11 @@ def _commands(folder, times):
     )
     yield "rg report of that", (*RG, "report", run)
     yield "open_run of that", (*python, OPEN_RUN, run)
+    for number, (what, program, changes) in enumerate(VARIANTS):
+        brief = {"train.max_steps": 100 * times, "capture.every": "analysis", "analysis.every": 50}
+        brief |= {"model.hidden": "[64,64]", "analysis.spectra": "[weight-esd]"} | changes
+        command = (*program, "run", spec[0], *settings(brief), "--out", folder / f"run-{number}")
+        yield f"rg run, 100 steps, {what}", command
     yield "Recorder, 500 steps", (*python, RECORDER, folder / "recorded", 500 * times)
     yield (
         "rg inspect, a side of 400",
@@ -51,6 +65,11 @@ def _commands(folder, times):
     )
     many = checkpoint("many.safetensors", 100 * times, 128)
     yield "rg inspect --out, 100 matrices", (*RG, "inspect", many, "--out", folder / "many")
+    yield "rg figure of that", (*RG, "figure", folder / "many", "--out", folder / "figure.pdf")
+    other = checkpoint("other.safetensors", 100 * times, 128)
+    process(*RG, "inspect", other, "--null", "none", "--out", folder / "other")
+    both = (folder / "many", folder / "other", "--out", folder / "comparison")
+    yield "rg compare of two such", (*RG, "compare", *both)
     for step in range(10 * times):
         checkpoint(f"series/{step}.safetensors", 4, 128)
     yield "rg inspect, 10 checkpoints", (*RG, "inspect", folder / "series")
