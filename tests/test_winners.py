@@ -73,6 +73,12 @@ def test_a_lead_that_the_other_seeds_do_not_confirm_names_no_winner():
     assert row["p"] < 0.01 and row["held_out_p"] > 0.05 and row["p_holm"] > 0.05
 
 
+def test_a_gap_that_is_not_detected_is_still_given():
+    contest = Contest([family("a", [1.0, 1.2, 1.1]), family("b", [1.1, 1.9, 1.5])])
+    (finding,) = sentences.standing(contest)
+    assert "a0 shows no detectable difference from b0 (mean 0.4 higher)" in finding
+
+
 def test_a_setting_that_diverged_on_one_seed_is_not_judged_by_the_others():
     risky, safe = (
         Setting("risky", {1: 0.5, 2: 0.5}, diverged=1),

@@ -35,7 +35,7 @@ def standing(contest: Contest) -> list[str]:
                 f"{leader.arm} has a detectably {side} best validation loss than {gaps}: "
                 f"{corrected(beaten)}."
             )
-    if level := [row["versus_arm"] for row in own if row["reading"] == UNDETECTABLE]:
+    if level := [_with_gap(row) for row in own if row["reading"] == UNDETECTABLE]:
         sentences.append(
             f"In best validation loss, {leader.arm} shows no detectable difference from "
             f"{some(level, MAX_RIVALS)}, after Holm's correction."
@@ -54,6 +54,12 @@ def standing(contest: Contest) -> list[str]:
             f"But {leader.arm} diverged in {leader.diverged} of its runs, which this leaves out."
         )
     return sentences + _confirmation(contest, leader, any(map(is_detected, own)))
+
+
+def _with_gap(row: Row) -> str:
+    """The rival, and where its mean lies: with few seeds even a large gap goes undetected."""
+    side = "lower" if row["mean"] > 0 else "higher"
+    return f"{row['versus_arm']} (mean {abs(row['mean']):.3g} {side})"
 
 
 def corrected(rows: Sequence[Row]) -> str:
