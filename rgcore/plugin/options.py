@@ -60,7 +60,7 @@ class Component:
     config: Any  # its options, as an instance of its config class
     label: str  # what tables call it
     code: str = ""  # a digest of its plugin's source
-    origin: Origin | None = None  # private to rg: the import path, if the spec gave one
+    origin: Origin | None = None  # set if the spec gave an import path or a file
 
     def build(self, *args: Any) -> Any:
         """The working object. Its kind decides the arguments."""
