@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import signal
 from pathlib import Path
@@ -86,6 +87,16 @@ def test_a_signal_checkpoints_and_readers_work_meanwhile(spec, number):
         in rg(*arguments, "--resume", "--set", end).stderr
     )
     assert run.status == "complete" and set(run.fits.spectrum) == {"weight-esd", "core-flow"}
+
+
+def test_a_crashed_run_whose_fits_are_ahead_of_its_captures_is_analysed_up_to_them(spec):
+    run = rgcore.run(spec, "run", {"analysis.every": 5})
+    rgcore.Journal(Path("run/captures/index.jsonl")).forget_after(14)
+    again = ("analyze", "run", "--set", "analysis.spectra=[update-esd]")
+    assert "did not capture" in refusal(*again)
+    Path("run/manifest.json").write_text(json.dumps(run.manifest | {"status": "running"}))
+    assert "rows are left out" in rg(*again).stderr
+    assert set(rgcore.open_run("run").fits.step) == {5, 10}
 
 
 @pytest.mark.slow

@@ -109,6 +109,8 @@ class _Replay:
             else self._sampled(sampling, manifest, {*held, *analysed})
         )
         self._is_recording, self._end = manifest.kind == "recording", manifest.steps
+        # Captures are written in the background, so a live or crashed run's fits may be ahead.
+        self._captured_until = max(held) if held and manifest.status == "running" else last
         # An inspection's first checkpoints have no rows if every spectrum has a lag.
         unanalysed = range(len(analysed) - len(manifest.sources), 0)
         timeline = [*unanalysed, *self._steps] if self._is_inspection else range(last + 1)
@@ -151,6 +153,7 @@ class _Replay:
             for analysis in reversed(self._earlier)
             for each in analysis.at(step)
         }
+        may_lack = allow_gaps or step > self._captured_until
         for measurement in measurements(self._source, self._pipeline, step):
             matrix, fresh, kept = measurement.matrix, {}, []
             for label in (*measurement.earlier, *measurement.missing):
@@ -160,7 +163,7 @@ class _Replay:
                 elif found:
                     kept.append(found.load(self._record.settings))
                     self._stale_code |= found.stale_code
-                elif allow_gaps or self._was_unforeseen(measurement, label):
+                elif may_lack or self._was_unforeseen(measurement, label):
                     self._gaps += 1
                 else:
                     raise InputError(
