@@ -13,6 +13,7 @@ import tomli_w
 from support import refusal, rg, rg_json, sets
 
 import rgcore
+from rgcore.plugin.code_digest import own_files
 from rgcore.plugin.registry import Registry
 from rgcore.spec.arms import arms_of
 from rgcore.spec.draft import Draft, flatten, parse_assignments, same_component
@@ -261,3 +262,19 @@ def test_which_names_mean_one_component(mine):
 
 def test_an_option_that_is_a_list_of_tables_counts_whole_in_the_recipe():
     assert flatten({"layers": [{"a": 1}, {"a": 2}]}) != flatten({"layers": [{"a": 3}, {"a": 2}]})
+
+
+def test_the_files_of_a_library_that_is_installed_beside_the_users_are_not_followed(tmp_path):
+    files = {
+        "mine.py": "import helper, library, torch",
+        "helper.py": "",
+        "library/__init__.py": "from . import deep",
+        "library/deep.py": "",
+        "library-1.dist-info/RECORD": "library/__init__.py,,\nlibrary/deep.py,,\n",
+        "torch/__init__.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    followed = ("mine.py", "helper.py", "library/__init__.py")
+    assert own_files(tmp_path / "mine.py") == [tmp_path / name for name in followed]

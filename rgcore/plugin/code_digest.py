@@ -3,10 +3,13 @@
 import ast
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_KNOWN_BY_VERSION = ("rgcore", "torch")  # so their files are not read, even in a source checkout
 
 
 def source_digest(plugin: object, provides: Mapping[str, Mapping[str, Any]]) -> str:
@@ -30,8 +33,12 @@ def file_digest(file: Path) -> str:
 def own_files(file: Path) -> list[Path]:
     """It, and all that it imports from its own folder or package. A library's file stands alone."""
     files, root = [file], import_root(file)
-    if not {"site-packages", "dist-packages"} & {*file.parts}:
-        for each in files:  # which grows
+    if {"site-packages", "dist-packages"} & {*file.parts}:
+        return files
+    # An installer lists what it has put elsewhere, as with pip install --target.
+    installed = b"".join(b"\n" + each.read_bytes() for each in root.glob("*.dist-info/RECORD"))
+    for each in files:  # which grows
+        if b"\n%b," % os.fsencode(each.relative_to(root).as_posix()) not in installed:
             files += sorted({x for x in _imported_files(each, root) if x.is_file()} - {*files})
     return files
 
@@ -52,7 +59,8 @@ def _imported_files(file: Path, root: Path) -> Iterator[Path]:
             parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
             level = getattr(node, "level", 0)
             place = file.parents[level - 1] if 0 < level <= len(file.parents) else root
-            for part in parts if parts[0] != "rgcore" and place.is_relative_to(root) else ():
+            is_own = parts[0] not in _KNOWN_BY_VERSION and place.is_relative_to(root)
+            for part in parts if is_own else ():
                 yield from (place / f"{part}.py", place / part / "__init__.py")
                 place /= part
 
