@@ -37,7 +37,7 @@ class Case(NamedTuple):
 CASES = {
     "width 128": Case((128, 384, 4, 4, 4), 256, 4, 4, 8, "2x", "1x"),
     # SmolLM2's shapes. Its weights take 541 MB, so that is what a second copy would add.
-    "135M": Case((576, 1536, 30, 9, 3), 128, 4, 1, 5, "1x", "under +541 MB"),
+    "135M": Case((576, 1536, 30, 9, 3), 128, 4, 1, 10, "1x", "under +541 MB"),
 }
 
 
