@@ -3,6 +3,7 @@
 Any `torch.optim.Optimizer` works in rg. `RuleOptimizer` is one whose groups each have a rule.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
@@ -15,6 +16,11 @@ from torch.optim.sgd import sgd
 State = dict[str, Any]  # one parameter's buffers
 # (parameters that have gradients, their states, learning rate, weight decay); updates in place.
 Rule = Callable[[list[Tensor], list[State], float, float], None]
+
+# Without torch's wrappers, which only shield these from torch.compile, and take over a second to
+# import it: a quarter of a short run.
+_add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+_state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
 
 
 def groups(
@@ -56,7 +62,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         for key in ("rule", "lr"):
             if key not in param_group and key not in self.defaults:
                 raise ValueError(f'The group needs a "{key}", since the others do not share one.')
-        super().add_param_group(param_group)
+        _add_param_group(self, param_group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -77,7 +83,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Without the rules, which are code: it loads with `weights_only`."""
-        state_dict = super().state_dict()
+        state_dict = _state_dict(self)
         for group in state_dict["param_groups"]:
             group.pop("rule", None)
         return state_dict
