@@ -44,6 +44,17 @@ def test_the_same_model_a_deeper_one_and_one_with_nothing_in_common():
     assert "--target needs runs" in refusal("compare", "runs", "--target", 1)
 
 
+def test_an_encoder_and_a_decoder_keep_their_types_apart():
+    base = {f"{stack}.{n}": x for stack in ("enc", "dec") for n, x in blocks("up", 2).items()}
+    inspect("a", base)
+    inspect(
+        "b", {n: x if n.startswith("enc") else gaussian(20, 30, seed=9) for n, x in base.items()}
+    )
+    rows = [row for row in rg_json("compare", "a", "b")["types"] if row["figure"] == "alpha"]
+    moved = {row["type"]: (row["layers"], row["higher"] + row["lower"]) for row in rows}
+    assert moved == {"enc up": (2, 0), "dec up": (2, 2)}
+
+
 def test_a_series_alone_gives_its_last_step_against_its_first():
     base = blocks("up", 2)
     inspect("series", base, {name: 2 * weight for name, weight in base.items()})

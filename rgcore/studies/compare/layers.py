@@ -13,6 +13,7 @@ from ...analysis.rows import FitRow
 from ...base.console import Row
 from ...base.errors import InputError
 from ...plugin.analysis import Column
+from ...report.layer_types import type_names
 from ...store.analyses import StoredAnalysis, StoredSpectra
 from ...store.folder import RunFolder
 from ...store.manifest import Manifest
@@ -39,9 +40,13 @@ class Model:
 
     @functools.cached_property
     def fits(self) -> dict[str, dict[str, FitRow]]:
-        """By spectrum, and then by matrix."""
+        """By spectrum, and then by matrix. Types are named as in the model's own report."""
         found: dict[str, dict[str, FitRow]] = {}
-        for row in self.history[-1][1]:
+        rows = self.history[-1][1]
+        types = type_names({row.matrix: row.columns for row in rows})
+        for row in rows:
+            if row.columns.get("type"):
+                row = attrs.evolve(row, columns=row.columns | {"type": types[row.matrix]})
             found.setdefault(row.spectrum, {})[row.matrix] = row
         return found
 
