@@ -12,6 +12,7 @@ import torch
 from measuring import BASELINE, ROOT, process, rg_run, versus
 
 import rgcore
+from rgcore.kernels import cpu_has_bfloat16
 
 ARCHITECTURES = {"ngb_v4_one_head": (1, 1), "ngb_v4_small_4x4": (4, 4)}
 TOKENS_IN_A_STEP = 8192
@@ -47,18 +48,19 @@ def _changes(device, precision, steps):
 
 
 def gpt(repeat):
+    precisions = PRECISIONS if cpu_has_bfloat16() else {"float32": PRECISIONS["float32"]}
     for spec, shape in ARCHITECTURES.items():
         rounds = []
         for _ in range(repeat):
             plain = process(sys.executable, BASELINE / "plain_gpt.py", *shape)
             rounds.append([(float(plain.output), plain.megabytes)])
-            for precision in PRECISIONS:
+            for precision in precisions:
                 finished, phases = rg_run(spec, _changes("cpu", precision, CPU_STEPS))
                 rounds[-1].append(
                     (CPU_STEPS * TOKENS_IN_A_STEP / phases["train"], finished.megabytes)
                 )
         theirs, *ours = (list(map(median, zip(*x, strict=True))) for x in zip(*rounds, strict=True))
-        for (name, target), (speed, peak) in zip(PRECISIONS.items(), ours, strict=True):
+        for (name, target), (speed, peak) in zip(precisions.items(), ours, strict=True):
             label = f"{shape[0]}x{shape[1]}, {name}"
             yield versus(label, theirs[0], speed, "tokens/s", target)
             yield versus(f"{label}, peak memory", theirs[1], peak, "MB", "1x")

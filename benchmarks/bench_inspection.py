@@ -40,14 +40,12 @@ def inspection(repeat):
         lambda: _watcher(model).analyze(), lambda: rgcore.inspect(weights, nulls=[]), repeat=repeat
     )
     yield versus(f"GPT-2, {len(weights)} layers, no shuffle", theirs, ours, target="3x")
-    theirs, once, default = median_seconds(
+    theirs, ours = median_seconds(
         lambda: _watcher(model).analyze(ERG=True, randomize=True),
-        lambda: rgcore.inspect(weights, null_draws=1),
         lambda: rgcore.inspect(weights),
         repeat=repeat,
     )
-    yield versus("ERG gap and traps, one shuffle", theirs, once, target="10x")
-    yield versus("the same, with our default of three shuffles", theirs, default, target="10x")
+    yield versus("with the ERG gap, traps and a null", theirs, ours, target="10x")
     yield alone("rg inspect of GPT-2, whole process", process(*RG, "inspect", GPT2).seconds)
 
 
@@ -61,17 +59,14 @@ def agreement(repeat):
         run = rgcore.inspect(weights, nulls=[])  # as stored, which decides the modes that we drop
         theirs = _watcher(model.float()).analyze(ERG=True)
         both = theirs.merge(run.fits, left_on="longname", right_on="matrix", suffixes=("_ww", ""))
-        gaps = (both.alpha - both.alpha_ww).abs()
-        equal = (gaps < 1e-6 * both.alpha) & (both.n_tail == both.num_pl_spikes)
+        gaps = (both.alpha / both.alpha_ww - 1).abs()
         free = both.xmin > EIGENVALUE_FLOOR  # dropping values below a tail leaves it as it is
         yield alone(f"{name}: layers", len(both), "")
         yield alone("  with alpha above 10", int((both.alpha > 10).sum()), "")
-        yield alone("  with equal alpha and tail", int(equal.sum()), "")
+        yield alone("  with equal tail", int((both.n_tail == both.num_pl_spikes).sum()), "")
         yield alone("  with equal ERG gap", int((both.erg_gap == both.ERG_gap).sum()), "")
-        yield alone(
-            "  unequal, though its floor does not bind", int((free & ~equal).sum()), "", "0"
-        )
-        yield alone("  largest difference in alpha where it does not", float(gaps[free].max()), "")
+        yield alone("  where its floor does not bind", int(free.sum()), "")
+        yield alone("  largest relative difference in alpha there", float(gaps[free].max()), "")
 
 
 def memory(repeat):

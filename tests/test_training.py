@@ -165,3 +165,10 @@ def test_storage_is_estimated_and_limited(spec, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**30))
     assert "1 GiB free" in refusal(*long, "--allow-large-capture")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("has_it", [False, True])
+def test_bfloat16_on_a_cpu_without_it_is_called_slow(spec, monkeypatch, has_it):
+    monkeypatch.setattr("rgcore.training.launch.cpu_has_bfloat16", lambda: has_it)
+    changes = sets("train.precision=bfloat16", "train.max_steps=1", "train.device=cpu")
+    assert ("no bfloat16 instructions" in rg("run", spec, *changes).stderr) != has_it

@@ -1,5 +1,6 @@
 """Products, factorisations and threads. What this module exports is part of the plugin API."""
 
+from .devices import cpu_has_bfloat16
 from .head import head_loss, head_scores
 from .products import Linear, gram, last_product, linear, times_transpose
 from .threads import core_count, map_over_cores
@@ -7,6 +8,7 @@ from .threads import core_count, map_over_cores
 __all__ = [
     "Linear",
     "core_count",
+    "cpu_has_bfloat16",
     "gram",
     "head_loss",
     "head_scores",

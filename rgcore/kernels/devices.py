@@ -11,6 +11,13 @@ from ..base.errors import InputError
 FIRST_TORCH_FOR_MPS = (2, 14)
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether torch can use bfloat16 instructions on this CPU. It reaches them through oneDNN."""
+    return torch.backends.mkldnn.is_available() and any(
+        torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
+    )
+
+
 def parse_device(name: str) -> tuple[str, int]:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise InputError(f'train.device must be auto, cpu, mps, cuda or cuda:N, not "{name}".')

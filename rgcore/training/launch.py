@@ -7,6 +7,7 @@ import attrs
 from ..base.console import Row, note
 from ..base.errors import InputError
 from ..base.stopwatch import Stopwatch
+from ..kernels.devices import cpu_has_bfloat16
 from ..kernels.isolation import own_generators
 from ..plugin.registry import Registry
 from ..spec.sections import Spec
@@ -40,6 +41,8 @@ def launch(
         # A bootstrap or a trimmed fit that `rg analyze` has added stays.
         added = {key: stored.merged_analysis(spec)[key] for key in ("bootstrap", "drop_largest")}
         spec = attrs.evolve(spec, analysis=attrs.evolve(asked, **added))
+    if spec.train.precision == "bfloat16" and device.type == "cpu" and not cpu_has_bfloat16():
+        note('This CPU has no bfloat16 instructions, so train.precision = "float32" is far faster.')
     with configured(spec.train, device):
         experiment = Experiment(spec, device)
         held = sum(file.stat().st_size for file in folder.captures.rglob("*") if file.is_file())

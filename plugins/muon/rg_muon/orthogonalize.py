@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rgcore.kernels import cpu_has_bfloat16
+
 from .products import left_product, symmetric_product
 
 Quintic = tuple[float, float, float]  # a, b, c
@@ -28,10 +30,7 @@ MATRIX = (-2, -1)  # its axes in a stack
 STRETCH = {torch.float32: 3, torch.float16: 2, torch.bfloat16: 1}
 STEEP = 5  # a first step whose a is above this counts twice
 MIN_STRETCH_ROWS, MIN_STRETCH_ASPECT = 256, 2  # a smaller or squarer matrix gains too little
-# torch reaches those instructions only through oneDNN.
-CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and any(
-    torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
-)
+CPU_HAS_BFLOAT16 = cpu_has_bfloat16()
 
 
 def quintics(coefficients: str, iterations: int) -> tuple[Quintic, ...]:
