@@ -55,6 +55,14 @@ def test_an_encoder_and_a_decoder_keep_their_types_apart():
     assert moved == {"enc up": (2, 0), "dec up": (2, 2)}
 
 
+def test_layers_are_matched_by_their_stored_type_whatever_it_is_called():
+    stacks = {f"{stack}.{n}": x for stack in ("enc", "dec") for n, x in blocks("up", 2).items()}
+    inspect("a", stacks | {f"dec.{n}": x for n, x in blocks("down", 2).items()})
+    inspect("b", {n.replace("h.", "layers."): x for n, x in blocks("down", 2).items()})
+    layers = rg_json("compare", "a", "b")["layers"]
+    assert [row["matched_by"] for row in layers] == ["block and type"] * 2
+
+
 def test_a_series_alone_gives_its_last_step_against_its_first():
     base = blocks("up", 2)
     inspect("series", base, {name: 2 * weight for name, weight in base.items()})

@@ -171,7 +171,8 @@ def _by_depth(
     """A line to a model, matched or not: the median in each block, of one type or of all."""
     series = []
     for index, model in enumerate(models[:MAX_LINES]):
-        flat = (row.flat() for row in model.fits.get(spectrum, {}).values())
+        fits = model.fits.get(spectrum, {})
+        flat = (row.flat() | {"type": model.types.get(name)} for name, row in fits.items())
         rows = (r for r in flat if r.get("block") is not None and r.get(column.name) is not None)
         blocks = grouped((r for r in rows if kind in (None, r["type"])), lambda row: row["block"])
         if depths := sorted(blocks):
@@ -204,8 +205,12 @@ def _by_step(models: Sequence[Model], columns: list[Column]) -> Iterator[Panel]:
 def _sections(
     models: Sequence[Model], tables: Tables, spectrum: str, columns: list[Column]
 ) -> Iterator[Section]:
-    rows = [row for model in models for row in model.fits.get(spectrum, {}).values()]
-    kinds = dict.fromkeys(r.columns["type"] for r in rows if r.columns.get("block") is not None)
+    kinds = dict.fromkeys(
+        model.types.get(name)
+        for model in models
+        for name, row in model.fits.get(spectrum, {}).items()
+        if row.columns.get("block") is not None
+    )
     overall = [_by_depth(models, spectrum, column) for column in columns]
     by_type = [_by_depth(models, spectrum, ALPHA, kind) for kind in list(kinds)[:MAX_PANELS]]
     yield Section(

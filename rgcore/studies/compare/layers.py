@@ -40,15 +40,17 @@ class Model:
 
     @functools.cached_property
     def fits(self) -> dict[str, dict[str, FitRow]]:
-        """By spectrum, and then by matrix. Types are named as in the model's own report."""
+        """By spectrum, and then by matrix."""
         found: dict[str, dict[str, FitRow]] = {}
-        rows = self.history[-1][1]
-        types = type_names({row.matrix: row.columns for row in rows})
-        for row in rows:
-            if row.columns.get("type"):
-                row = attrs.evolve(row, columns=row.columns | {"type": types[row.matrix]})
+        for row in self.history[-1][1]:
             found.setdefault(row.spectrum, {})[row.matrix] = row
         return found
+
+    @functools.cached_property
+    def types(self) -> dict[str, str]:
+        """Of the matrices that have one, as the model's own report names them."""
+        typed = {row.matrix: row.columns for row in self.history[-1][1] if row.columns.get("type")}
+        return type_names(typed)
 
     @functools.cached_property
     def spectra(self) -> StoredSpectra:
@@ -166,7 +168,8 @@ def _describe(model: Model) -> Row:
 
 
 def _layer(model: Model, ours: FitRow, base: Model, theirs: FitRow, columns: list[Column]) -> Row:
-    row = {key: ours.columns.get(key) for key in ("type", "block", "shape")}
+    row: Row = {"type": model.types.get(ours.matrix)}
+    row |= {key: ours.columns.get(key) for key in ("block", "shape")}
     row |= {"versus_shape": theirs.columns.get("shape"), "distance": None}
     row |= {"status": ours.fit.status, "versus_status": theirs.fit.status}
     if row["shape"] == row["versus_shape"]:
