@@ -60,12 +60,15 @@ def agreement(repeat):
         theirs = _watcher(model.float()).analyze(ERG=True)
         both = theirs.merge(run.fits, left_on="longname", right_on="matrix", suffixes=("_ww", ""))
         gaps = (both.alpha / both.alpha_ww - 1).abs()
+        equal = (gaps < 1e-6) & (both.n_tail == both.num_pl_spikes)
         free = both.xmin > EIGENVALUE_FLOOR  # dropping values below a tail leaves it as it is
         yield alone(f"{name}: layers", len(both), "")
         yield alone("  with alpha above 10", int((both.alpha > 10).sum()), "")
         yield alone("  with equal tail", int((both.n_tail == both.num_pl_spikes).sum()), "")
+        yield alone("  with equal alpha and tail", int(equal.sum()), "")
         yield alone("  with equal ERG gap", int((both.erg_gap == both.ERG_gap).sum()), "")
         yield alone("  where its floor does not bind", int(free.sum()), "")
+        yield alone("  unequal there", int((free & ~equal).sum()), "", "0")
         yield alone("  largest relative difference in alpha there", float(gaps[free].max()), "")
 
 
