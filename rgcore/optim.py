@@ -17,8 +17,8 @@ State = dict[str, Any]  # one parameter's buffers
 # (parameters that have gradients, their states, learning rate, weight decay); updates in place.
 Rule = Callable[[list[Tensor], list[State], float, float], None]
 
-# Without torch's wrappers, which only shield these from torch.compile, and take over a second to
-# import it: a quarter of a short run.
+# Without torch's wrappers, which only shield these from torch.compile, and import it to do so.
+# That import is 15% of a short run.
 _add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
 _state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
 
