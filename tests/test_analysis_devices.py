@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from rgcore.analysis import pool
 from rgcore.analysis.pipeline import Pipeline
 from rgcore.analysis.rows import Sample
 from rgcore.builtin.analysis_configs import Overlap
+from rgcore.kernels import devices
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec
 
@@ -89,10 +91,13 @@ def test_another_device_gives_the_cpus_spectra_and_draws(pipeline, case):
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6 * b.max())
 
 
-def run_jobs(measures, gpus=GPUS, sizes=None):
+def run_jobs(measures, gpus=GPUS, sizes=None, load=lambda gpu: None):
     """The samples that a pool stores for one step."""
     stored, fitter = [], SimpleNamespace(fit=lambda sample: None)
-    with pool.AnalysisPool(fitter, lambda _, results: stored.extend(results), gpus) as workers:
+    with (
+        mock.patch.object(devices, "load_linear_algebra", load),
+        pool.AnalysisPool(fitter, lambda _, results: stored.extend(results), gpus) as workers,
+    ):
         workers.submit(1, map(pool.Job, sizes or [1] * len(measures), measures))
         workers.drain()
     return [sample for sample, _ in stored]
@@ -113,7 +118,7 @@ def test_several_gpus_share_the_jobs():
     assert devices == {"cuda:0": all_at_work.parties, "cuda:1": all_at_work.parties}
 
 
-def test_only_the_jobs_that_fail_on_a_gpu_go_to_the_cpu():
+def test_only_the_jobs_that_fail_on_a_gpu_go_to_the_cpu_and_say_so(capsys):
     def too_large(device):
         if device.type == "cuda":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
@@ -125,6 +130,65 @@ def test_only_the_jobs_that_fail_on_a_gpu_go_to_the_cpu():
 
     samples = run_jobs([too_large, needs_numpy, made_on] * 3, GPUS[:1])
     assert [sample.matrix for sample in samples] == ["cpu", "cpu", "cuda:0"] * 3
+    assert [sample.columns.get("redone_on") for sample in samples] == ["cpu", "cpu", None] * 3
+    assert capsys.readouterr().err.count("failed on the GPU") == 1
+
+
+def test_a_job_is_redone_alone_and_on_every_core(torch_threads):
+    torch_threads(3)
+    seen = []
+
+    def too_large(device):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        seen.append((threading.current_thread(), torch.get_num_threads()))
+        return made_on(device)
+
+    run_jobs([too_large] * 5)
+    assert seen == [(threading.current_thread(), 3)] * 5
+
+
+def test_the_gpu_is_not_blamed_for_what_fails_everywhere(capsys):
+    def broken(device):
+        return [Sample(1, "w", "own", values=Unavailable("error", "division by zero"))]
+
+    (sample,) = run_jobs([broken])
+    assert "redone_on" not in sample.columns
+    assert capsys.readouterr().err == ""
+
+
+def test_linear_algebra_is_loaded_before_any_worker_needs_it():
+    loaded_by = []
+
+    def job(device):
+        assert loaded_by[0] is threading.main_thread()
+        return made_on(device)
+
+    run_jobs([job] * 4, load=lambda gpu: loaded_by.append(threading.current_thread()))
+    assert loaded_by
+
+
+@pytest.mark.parametrize(
+    ("name", "home", "ranks", "expected"),
+    [
+        ("auto", None, 1, [0, 1, 2, 3]),  # files, in a process of their own
+        ("auto", None, 4, []),
+        ("cuda", None, 4, [2]),
+        ("auto", "cpu", 1, []),
+        ("cuda", "cpu", 1, [2]),
+        ("auto", "cuda", 4, [2]),
+        ("auto", "cuda:3", 4, [3]),
+        ("cuda:1", "cuda:3", 1, [1]),
+        ("cpu", "cuda:3", 1, []),
+    ],
+)
+def test_a_job_keeps_to_its_own_device(monkeypatch, name, home, ranks, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    gpus = devices.analysis_gpus(name, home and torch.device(home))
+    assert [gpu.index for gpu in gpus] == expected
 
 
 def test_any_other_failure_of_a_gpu_is_raised():

@@ -1,5 +1,7 @@
 """With a GPU, every other test trains on it too. These check what only a GPU can show."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,9 @@ from safetensors.torch import save_file
 from support import gaussian, plugin
 
 import rgcore
+from rgcore.spec.sections import Train
+from rgcore.training.gradients import Gradients
+from rgcore.training.ranks import Ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SHORT = {"train.steps": 12, "data.train_tokens": 20_000, "data.probe_batches": 1}
@@ -80,4 +85,67 @@ def test_a_matrix_that_does_not_fit_on_the_gpu_goes_to_the_cpu(request):
     torch.cuda.set_per_process_memory_fraction(allowed / total, 0)
     found = fits(weights, "cuda:0", nulls=[])
     assert torch.cuda.memory_stats(0)["num_ooms"] > failures
+    assert list(found.redone_on) == ["cpu"]
     np.testing.assert_allclose(found.alpha, expected.alpha, rtol=1e-9)
+
+
+def test_a_compiled_model_accumulates_as_an_eager_one_does(monkeypatch):
+    monkeypatch.setattr("_rg_bundled.rg_ngb_gpt.model.GPU_PASS", 1)  # a pass for each batch
+    changes = SHORT | {"optimizer": "sgd", "capture": "none", "train.accumulate": 3}
+    eager, compiled = (
+        rgcore.run("specs/ngb_quick.toml", str(on), changes | {"model.compile": on})
+        for on in (False, True)
+    )
+    np.testing.assert_allclose(compiled.metrics.grad_norm, eager.metrics.grad_norm, rtol=1e-3)
+    torch.testing.assert_close(compiled.weights(), eager.weights(), rtol=0, atol=1e-4)
+
+
+@pytest.fixture
+def nccl_group(tmp_path):
+    """Of one rank, since NCCL gives no GPU to two."""
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    ranks = Ranks(count=2)
+    ranks.connect(torch.device("cuda"))
+    yield ranks
+    torch.cuda.set_sync_debug_mode("default")
+    ranks.group.abort()  # as after a failure
+    torch.distributed.destroy_process_group()
+
+
+def test_a_step_under_ddp_does_not_wait_for_the_gpu(nccl_group):
+    layer = torch.nn.Linear(8, 8).cuda()
+    model = SimpleNamespace(
+        module=layer, batches_per_pass=lambda batch: 1, loss=lambda batch: layer(batch[0]).mean()
+    )
+    spec = SimpleNamespace(train=Train(), seed=0)
+    experiment = SimpleNamespace(spec=spec, model=model, device=torch.device("cuda"))
+    gradients = Gradients(experiment, nccl_group)
+    for step in range(1, 6):
+        torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+        gradients.compute([(torch.ones(4, 8),)], step)
+    assert layer.weight.grad is not None
+
+
+def test_a_run_on_the_cpu_leaves_the_gpu_alone(spec):
+    allocations = torch.cuda.memory_stats(0).get("allocation.all.allocated", 0)
+    rgcore.run(spec, "run", {"train.device": "cpu"})
+    assert torch.cuda.memory_stats(0).get("allocation.all.allocated", 0) == allocations
+
+
+def test_a_recorder_waits_for_the_gpu_only_at_a_sample(request):
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    model = torch.nn.Linear(64, 96)
+    with rgcore.Recorder(model, "run", every=50) as recorder:
+        model.cuda()  # only now, as Trainer and Lightning may
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        losses = []
+        for step in range(1, 51):
+            torch.cuda.set_sync_debug_mode("error" if 3 < step < 45 else "default")
+            loss = model(torch.randn(8, 64, device="cuda")).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            recorder.step(loss=loss)
+            losses.append(loss.detach())
+    assert recorder.error is None
+    np.testing.assert_allclose(rgcore.open_run("run").metrics.loss, torch.stack(losses).cpu())

@@ -1,18 +1,25 @@
 """Data-parallel runs under torchrun, on gloo."""
 
+import io
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from kills import fingerprint
 from support import ROOT, rg, sets
+from torch import distributed
 
 import rgcore
+from rgcore.spec.sections import Train
+from rgcore.training import follower
 from rgcore.training.batches import joined, part
+from rgcore.training.gradients import Gradients
+from rgcore.training.ranks import Ranks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
 # Odd sizes, so that the ranks' shares differ. MNIST's epochs end with a batch of one example.
@@ -77,6 +84,7 @@ def test_a_refusal_is_said_once_and_hangs_no_rank(spec):
 
 
 MEDDLER = """
+import io
 import os
 import attrs, rgcore
 
@@ -111,3 +119,66 @@ def test_every_rank_reads_the_fits_and_one_that_strays_stops_the_run(spec):
     assert list(two.table("seen").examples) == [64] * 6
     straying = 'interventions=[{use="meddler.py:Config", drift=1e-6}]'
     assert "By step 4 the ranks hold different" in on_two_ranks(*arguments, straying).stderr
+
+
+def test_a_failing_rank_gives_up_on_the_gpus_at_once(monkeypatch):
+    """The stand-in for NCCL's group notes what is done to it, since the real one needs GPUs."""
+    done = []
+
+    def new_group(backend, timeout):
+        done.append((backend, timeout.total_seconds()))
+        return SimpleNamespace(abort=lambda: done.append("abort"))
+
+    monkeypatch.setattr(distributed, "init_process_group", lambda *_, **__: None)
+    monkeypatch.setattr(distributed, "get_rank", lambda: 1)
+    monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(distributed, "new_group", new_group)
+    monkeypatch.setattr(distributed, "destroy_process_group", lambda: done.append("destroy"))
+    with pytest.raises(ZeroDivisionError), Ranks.joined() as ranks:
+        ranks.connect(torch.device("cuda"))
+        raise ZeroDivisionError
+    assert done == [("nccl", 600), "abort", "destroy"]
+
+
+def test_a_resume_sends_the_other_ranks_no_tensor_to_unpickle(spec, monkeypatch):
+    """torch rebuilds a pickled tensor on the very GPU that it came from."""
+    rgcore.run(spec, "run", {"train.max_steps": 4})
+    sent = []
+
+    def as_if_on_two_ranks(ranks, learner, data):
+        two = SimpleNamespace(count=2, from_leader=sent.append)
+        two.agree = two.connect = lambda _: True
+        follower.call_followers(two, learner, data)
+
+    monkeypatch.setattr("rgcore.training.launch.call_followers", as_if_on_two_ranks)
+    rgcore.run(spec, "run", {"train.max_steps": 6}, resume=True)
+    ((_, state),) = sent
+    assert torch.load(io.BytesIO(state), weights_only=True)["step"] == 4
+
+
+class ReusesItsBuffer(torch.autograd.Function):
+    """The identity, with every gradient in one buffer, as a CUDA graph's backward pass has it."""
+
+    @staticmethod
+    def forward(context, weight, buffer):
+        context.buffer = buffer
+        return weight.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.buffer.copy_(gradient).detach(), None
+
+
+def test_gradients_add_up_though_the_backward_pass_reuses_its_buffer():
+    layer = torch.nn.Linear(3, 1, bias=False)
+    buffer = torch.empty(1, 3)
+    model = SimpleNamespace(
+        module=layer,
+        batches_per_pass=lambda batch: 1,
+        loss=lambda batch: (ReusesItsBuffer.apply(layer.weight, buffer) * batch[0]).sum(),
+    )
+    spec = SimpleNamespace(train=Train(clip_norm=0), seed=0)
+    experiment = SimpleNamespace(spec=spec, model=model, device=torch.device("cpu"))
+    rows = torch.arange(9.0).reshape(3, 3) ** 2
+    Gradients(experiment, Ranks()).compute([(row[None],) for row in rows], step=1)
+    torch.testing.assert_close(layer.weight.grad[0], rows.mean(0))

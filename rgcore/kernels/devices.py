@@ -1,5 +1,7 @@
 """From a spec's name for a device to torch's."""
 
+import functools
+import os
 import re
 
 import torch
@@ -50,14 +52,41 @@ def _check_mps() -> None:
 
 
 def analysis_gpus(name: str, home: torch.device | None = None) -> list[torch.device]:
-    """Those to share the matrices among. A model on a GPU keeps to it: others may be in use."""
+    """The GPUs to share the matrices among. `home` is where the weights are, if they are live.
+
+    Only an analysis of files, in a process of its own, takes every GPU. A job has chosen its
+    device, and the others may be in use.
+    """
     device = choose_device(name, "analysis.device")
     if device.type != "cuda":
         return []
     if device.index is not None:
         return [device]
-    if home and home.type == "cuda":
-        return [
-            torch.device("cuda", torch.cuda.current_device() if home.index is None else home.index)
-        ]
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+    if home is not None and home.type == "cuda":
+        return [_with_index(home)]
+    is_one_of_several_ranks = os.environ.get("WORLD_SIZE", "1") != "1" or (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+    if home is None and not is_one_of_several_ranks:
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        return []
+    return [_with_index(device)]
+
+
+def _with_index(gpu: torch.device) -> torch.device:
+    """A plain "cuda" is the calling thread's current GPU, which other threads do not share."""
+    if gpu.index is not None:
+        return gpu
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@functools.cache
+def load_linear_algebra(gpu: torch.device) -> None:
+    """Call it before several threads use `torch.linalg` on a GPU.
+
+    torch loads that library at its first use, and fails if two threads get there at once
+    (pytorch/pytorch#90613).
+    """
+    torch.linalg.cholesky_ex(torch.ones(1, 1, device=gpu))

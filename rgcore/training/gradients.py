@@ -22,9 +22,14 @@ class _Loss(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.network, self._loss = model.module, model.loss
-        # Without one that is unused, DDP advises the user against looking for such parameters.
-        self.unused = nn.Parameter(next(model.module.parameters()).new_zeros(1))
+        self.network = model.module
+        self._loss = model.loss
+        # Unless the loss leaves one out, DDP advises the user against looking for such parameters.
+        self.spare = nn.Parameter(next(model.module.parameters()).new_zeros(1))
+
+    def mark_spare_as_used(self) -> None:
+        """DDP waits for the GPU in any step in which a parameter has had no gradient."""
+        (0 * self.spare).sum().backward()
 
     def forward(self, batch: Batch) -> Tensor:
         return self._loss(batch)
@@ -46,31 +51,62 @@ class Gradients:
 
     def compute(self, batches: Sequence[Batch], step: int) -> tuple[Tensor, Tensor]:
         """Fills `.grad`. Returns the loss, and the gradient's norm before clipping."""
-        experiment, ranks = self._experiment, self._ranks
-        model, device, train = experiment.model, experiment.device, experiment.spec.train
-        total = sum(map(examples, batches))
-        own = batches if ranks.count == 1 else part(batches, ranks.rank, ranks.count)
-        passes = [
-            (batch, examples(batch) / total)
-            for batch in joined(own, model.batches_per_pass(batches[0]))
-        ] or [(part(batches, total - 1, total)[0], 0.0)]  # an idle rank still joins DDP's sum
-        model.module.zero_grad()
-        loss = torch.zeros((), device=device)
+        module = self._experiment.model.module
+        passes = self._passes(batches)
+
+        module.zero_grad()
+        loss = torch.zeros((), device=self._experiment.device)
         with torch.enable_grad(), self._own_randomness(step):
             for number, (batch, weight) in enumerate(passes, 1):
-                waits = ranks.count > 1 and number < len(passes)
-                with self._ddp.no_sync() if waits else contextlib.nullcontext():
-                    with autocast(train, device):
-                        forward = model.loss if ranks.count == 1 else self._ddp
-                        share = forward(move(batch, device)) * weight
-                    (share * ranks.count if ranks.count > 1 else share).backward()  # DDP averages
-                loss += share.detach()
-        with torch.no_grad():
-            parameters = [p for p in model.module.parameters() if p.grad is not None]
-            norm = nn.utils.get_total_norm(gradients(parameters)).to(device)
-            if train.clip_norm:
-                nn.utils.clip_grads_with_norm_(parameters, train.clip_norm, norm)
-        return ranks.reduce(loss, "sum"), norm
+                is_last = number == len(passes)
+                loss += self._backward(batch, weight, is_last)
+                if number == 1 and not is_last:
+                    _take_ownership_of_gradients(module)
+
+        norm = self._clip()
+        return self._ranks.reduce(loss, "sum"), norm
+
+    def _passes(self, batches: Sequence[Batch]) -> list[tuple[Batch, float]]:
+        """This rank's forward passes, each with its share of the step's examples."""
+        ranks = self._ranks
+        total = sum(examples(batch) for batch in batches)
+        own = batches if ranks.count == 1 else part(batches, ranks.rank, ranks.count)
+        if not own:
+            # An idle rank must still join DDP's sum, so it takes one example with no weight.
+            last_example = part(batches, total - 1, total)[0]
+            return [(last_example, 0.0)]
+
+        batches_per_pass = self._experiment.model.batches_per_pass(batches[0])
+        return [(batch, examples(batch) / total) for batch in joined(own, batches_per_pass)]
+
+    def _backward(self, batch: Batch, weight: float, is_last: bool) -> Tensor:
+        """Add one pass to `.grad`, and return its share of the loss."""
+        experiment = self._experiment
+        batch = move(batch, experiment.device)
+        mixed_precision = autocast(experiment.spec.train, experiment.device)
+
+        if self._ranks.count == 1:
+            with mixed_precision:
+                share = experiment.model.loss(batch) * weight
+            share.backward()
+            return share.detach()
+
+        self._ddp.module.mark_spare_as_used()
+        with contextlib.nullcontext() if is_last else self._ddp.no_sync():
+            with mixed_precision:
+                share = self._ddp(batch) * weight
+            (share * self._ranks.count).backward()  # since DDP takes the mean over the ranks
+        return share.detach()
+
+    @torch.no_grad()
+    def _clip(self) -> Tensor:
+        """Returns the gradient's norm as it was."""
+        experiment = self._experiment
+        parameters = [p for p in experiment.model.module.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients(parameters)).to(experiment.device)
+        if experiment.spec.train.clip_norm:
+            nn.utils.clip_grads_with_norm_(parameters, experiment.spec.train.clip_norm, norm)
+        return norm
 
     @functools.cached_property
     def _ddp(self) -> nn.parallel.DistributedDataParallel:
@@ -93,3 +129,14 @@ class Gradients:
         with torch.random.fork_rng([device] * (device.type == "cuda"), device_type="cuda"):
             torch.manual_seed(seed)
             yield
+
+
+def _take_ownership_of_gradients(module: nn.Module) -> None:
+    """Copy the first pass's gradients, before a second pass adds to them.
+
+    A `.grad` that was None takes over the backward pass's own buffer. Under CUDA graphs the next
+    pass writes to that same buffer (pytorch/pytorch#169545).
+    """
+    for parameter in module.parameters():
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()

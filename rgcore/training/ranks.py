@@ -17,6 +17,9 @@ from ..kernels.devices import choose_device
 
 # The others wait while the leader downloads a corpus or analyses. A death shows at once anyway.
 PATIENCE = datetime.timedelta(days=1)
+# NCCL does not notice a death. But the ranks meet on the CPU before each step, so on the GPU they
+# never wait for the leader's other work, and a long wait there means that a rank is gone.
+PATIENCE_ON_GPU = datetime.timedelta(minutes=10)
 _PEER_IS_GONE = re.compile(r"(closed|reset) by peer|Broken pipe|remote process exited", re.I)
 
 
@@ -45,9 +48,13 @@ class Ranks:
             distributed.init_process_group("gloo", timeout=PATIENCE)
         except ValueError as error:
             raise InputError(f"WORLD_SIZE is set, but the ranks cannot meet: {error}") from None
+        ranks = cls(distributed.get_rank(), distributed.get_world_size())
         try:
-            yield cls(distributed.get_rank(), distributed.get_world_size())
-        except Exception as error:
+            yield ranks
+        except BaseException as error:
+            if ranks.group is not None:
+                # An orderly end would wait for sums that the other ranks will never finish.
+                ranks.group.abort()
             if _PEER_IS_GONE.search(str(error)):
                 raise RgError("Another rank has stopped. Continue with --resume.") from error
             raise
@@ -65,7 +72,7 @@ class Ranks:
 
     def connect(self, device: torch.device) -> None:
         if self.count > 1 and device.type == "cuda":
-            self.group = distributed.new_group(backend="nccl", timeout=PATIENCE)
+            self.group = distributed.new_group(backend="nccl", timeout=PATIENCE_ON_GPU)
 
     def from_leader(self, value: Any = None) -> Any:
         box = [value]
