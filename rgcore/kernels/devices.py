@@ -5,6 +5,7 @@ import os
 import re
 
 import torch
+from torch.utils import _pytree as pytree
 
 from ..base.errors import InputError
 
@@ -73,6 +74,16 @@ def analysis_gpus(name: str, home: torch.device | None = None) -> list[torch.dev
     if name == "auto":
         return []
     return [_with_index(device)]
+
+
+def gpu_of(weights: object) -> torch.device | None:
+    """The GPU that holds these modules, state dicts or tensors, if one does."""
+    for leaf in pytree.tree_leaves(weights):
+        tensors = leaf.parameters() if isinstance(leaf, torch.nn.Module) else [leaf]
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                return tensor.device
+    return None
 
 
 def _with_index(gpu: torch.device) -> torch.device:
