@@ -1,5 +1,6 @@
 """Products, factorisations and threads. What this module exports is part of the plugin API."""
 
+from .attention import attention, replacing_attention
 from .devices import cpu_has_bfloat16
 from .head import head_loss, head_scores
 from .products import Linear, gram, last_product, linear, times_transpose
@@ -7,6 +8,7 @@ from .threads import core_count, map_over_cores
 
 __all__ = [
     "Linear",
+    "attention",
     "core_count",
     "cpu_has_bfloat16",
     "gram",
@@ -15,5 +17,6 @@ __all__ = [
     "last_product",
     "linear",
     "map_over_cores",
+    "replacing_attention",
     "times_transpose",
 ]

@@ -1,6 +1,7 @@
 """Cross-entropy through the output head, a few rows at a time, so the full logits never exist.
 
 The gradients are made in the same pass as the loss, while the logits are still at hand.
+Second derivatives compute the logits again, also a few rows at a time.
 """
 
 import functools
@@ -23,7 +24,10 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # each row's loss, and the sum's grad
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """cross_entropy(hidden @ weight.T, targets), without the full logits. No row is ignored."""
+    """cross_entropy(hidden @ weight.T, targets), without the full logits. No row is ignored.
+
+    Its higher derivatives, by `create_graph=True`, are those of that formula too.
+    """
     return _HeadLoss.apply(hidden, weight, targets)
 
 
@@ -55,19 +59,67 @@ class _HeadLoss(torch.autograd.Function):
         dtype = _product_dtype(weight)
         with torch.autocast(hidden.device.type, enabled=False):
             arguments = (hidden.detach().to(weight.dtype), weight.detach(), targets, dtype)
-            tiled = hidden.is_cpu and len(weight) > 2 * WORDS
-            losses, *gradients = (tiled and _by_tiles(*arguments)) or _by_rows(*arguments)
-        ctx.save_for_backward(*gradients)
+            found = None
+            if hidden.is_cpu and len(weight) > 2 * WORDS:
+                found = _by_tiles(*arguments)
+            losses, of_hidden, of_weight = found or _by_rows(*arguments)
+        ctx.save_for_backward(hidden, weight, targets, of_hidden, of_weight)
         return losses.mean()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
-        of_hidden, of_weight = ctx.saved_tensors
+        hidden, weight, targets, of_hidden, of_weight = ctx.saved_tensors
         scale = outer / len(of_hidden)
-        if torch._C._autograd._get_current_graph_task_keep_graph():  # they are needed again
-            return of_hidden * scale, of_weight * scale, None
-        return of_hidden.mul_(scale), of_weight.mul_(scale), None
+        if torch.is_grad_enabled():  # by create_graph=True
+            of_hidden, of_weight = _HeadGradients.apply(
+                hidden, weight, targets, of_hidden, of_weight
+            )
+        elif not torch._C._autograd._get_current_graph_task_keep_graph():
+            return of_hidden.mul_(scale), of_weight.mul_(scale), None  # their last use
+        return of_hidden * scale, of_weight * scale, None
+
+
+class _HeadGradients(torch.autograd.Function):
+    """Tells autograd how the gradients of the summed loss depend on `hidden` and `weight`.
+
+    With logits Z = H W^T and errors E = softmax(Z) - targets, the gradients are E W and E^T H.
+    A Hessian is symmetric, so the backward pass is their derivative along a direction (dH, dW).
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        of_hidden: Tensor,
+        of_weight: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(hidden, weight, targets)
+        return of_hidden.detach(), of_weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_hidden: Tensor, d_weight: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        size = _rows_at_a_time(weight)
+        parts = zip(
+            hidden.to(weight.dtype).split(size),
+            d_hidden.split(size),
+            targets[:, None].split(size),
+            strict=True,
+        )
+        of_hidden = []
+        of_weight = torch.zeros_like(weight)
+        with torch.autocast(weight.device.type, enabled=False):
+            for rows, d_rows, wanted in parts:
+                # Each of these four is [rows, vocabulary].
+                shares = (rows @ weight.T).softmax(1)
+                errors = shares.scatter(1, wanted, shares.gather(1, wanted) - 1)
+                d_logits = d_rows @ weight.T + rows @ d_weight.T
+                d_errors = shares * (d_logits - (shares * d_logits).sum(1, keepdim=True))
+                of_hidden.append(d_errors @ weight + errors @ d_weight)
+                of_weight = of_weight + d_errors.T @ rows + errors.T @ d_rows
+        return torch.cat(of_hidden), of_weight, None, None, None
 
 
 def _product_dtype(weight: Tensor) -> torch.dtype:

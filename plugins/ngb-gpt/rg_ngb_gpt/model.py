@@ -41,7 +41,9 @@ class LanguageModel(Model):
         return max(1, budget // (batch[0].numel() * self.config.width * self.config.blocks))
 
     def loss(self, batch: Batch) -> Tensor:
-        hidden = self._training_pass(batch[0]).flatten(0, 1)
+        # A compiled pass has no second derivatives, so only training takes it.
+        forward = self._training_pass if self.network.training else self.network.hidden
+        hidden = forward(batch[0]).flatten(0, 1)
         return head_loss(*last_product(self.network.head, hidden), batch[1].flatten())
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

@@ -5,9 +5,8 @@ from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from rgcore.kernels import Linear
+from rgcore.kernels import Linear, attention
 
 from . import Gpt
 
@@ -41,7 +40,7 @@ class Attention(nn.Module):
         if q.is_cpu and q.dtype == torch.bfloat16 and short and not (continuing or dropout):
             mixed = _plain_attention(q, k, v)
         else:
-            mixed = scaled_dot_product_attention(q, k, v, None, dropout, not continuing)
+            mixed = attention(q, k, v, dropout_p=dropout, is_causal=not continuing)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from rgcore import Batch, DataInfo, InputError, Model
-from rgcore.kernels import head_loss, head_scores
+from rgcore.kernels import head_loss, head_scores, replacing_attention
 
 from .layers import adapt, describe
 from .loading import explained
@@ -58,7 +58,8 @@ class CausalModel(Model):
         labels = {"labels": targets} if self._has_loss_function else {}
         self.module.loss_function = loss_function
         try:
-            output = self._forward(inputs | labels)
+            with replacing_attention():
+                output = self._forward(inputs | labels)
         finally:
             del self.module._loss_function
         if was_called:
