@@ -75,6 +75,36 @@ def test_a_dead_writer_on_another_host_is_taken_over(spec, elsewhere):
     assert "Resuming from step 4" in rg("run", spec, "--out", "run", "--resume").stderr
 
 
+@pytest.mark.slow
+def test_a_data_loaders_workers_do_not_keep_the_folder():
+    model = torch.nn.Linear(12, 10)
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        with rgcore.Recorder(model, "run", resume=True, nulls=[]) as recorder:
+            for _ in loader:
+                recorder.step(loss=1.0)
+    assert list(rgcore.open_run("run").metrics.step) == [1, 2, 3, 4]
+
+
+def test_a_lock_ends_although_a_child_has_its_file_open():
+    with lease.locked(Path("lock")):
+        inherited = [int(x) for x in os.listdir("/dev/fd") if is_descriptor_of(int(x), "lock")]
+        child = subprocess.Popen(["sleep", "60"], pass_fds=inherited)
+    try:
+        with open("lock") as file:
+            assert len(inherited) == 1 and lease._try_lock(file.fileno())
+    finally:
+        child.kill()
+        child.wait()
+
+
+def is_descriptor_of(descriptor, path):
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
+
+
 def test_a_writer_that_was_taken_for_dead_stops_and_a_copy_is_not_live():
     recorder = rgcore.Recorder(torch.nn.Linear(12, 10), "run")
     shutil.copytree("run", "copy")
