@@ -205,7 +205,7 @@ def test_a_comparison_replaces_only_a_comparison():
     assert "other than a comparison" in refusal("compare", "sw", "--out", "mine")
     assert {file.read_text() for file in Path("mine").iterdir()} == {"{}"}
     rg("compare", "sw", "--out", "out")
-    shutil.rmtree("out/.written")  # as 0.2.0 left it, and without the later tables
+    Path("out/.written.json").unlink()  # as 0.2.0 left it, and without the later tables
     old = json.loads(Path("out/comparison.json").read_text())
     for table in ("tuned", "winners", "curves"):
         Path(f"out/{table}.csv").unlink()

@@ -1,9 +1,11 @@
 """rg removes or replaces only what it wrote, and only once the new work has begun."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from safetensors.torch import save_file
 from support import ROOT, gaussian, plugin, refusal, rg, sets, train_toy
 
 import rgcore
+from rgcore.base.ledger import Ledger
 from rgcore.cli import rg as command
 
 QUICK = sets("train.steps=6", "analysis.nulls=[]", "capture.every=analysis")
@@ -46,6 +49,14 @@ def intact(planted):
 
 def contents(folder):
     return {f: f.read_bytes() for f in Path(folder).rglob("[!.]*") if f.is_file()}
+
+
+def listed(folder):
+    return set(json.loads(Path(folder, ".written.json").read_text()))
+
+
+def add_to_list(folder, *names):
+    Path(folder, ".written.json").write_text(json.dumps([*listed(folder), *names]))
 
 
 def record(out, steps=3, **options):
@@ -170,14 +181,56 @@ def test_a_recorder_leaves_the_loops_own_files(spec, capsys):
     assert intact(planted) and rgcore.open_run("run").status == "complete"
 
 
-def test_a_runs_markers_reach_nothing_outside_it():
+def test_a_runs_list_reaches_nothing_outside_it():
     record("run")
     planted = plant(".", ["outside.txt"]) | plant("elsewhere", ["a.svg"])
     Path("run/link").symlink_to("../elsewhere")
-    for name in ("../outside.txt", "link/a.svg", os.path.abspath("outside.txt")):
-        Path("run/.written", name.replace("/", "@")).touch()
+    add_to_list("run", "../outside.txt", "link/a.svg", os.path.abspath("outside.txt"))
     record("run", overwrite=True)
     assert intact(planted)
+
+
+def test_a_search_by_name_finds_each_file_once():
+    train_toy("run")
+    for name in ("summary.csv", "manifest.json", "*.html", "checkpoint.pt"):
+        assert len(list(Path("run").rglob(name))) == 1
+    files = {file.relative_to("run").as_posix() for file in contents("run")}
+    known_by_layout = {name for name in files if name.startswith("captures/") or ".npz" in name}
+    assert listed("run") == files - known_by_layout
+
+
+@pytest.mark.figures
+def test_a_folder_with_markers_or_none_opens_whole_and_gets_the_list():
+    run = record("run")
+    names = listed("run")
+    for copy in ("marked", "no-empty-files", "no-hidden-files", "cut-list"):
+        shutil.copytree("run", copy)
+        Path(copy, ".written.json").unlink()
+        if copy in ("marked", "no-empty-files"):
+            Path(copy, ".written").mkdir()
+        if copy == "marked":
+            for name in names:
+                Path(copy, ".written", name.replace("/", "@")).touch()
+        if copy == "cut-list":
+            Path(copy, ".written.json").write_text('["manifest.js')
+        planted = plant(copy, ["checkpoint.pt", "log/evals.jsonl", "evals.csv", "plots/mine.svg"])
+        opened = rgcore.open_run(copy)
+        assert opened.metrics.equals(run.metrics) and len(opened.metrics) == 3
+        assert opened.weights().keys() == run.weights().keys()
+        opened.folder.ledger.claim()
+        assert listed(copy) == names and intact(planted)
+        assert not Path(copy, ".written").exists()
+
+
+def test_two_writers_of_the_list_lose_no_name():
+    def claim(prefix):
+        ledger = Ledger(Path.cwd(), list)
+        for number in range(10):
+            ledger.claim(f"{prefix}{number}.csv")
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(claim, "abc"))
+    assert len(listed(".")) == 30
 
 
 def test_a_carriage_return_stays_in_its_cell():

@@ -150,7 +150,7 @@ def test_the_findings_of_a_tuned_study():
     assert "not nan" in refusal("compare", "sw", "--target", "nan")
     assert "No arm reaches" in rg_json("compare", "sw", "--target", 0.1)["findings"][1]
 
-    Path("sw/slow,lr=0.1/seed-2/.written/log@timing.jsonl").unlink()  # as in an older run
+    Path("sw/slow,lr=0.1/seed-2/log/timing.jsonl").unlink()  # as in an older run
     result = rg_json("compare", "sw", "--target", 2.2)
     assert "1 of these 9 runs have no record of their training times" in result["findings"][1]
     timed = [row for row in result["winners"] if row["metric"] == "seconds_speedup"]

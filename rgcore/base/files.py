@@ -5,12 +5,14 @@ import csv
 import errno
 import json
 import os
+import shutil
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
 from .console import finite_json
+from .links import refuse_links
 
 TEMPORARY = ".tmp"
 
@@ -41,12 +43,9 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY}")
+    temporary.unlink(missing_ok=True)  # a leftover of that name could be a link
     try:
-        with (
-            temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-            if text
-            else temporary.open("wb") as file
-        ):
+        with _open_new(temporary, text) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -54,6 +53,23 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
         sync_folder(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _open_new(path: Path, text: bool) -> IO[Any]:
+    if text:
+        return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    return path.open("wb")
+
+
+def unshare(path: Path) -> None:
+    """Call it before changing a file in place, so that the change reaches no other folder.
+
+    A backup by `cp -al` or `rsync --link-dest` shares its files with the original by hard links.
+    """
+    refuse_links(path.parent, [path])
+    if path.is_file() and path.stat().st_nlink > 1:
+        with path.open("rb") as shared, replacing(path) as private:
+            shutil.copyfileobj(shared, private)
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:

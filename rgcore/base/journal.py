@@ -11,7 +11,7 @@ from typing import Any
 
 from .console import finite_json
 from .errors import DamagedError
-from .files import sync_folder
+from .files import sync_folder, unshare
 
 _TAIL = len(b',"crc":"00000000"}\n')
 
@@ -32,6 +32,7 @@ class Journal:
 
     def append(self, *records: dict[str, Any], sync: bool = True) -> None:
         """With `sync`, it returns once the whole file is on disk."""
+        unshare(self.path)
         is_new = not self.path.exists()
         if is_new:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +78,7 @@ class Journal:
         self._cut(max((end for _, end in kept), default=0))
 
     def _cut(self, size: int) -> None:
+        unshare(self.path)
         if self.path.exists():
             os.truncate(self.path, size)
 

@@ -58,6 +58,7 @@ class Page:
         ledger.remove(*(n for n in ledger.names() - self.plots.keys() if n.startswith("plots/")))
         for name, path in ledger.claim_vacant(self.plots).items():
             path.parent.mkdir(exist_ok=True)
+            path.unlink(missing_ok=True)  # a hard link may share the old one with another folder
             path.write_bytes(self.plots[name])
         for path in ledger.claim_vacant(["report.html"]).values():
             write_bytes(path, self.html.encode(errors="backslashreplace"))

@@ -3,18 +3,19 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
 from ..base.console import Row
-from ..base.errors import InputError
+from ..base.errors import DamagedError, InputError
 from ..base.files import user_path, write_bytes
 from ..base.journal import Journal
 from ..base.lease import Lease, locked
-from ..base.ledger import LEDGER, Ledger
+from ..base.ledger import Ledger, is_ledger_file
+from ..base.links import refuse_links
 from . import legacy
 from .manifest import Manifest
 from .record import RecordFile
@@ -65,10 +66,28 @@ class RunFolder:
             return True
         return self.path.is_dir() and all(
             self.record.is_preceded_by(file)
-            or file.name in (RESULTS_LOCK, LEDGER)
+            or file.name == RESULTS_LOCK
+            or is_ledger_file(file.name)
             or (file == self.captures and file.is_dir() and not any(file.iterdir()))
             for file in self.path.iterdir()
         )
+
+    def check_analysis_links(self) -> None:
+        """Refuse to write an analysis if the way to any stored one, or to the next, has a link."""
+        places = [self.path / "analysis"]
+        for folder in self.path.glob("analysis/*"):
+            if folder.name.isdecimal():
+                places += [folder / "spectra", folder / "fits.jsonl"]
+        refuse_links(self.path, places)
+
+    def check_record_links(self) -> None:
+        """Refuse to train or record here if a link is among the files that this would change.
+
+        `captures` itself may be a link. Derived files are left out one by one, as they are written.
+        """
+        records = [name for name in self.ledger.names() if not _is_derived(name)]
+        refuse_links(self.path, (self.path / name for name in sorted(records)))
+        refuse_links(self.captures, _links_under(self.captures))
 
     def manifest(self) -> Manifest:
         with self.record.reading() as record:
@@ -91,7 +110,7 @@ class RunFolder:
         self.ledger.claim(name)
         return self.path / name
 
-    def publishing(self) -> contextlib.AbstractContextManager[bool]:
+    def publishing(self) -> contextlib.AbstractContextManager[None]:
         """Held while tables and the report are derived, which readers do too."""
         return locked(self.path / RESULTS_LOCK)
 
@@ -100,6 +119,8 @@ class RunFolder:
             self.ledger.remove_leftovers()
 
     def table(self, name: str) -> Journal:
+        if Path(name).name != name:  # a checkpoint names its tables, and may come from anyone
+            raise DamagedError(f'"{name}" cannot be a table of {self.path}.')
         return Journal(self.path / "log" / f"{name}.jsonl")
 
     def read_table(self, name: str) -> Iterable[Row]:
@@ -138,6 +159,22 @@ class RunFolder:
     def analysis_numbers(self) -> set[int]:
         found = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
         return {int(match[1]) for match in found if match}
+
+
+def _is_derived(name: str) -> bool:
+    return name.startswith("plots/") or name.endswith((".csv", ".html"))
+
+
+def _links_under(folder: Path) -> Iterator[Path]:
+    """By `scandir`, which needs no call to the file system for each of a long run's chunks."""
+    if not folder.is_dir():
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                yield Path(entry.path)
+            elif entry.is_dir():
+                yield from _links_under(Path(entry.path))
 
 
 def analysis_files(number: int) -> list[str]:

@@ -82,6 +82,7 @@ class RunWriter:
     def claimed(self, refusal: str | None = None) -> Iterator[Self]:
         """Be the folder's one writer. With a `refusal`, it must hold no run yet."""
         self.folder.check_claim(refusal)
+        self.folder.check_analysis_links()
         pool = AnalysisPool(self.pipeline, self._store, self.gpus)
         with pool as self.pool, self.folder.lease.held():
             self.folder.check_claim(refusal)  # again, now that nobody else can be first
@@ -100,6 +101,7 @@ class RunWriter:
         """Start from nothing. An earlier run goes only once `rehearse` has worked elsewhere."""
         folder, use = self.folder, manifest.spec["capture"]["use"]
         folder.ledger.check([*_ALWAYS_WRITTEN, *_WRITTEN_BY_KIND[manifest.kind]])
+        folder.check_record_links()
         check_no_other_captures(folder, use, self.sink)
         if folder.exists():
             with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=folder.path) as scratch:
@@ -115,7 +117,9 @@ class RunWriter:
 
     def reopen(self, manifest: Manifest, rows: Mapping[str, int]) -> None:
         """Go on from `manifest.step`, when the tables had so many rows. All later goes."""
-        folder, self._earlier_seconds = self.folder, manifest.seconds
+        folder = self.folder
+        folder.check_record_links()
+        self._earlier_seconds = manifest.seconds
         self._start(manifest)  # "running" from here on, since what follows removes things
         folder.ledger.remove("final.safetensors")
         folder.remove_leftovers()
