@@ -86,8 +86,12 @@ class Pipeline:
         after: Weights,
         earlier: Mapping[str, Weights | None],
         published: Mapping[str, Tensor] | None = None,
+        quantisation: Mapping[str, float] | None = None,
     ) -> list[Sample]:
-        """The spectra named in `earlier`, which holds the matrix that each is compared with."""
+        """The spectra named in `earlier`, which holds the matrix that each is compared with.
+
+        `quantisation` is as in `Pair`, for each spectrum that compares two matrices.
+        """
         latest = Matrix(after) if isinstance(after, Tensor) else None
         others = {key: Matrix(tensor) for key, tensor in (published or {}).items()}
         slope = others.get(GRADIENT)
@@ -107,7 +111,9 @@ class Pipeline:
             key = (id(before), latest is None and spectrum.subject == "update", spectrum.reads)
             if key not in shared:
                 now, then = _views(others.get(spectrum.reads, latest), after, before, key[1])
-                shared[key] = Pair(now, then, slope, name=name, step=step, seed=self.seed), []
+                pair = Pair(now, then, slope, name=name, step=step, seed=self.seed)
+                pair.quantisation = (quantisation or {}).get(chosen.label, 0.0)
+                shared[key] = pair, []
             shared[key][1].append((chosen, spectrum, sample))
         for pair, members in shared.values():
             for member in members:
@@ -152,11 +158,15 @@ class Pipeline:
             UPDATE_TOLERANCE if spectrum.subject == "update" else 1
         )
         if share > limit:
-            narrow = pair.before.is_coarse or pair.after.is_coarse
+            remedy = "compare steps further apart (lag)"
+            if pair.quantisation:
+                remedy += ", or weights that are not quantised"
+            elif pair.before.is_coarse or pair.after.is_coarse:
+                remedy += ", or keep float32 weights"
             return Unavailable(
                 "below-precision",
-                f"rounding is about {share:.1%} of the update, and {limit:.2%} is allowed; compare "
-                f"steps further apart (lag){', or keep float32 weights' * narrow}",
+                f"rounding is about {share:.1%} of the update, and {limit:.2%} is allowed; "
+                + remedy,
             )
         return None
 

@@ -20,6 +20,8 @@ _CACHED_ENTRIES = 2**17  # few enough to stay in the processor's cache
 _MIN_PART_COLUMNS = 1024  # products with fewer run slower
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _ROUNDING_RMS = 0.21  # of a rounding error, in units of eps times the value
+# Errors vary in size from row to row, so their spectrum ends beyond the edge of even noise.
+_UNEVEN_NOISE = 1.5
 
 
 def too_large(rows: int, columns: int) -> str | None:
@@ -164,6 +166,8 @@ class Pair(_Sharing):
         # The matrix at the sampled step.
         self.after, self._before, self._gradient = after, before, gradient
         self.name, self.step, self.seed = name, step, seed  # of the matrix, the step and the run
+        # The error that quantising both matrices puts into the update, as a share of their norm.
+        self.quantisation = 0.0
         self._update: Matrix | None = None
         self._rotated_from: Pair | None = None
 
@@ -199,7 +203,11 @@ class Pair(_Sharing):
     @_cached
     def rounding(self) -> float:
         """The expected Frobenius norm of the update's error from storage."""
-        return math.hypot(self.before.rounding, self.after.rounding)
+        stored = math.hypot(self.before.rounding, self.after.rounding)
+        if not self.quantisation:
+            return stored
+        # The larger, not the sum: codes times a power of two look like a 16-bit type as well.
+        return max(stored, self.quantisation * max(self.before.norm, self.after.norm))
 
     def update_rank(self, at_most: int | None = None) -> int:
         """How many of the update's modes stand above rounding noise, up to `at_most`."""
@@ -246,11 +254,15 @@ class Pair(_Sharing):
         return Matrix(update, self.after.dtype if coarse else torch.float64)
 
     def _like(self, after: Matrix, before: Matrix | None, gradient: Matrix | None) -> "Pair":
-        return Pair(after, before, gradient, name=self.name, step=self.step, seed=self.seed)
+        pair = Pair(after, before, gradient, name=self.name, step=self.step, seed=self.seed)
+        pair.quantisation = self.quantisation
+        return pair
 
 
 def _update_rank(pair: Pair, at_most: int) -> int:
-    noise = max(pair.before.resolution, pair.after.resolution)
+    edge = 1 / math.sqrt(pair.after.rows) + 1 / math.sqrt(pair.after.columns)
+    largest_error = _UNEVEN_NOISE * pair.rounding * edge  # as a singular value
+    noise = max(pair.before.resolution, pair.after.resolution, largest_error)
     if at_most <= 0.6 * pair.update.rows:
         # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
         update = pair.update.values

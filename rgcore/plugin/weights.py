@@ -37,6 +37,7 @@ class StoredTensor:
     problem: str = ""  # why it is no weight, if its reader can tell
     gradient: Callable[[], Tensor | None] = lambda: None  # of a live parameter
     encoding: str = ""  # how it is stored, such as "Q4_K", if `read` decodes that to `dtype`
+    rounding: float = 0.0  # the norm of the encoding's error, as a share of the weights' norm
 
     @classmethod
     def of(cls, tensor: Tensor) -> StoredTensor:
@@ -146,6 +147,14 @@ class MatrixRef:
     type: str | None = None  # what it has in common with its like in other blocks
     block: int | None = None  # its depth
     encoding: str = ""  # how it is stored, if `dtype` does not say
+    rounding: float = 0.0  # the norm of the encoding's error, as a share of the weights' norm
+
+    @property
+    def quantisation(self) -> float:
+        """Its `rounding`. An encoding that gives none is trusted with no digit at all."""
+        if self.encoding and not self.rounding:
+            return 1.0
+        return self.rounding
 
     @property
     def sides(self) -> tuple[int, int]:

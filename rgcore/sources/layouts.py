@@ -67,8 +67,15 @@ class Layouts:
                 continue
             # Tied tensors get one view, so whatever layouts make of them is alike too.
             first = firsts.setdefault((tensor.memory or name, tensor.dtype), name)
-            shape, encoding = checkpoint.tensors[first].shape, tensor.encoding
-            inventory.add(MatrixRef(name, shape, tensor.dtype, Whole(first), encoding=encoding))
+            entry = MatrixRef(
+                name,
+                checkpoint.tensors[first].shape,
+                tensor.dtype,
+                Whole(first),
+                encoding=tensor.encoding,
+                rounding=tensor.rounding,
+            )
+            inventory.add(entry)
         for chosen, layout in self.turns:
             try:
                 chosen.call(layout.apply, inventory)

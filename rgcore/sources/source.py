@@ -1,5 +1,6 @@
 """What the analysis asks of anything that holds weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -29,6 +30,10 @@ class WeightSource(ABC):
 
     @abstractmethod
     def read(self, step: int, matrix: MatrixRef) -> Weights: ...
+
+    def quantisation(self, step: int, matrix: MatrixRef) -> float:
+        """As in `MatrixRef`, for the matrix as it is stored at that step."""
+        return matrix.quantisation
 
     def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
         """A tensor that goes with the matrix at that step, such as its gradient."""
@@ -71,7 +76,14 @@ class Measurement:
         wanted = {name for label, name in self.pipeline.published.items() if label in self.earlier}
         found = {name: source.published(step, matrix, name) for name in wanted}
         published = {name: x.to(device) for name, x in found.items() if x is not None}
-        samples = self.pipeline.measure(step, matrix.name, loaded[step], before, published)
+        quantisation = {
+            label: math.hypot(source.quantisation(at, matrix), source.quantisation(step, matrix))
+            for label, at in self.earlier.items()
+            if at is not None
+        }
+        samples = self.pipeline.measure(
+            step, matrix.name, loaded[step], before, published, quantisation
+        )
         for sample in samples:
             sample.columns = self.columns(sample.spectrum) | sample.columns | source.columns(step)
         return samples

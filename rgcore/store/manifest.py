@@ -135,6 +135,8 @@ def _converter() -> cattrs.Converter:
 
 def _matrix_record(matrix: MatrixRef) -> dict[str, Any]:
     record = attrs.asdict(matrix, recurse=False, filter=lambda field, _: field.name != "view")
+    if not matrix.rounding:  # only a quantised matrix has any
+        del record["rounding"]
     return record | {"factors": matrix.view.factor_names}
 
 

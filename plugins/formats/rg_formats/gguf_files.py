@@ -19,12 +19,15 @@ MAGIC = b"GGUF"
 MAX_ARRAY = 4096  # longer arrays in the metadata are a tokenizer's, and are left out
 _PLAIN = {"F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BF16": torch.bfloat16}
 _PLAIN |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_UPGRADE = "Run: pip install --upgrade gguf"
 
 
 def read_gguf(path: Path) -> Contents:
     gguf = require("gguf", "gguf")
+    if not hasattr(gguf.ReaderField, "contents"):
+        raise InputError(f"Reading {path} needs gguf 0.16 or later. {_UPGRADE}")
     with explained(path), np.errstate(over="raise"):
-        file = _reader_class()(path)
+        file = _open(path)
         if file.endianess != gguf.GGUFEndian.LITTLE:
             raise InputError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
         metadata = {name: field.contents() for name, field in file.fields.items() if field.data}
@@ -36,6 +39,17 @@ def read_gguf(path: Path) -> Contents:
                 "and so on, in one folder."
             )
     return Contents("gguf", path, state, [path], {"gguf": metadata})
+
+
+def _open(path: Path) -> Any:
+    try:
+        return _reader_class()(path)
+    except ValueError as error:
+        if "GGMLQuantizationType" not in str(error):
+            raise
+        raise InputError(
+            f"{path} has a type of tensor that the installed gguf library does not know. {_UPGRADE}"
+        ) from error
 
 
 def _tensor(path: Path, listed: Any) -> StoredTensor:
@@ -57,7 +71,14 @@ def _tensor(path: Path, listed: Any) -> StoredTensor:
             found = torch.from_numpy(require("gguf", "gguf").dequantize(part, kind))
         return found[..., *columns].clone() if columns else found
 
-    return StoredTensor(shape, "float32", read, encoding=kind.name)
+    return StoredTensor(shape, "float32", read, encoding=kind.name, rounding=_rounding(kind))
+
+
+def _rounding(kind: Any) -> float:
+    """No code of b bits errs by less than 2^-b on Gaussian weights. These err by about twice it."""
+    weights_in_block, bytes_in_block = require("gguf", "gguf").GGML_QUANT_SIZES[kind]
+    bits = 8 * bytes_in_block / weights_in_block
+    return float(2 * 2**-bits)
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from .common import Config, UnknownError, dense, leaf, sibling, table, whole_num
 
 SMALLEST_BLOCK = 16  # that is inferred from shapes
 MXFP4_BLOCK = 32
+MXFP4_ROUNDING = 0.115  # the norm of its error on Gaussian weights, as a share of theirs
+_FLOAT_ROUNDING = 0.21  # the same for a floating-point type, in units of its eps
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _PACKED_MARKERS = {
     "qweight": "GPTQ, AWQ or a like scheme",
@@ -168,7 +170,16 @@ def _mxfp4(blocks: MatrixRef, beside: list[MatrixRef]) -> MatrixRef:
     if not is_packed or [(x.shape, x.dtype) for x in beside] != [((*outer, groups), "uint8")]:
         raise UnknownError(f"its layer's blocks and scales are not MXFP4's. {_DEQUANTISE}")
     name, view = blocks.name.removesuffix("_blocks"), Mxfp4(blocks.view, beside[0].view)
-    return MatrixRef(name, (*outer, groups * MXFP4_BLOCK), "float32", view, encoding="mxfp4")
+    shape = (*outer, groups * MXFP4_BLOCK)
+    return MatrixRef(name, shape, "float32", view, encoding="mxfp4", rounding=MXFP4_ROUNDING)
+
+
+def _scaled(codes: MatrixRef, view: Scaled) -> MatrixRef:
+    """The product is float32, but it has only the digits of the codes."""
+    if codes.encoding:
+        return attrs.evolve(codes, view=view)
+    rounding = _FLOAT_ROUNDING * torch.finfo(getattr(torch, codes.dtype)).eps
+    return attrs.evolve(codes, dtype="float32", view=view, encoding=codes.dtype, rounding=rounding)
 
 
 def _fp8(inventory: Inventory, codes: MatrixRef, beside: list[MatrixRef]) -> MatrixRef:
@@ -191,8 +202,7 @@ def _fp8(inventory: Inventory, codes: MatrixRef, beside: list[MatrixRef]) -> Mat
     grid = _grid(codes.shape, scales.shape)
     blocks = _blocks(codes.shape, grid, wanted, is_stated=bool(kind))
     stacked = len(scales.shape) > 1 and scales.shape[0] == grid[0]
-    view = Scaled(codes.view, scales.view, grid, blocks, stacked)
-    return attrs.evolve(codes, dtype="float32", view=view, encoding=codes.dtype)
+    return _scaled(codes, Scaled(codes.view, scales.view, grid, blocks, stacked))
 
 
 def _block_of(settings: Config) -> list[int]:
