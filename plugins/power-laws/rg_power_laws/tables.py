@@ -110,12 +110,34 @@ def find_layout(head: Sequence[Line], column: str) -> Layout:
             f"it, or remove it and give --column a number. {_COMMA_ADVICE}"
         )
     width = max(len(names), statistics.mode(map(len, body)))
+    passed_over = {number: text for number, text in lines.items() if heading < number < first}
+    _refuse_broken_rows(passed_over, separator, width, is_headed=bool(heading))
     at = find_column(column, names, width) if column else _only_column(names, body, width)
     if not names and (separator, width) == (",", 2) and (above or not column):
         _refuse_decimal_commas([line for line in lines.items() if line[0] >= first])
     cells = pd.Series({n: [*row[at:], ""][0] for n, row in rows.items() if n > heading})
     _check_start(cells.astype(object), first, bool(heading or (names and names[at])))
     return Layout(separator, first, width, at)
+
+
+def _refuse_broken_rows(lines: dict[int, str], separator: str, width: int, is_headed: bool) -> None:
+    """Lines above the first values are passed over, so none may be a row that has lost its form."""
+    for number, text in lines.items():
+        cells = _cells([text], separator)[0]
+        has_open_quote = any(_END in cell for cell in cells)
+        is_short_row = is_headed and len(cells) < width and any(map(is_number, cells))
+        if has_open_quote or is_short_row:
+            refuse(pd.Series({number: text}, dtype=object), _not_a_row(width))
+        is_headed = is_headed or len(cells) == width  # the titles have ended
+
+
+def _not_a_row(width: int) -> str:
+    columns = "1 column" if width == 1 else f"{width} columns"
+    return (
+        f"does not have the table's {columns}, so it is not clear what its value is. Write NA for "
+        "a blank, quote a cell that holds the separator, and close each quote on its own line; or "
+        "remove the line."
+    )
 
 
 def _is_title(text: str, separator: str, column: str) -> bool:
@@ -206,9 +228,7 @@ def read_column(lines: Iterator[Line], layout: Layout) -> Iterator[pd.DataFrame]
         fewest = width if separator == " " else layout.column + 1
         refuse(
             pd.Series(block, dtype=object)[~rows.iloc[:, fewest:].eq(_END).any(axis=1)],
-            f"does not have the table's {width} column{'s' * (width > 1)}, so it is not clear "
-            "what its value is. Write NA for a blank, quote a cell that holds the separator, and "
-            "close each quote on its own line; or remove the line.",
+            _not_a_row(width),
         )
         label = rows.iloc[:, int(layout.column == 0)]
         table = pd.DataFrame({"cell": rows.iloc[:, layout.column], "label": label}, dtype=object)

@@ -219,3 +219,11 @@ def test_too_many_values_are_refused_before_they_are_loaded(name):
         assert tracemalloc.get_traced_memory()[1] < 2**23
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("column", ["value", "3"])
+@pytest.mark.parametrize("first_row", ['fc0,"two\nlines",900.5', "fc0,900.5"])
+def test_a_broken_first_row_is_refused_as_any_other_would_be(first_row, column):
+    text = rows("layer,note,value", "fc{i},none,{x}", line_2=first_row)
+    with pytest.raises(rgcore.InputError, match=r"line 2: .* the table's 3 columns"):
+        read(text, column)
