@@ -11,10 +11,15 @@ from ..plugin.readers import Reader
 from ..plugin.registry import Registry
 from ..plugin.weights import Checkpoint
 from ..store.folder import RunFolder
+from .stamps import open_watched
 from .steps import known_steps, pattern
 
+MAX_NAMED = 5  # paths in one note
+# What trainers save beside the weights. Each is a whole word, so optimized_100.pt is not one.
 _NOT_WEIGHTS = re.compile(
-    r"\.|optim|.*optim_states|scheduler|scaler|rng_state|random_states|training_args", re.I
+    r"(optim(izers?)?|.*optim_states|schedulers?|scaler|rng_state|random_states|training_args)"
+    r"(?![a-z])",
+    re.I,
 )
 _PART_OF_A_MODEL = re.compile(r"[0-9]+_[A-Z]")  # as in 2_Dense
 
@@ -34,7 +39,7 @@ class Finder:
         if os.path.isdir(path):
             found = self._folder(path)
         elif os.path.exists(path):
-            found = [self._reader_of_file(path).open(path)]
+            found = [open_watched(self._reader_of_file(path), path)]
         else:
             found = self._fetch(argument)
         self._opened.add(path)
@@ -69,35 +74,63 @@ class Finder:
     def _folder(self, folder: Path) -> list[Checkpoint]:
         if RunFolder(folder).exists():  # whose weight files are no series
             return self.open(str(folder / "final.safetensors"))
-        numbered = [child for child in _children(folder) if child.is_dir() and _has_number(child)]
-        if reader := self._claimant(folder):
+        subfolders = [child for child in _children(folder) if child.is_dir()]
+        numbered = [child for child in subfolders if _has_number(child)]
+        reader = self._claimant(folder)
+        if reader:
             numbered = [child for child in numbered if not _PART_OF_A_MODEL.match(child.name)]
             if len(numbered) < 2:
-                return [reader.open(folder)]
+                model = open_watched(reader, folder)
+                _note_left_out(f"since {folder} is a model itself", numbered)
+                return [model]
         series = self._own(folder)
+        empty = []
         for child in numbered:
-            if len(own := self._own(child)) > 1:
+            own = self._own(child)
+            if len(own) > 1:
                 note(f"Left out, holding several checkpoints: {child}")
-            else:
+            elif own:
                 series += own
+            else:
+                empty.append(child)
         if not series and (folder / "checkpoints").is_dir():
             return self._folder(folder / "checkpoints")
+        _note_left_out("holding no weights that rg reads", empty)
+        if not reader:
+            state = [x for x in sorted(folder.iterdir()) if _NOT_WEIGHTS.match(x.name)]
+            state = [x for x in state if x.is_dir() or self._claimant(x)]
+            _note_left_out("being named like a trainer's state and not like weights", state)
+        unnumbered = [x for x in subfolders if not _has_number(x) and self._holds_weights(x)]
+        _note_left_out("being a folder with no step in its name", unnumbered)
         if not series:
             raise InputError(f"{folder} holds no checkpoint ({self._known_formats()}).")
         return _by_step(folder, _one_series(folder, series))
 
+    def _holds_weights(self, folder: Path) -> bool:
+        try:
+            return any(self._claimant(path) for path in (folder, *_children(folder)))
+        except (OSError, InputError):  # such as lost+found; it is none of the series anyway
+            return False
+
     def _own(self, folder: Path) -> list[Checkpoint]:
         """The folder's model, or else its files; of one that is in two formats, the better."""
-        if reader := self._claimant(folder):
-            return [reader.open(folder)]
-        files = [(x, by) for x in _children(folder) if x.is_file() and (by := self._claimant(x))]
+        folder_reader = self._claimant(folder)
+        if folder_reader:
+            return [open_watched(folder_reader, folder)]
+        claims = [(file, self._claimant(file)) for file in _children(folder) if file.is_file()]
+        files = [(file, reader) for file, reader in claims if reader]
         has_series = sum(_has_number(file) for file, _ in files) > 1
-        found, parts = dict[str, Checkpoint](), set[Path]()
+        found: dict[str, Checkpoint] = {}
+        parts: set[Path] = set()
+        repeated = []
         for file, reader in sorted(files, key=lambda pair: pair[1].rank):
-            if file in parts or file.stem in found:
+            if file in parts:
+                continue
+            if file.stem in found:
+                repeated.append(file)
                 continue
             try:
-                checkpoint = reader.open(file)
+                checkpoint = open_watched(reader, file)
             except InputError as error:
                 if _has_number(file) or not has_series:
                     raise
@@ -105,7 +138,17 @@ class Finder:
                 continue
             found.setdefault(Path(checkpoint.label).stem, checkpoint)
             parts.update(checkpoint.files)
+        _note_left_out("since the same name is there in a better format", repeated)
         return list(found.values())
+
+
+def _note_left_out(reason: str, paths: Sequence[Path]) -> None:
+    if not paths:
+        return
+    names = ", ".join(map(str, paths[:MAX_NAMED]))
+    if len(paths) > MAX_NAMED:
+        names += f" and {len(paths) - MAX_NAMED:,} more"
+    note(f"Left out, {reason}: {names}")
 
 
 def _readers(registry: Registry) -> Iterator[Reader]:
@@ -118,7 +161,8 @@ def _readers(registry: Registry) -> Iterator[Reader]:
 
 
 def _children(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if not _NOT_WEIGHTS.match(child.name))
+    visible = (child for child in folder.iterdir() if not child.name.startswith("."))
+    return sorted(child for child in visible if not _NOT_WEIGHTS.match(child.name))
 
 
 def _has_number(path: Path) -> bool:

@@ -13,6 +13,7 @@ from ..analysis.pool import CPU
 from ..base.console import note
 from ..base.errors import DamagedError, InputError
 from ..base.files import user_path
+from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
 from ..plugin.registry import Registry
 from ..plugin.weights import Checkpoint
@@ -23,8 +24,10 @@ from ..sources.modules import is_sharded
 from ..sources.series import open_checkpoints
 from ..spec.keywords import Trackers, analysis_spec
 from ..spec.sections import AnalysisSpec
+from ..spec.structure import Table, code_of, unstructure
 from ..store.folder import RunFolder
 from ..store.manifest import Launch, Manifest, digest
+from ..store.recipe import deciding
 from ..store.run import Run
 from .inspection import Inspection
 from .writer import RunWriter
@@ -48,7 +51,8 @@ def inspect(
 
     Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `device` and so on.
     `out` keeps the tables and a report; without it, they last as long as the result does. If it
-    holds this very inspection unfinished, that goes on; with `resume`, it may be finished too.
+    holds this very inspection unfinished, that goes on, and takes in any later checkpoints; with
+    `resume`, it may be finished too.
     `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
     `trackers` are sent each checkpoint's figures, and need `out`.
     Every rank must call this on sharded weights. All get the result, and rank 0 writes `out`.
@@ -66,27 +70,36 @@ def inspect(
     with default_settings():
         checkpoints = open_checkpoints(weights, registry)
         _check_inputs_stay(list(checkpoints.values()), run)
-        defaults = _defaults(len(checkpoints) > 1, bool(analysis.get("nulls", True)))
-        spec = analysis_spec(defaults | analysis, seed, registry, trackers=trackers)
+        is_series = len(checkpoints) > 1
+        spec = analysis_spec(_with_defaults(analysis, is_series), seed, registry, trackers=trackers)
         found = reading.find(list(checkpoints.values()))
         spec = with_row_names(spec, found)
-        writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
+        pipeline = Pipeline(spec.analysis, spec.seed)
+        writer = RunWriter(run, spec, pipeline, home=gpu_of(weights))
         series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
         inspection = Inspection(series, writer.pipeline)
         launch = Launch.now(spec, registry, writer.gpus[0] if writer.gpus else CPU)
         manifest = Manifest.new("inspection", spec, inspection.matrices(), launch, window=1)
         manifest.sources = [reading.source(checkpoint) for checkpoint in series.checkpoints]
-        manifest.fingerprint = _fingerprint(series, manifest, writer)
-        stored = None if overwrite else _same_inspection(run, manifest)
-        if stored and stored.status == "complete" and resume:
+        settings = _settings_as_series(analysis, seed, registry)
+        manifest.fingerprint = _fingerprint(series, manifest, settings, len(checkpoints))
+        stored = None if overwrite else _earlier_inspection(run, series, manifest, settings)
+        is_complete = stored is not None and stored.status == "complete"
+        if stored and is_complete and resume and stored.fingerprint == manifest.fingerprint:
             note(f"{run.path} is already complete; there is nothing to resume.")
             return Run(run)
-        goes_on = stored is not None and stored.status != "complete"
-        advice = "It is of other files or settings. " * resume
-        advice += "Replace it with --overwrite, or choose another --out."
+        advice = "Replace it with --overwrite, or choose another --out."
+        if stored and stored.fingerprint != manifest.fingerprint:
+            advice = f"Add the new checkpoints to it with --resume. {advice}"
+        elif resume:
+            advice = f"It is of other files or settings. {advice}"
+        goes_on = stored is not None and (resume or not is_complete)
         with writer.claimed(None if overwrite or goes_on else advice):
-            if stored and run.analyses(1):
-                writer.reopen(attrs.evolve(stored, step=series.steps()[-1], spec=manifest.spec), {})
+            # A second checkpoint changes the default spectra, so then the first is done again.
+            if stored and run.analyses(1) and run.analysis(1).record == writer.record:
+                manifest.step = series.steps()[-1]
+                manifest.seconds = stored.seconds
+                writer.reopen(manifest, {})
             else:
                 writer.begin(manifest, inspection.rehearse)
             inspection.write(writer)
@@ -95,10 +108,21 @@ def inspect(
     return Run(run, scratch)
 
 
-def _defaults(is_series: bool, has_nulls: bool) -> dict[str, Any]:
-    # Counting traps takes a shuffle, which costs as much as a null.
-    metrics = ["weightwatcher", *["traps"] * has_nulls, *["overlap"] * is_series]
-    return {"metrics": metrics} | ({"spectra": SERIES_SPECTRA} if is_series else {})
+def _with_defaults(analysis: Mapping[str, Any], is_series: bool) -> dict[str, Any]:
+    metrics = ["weightwatcher"]
+    if analysis.get("nulls", True):  # counting traps takes a shuffle, which costs as much as a null
+        metrics.append("traps")
+    defaults: dict[str, Any] = {"metrics": metrics}
+    if is_series:
+        metrics.append("overlap")
+        defaults["spectra"] = SERIES_SPECTRA
+    return defaults | dict(analysis)
+
+
+def _settings_as_series(analysis: Mapping[str, Any], seed: int, registry: Registry) -> Table:
+    """What decides the numbers. It stays the same when one checkpoint grows into a series."""
+    chosen = analysis_spec(_with_defaults(analysis, is_series=True), seed, registry).analysis
+    return {"keys": deciding(unstructure(chosen)), "code": code_of(chosen)}
 
 
 def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> AnalysisSpec:
@@ -120,24 +144,35 @@ def _check_inputs_stay(checkpoints: Sequence[Checkpoint], run: RunFolder) -> Non
             raise InputError(f"Writing to {run.path} would remove {file}. Choose another --out.")
 
 
-def _fingerprint(series: CheckpointSeries, manifest: Manifest, writer: RunWriter) -> str | None:
-    """Of all that decides the rows. Weights in memory have none: they may have changed."""
+def _fingerprint(
+    series: CheckpointSeries, manifest: Manifest, settings: Mapping[str, Any], count: int
+) -> str | None:
+    """Of all that decides the rows of the first `count` checkpoints.
+
+    Weights in memory have none: they may have changed.
+    """
     if not all(checkpoint.files for checkpoint in series.checkpoints):
         return None
-    files = [
-        (str(user_path(file)), file.stat().st_size, file.stat().st_mtime_ns)
-        for checkpoint in series.checkpoints
-        for file in checkpoint.files
-    ]
-    record, views = manifest.to_record(), [repr(matrix.view) for matrix in manifest.matrices]
-    about = [record[key] for key in ("matrices", "sources", "versions")]
-    return digest([files, about, views, manifest.spec["seed"], attrs.asdict(writer.record)])
+    parts: list[Any] = [manifest.launch.versions, manifest.spec["seed"], settings]
+    each = list(zip(series.steps(), series.checkpoints, manifest.sources, strict=True))
+    for step, checkpoint, source in each[:count]:
+        files = [
+            (str(user_path(file)), file.stat().st_size, file.stat().st_mtime_ns)
+            for file in checkpoint.files
+        ]
+        parts.append([step, source, files, list(map(repr, series.matrices(step)))])
+    return digest(parts)
 
 
-def _same_inspection(run: RunFolder, manifest: Manifest) -> Manifest | None:
+def _earlier_inspection(
+    run: RunFolder, series: CheckpointSeries, manifest: Manifest, settings: Mapping[str, Any]
+) -> Manifest | None:
+    """The folder's, if it is of this series, to which a job may have added checkpoints since."""
+    if not (manifest.fingerprint and run.exists()):
+        return None
     try:
-        stored = run.manifest() if manifest.fingerprint and run.exists() else None
+        stored = run.manifest()
     except DamagedError:
         return None
-    same = stored and (stored.fingerprint, stored.analysis) == (manifest.fingerprint, 1)
-    return stored if same else None
+    expected = _fingerprint(series, manifest, settings, len(stored.sources))
+    return stored if stored.fingerprint == expected and stored.analysis == 1 else None
