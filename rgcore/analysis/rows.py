@@ -54,6 +54,8 @@ class Sample:
     columns: Row = attrs.Factory(dict)
     values: np.ndarray | Unavailable = attrs.Factory(lambda: np.empty(0))
     draws: dict[str, list[np.ndarray]] = attrs.Factory(dict)  # by null
+    # By null, how many independent matrices a draw behaves like, where that is more than one.
+    groups: dict[str, float] = attrs.Factory(dict)
     predictions: dict[str, np.ndarray] = attrs.Factory(dict)  # by theory
     owners: dict[str, str] = attrs.Factory(dict)  # the plugin that gave each of the columns
 
@@ -71,6 +73,7 @@ class NullTest:
     expected: list[float] | None = None  # the draws' mean
     variance: list[float] | None = None  # among the draws
     scatter: list[float] | None = None  # of one spectrum, by the model of chance
+    peak_freedom: int | None = None  # of the t distribution that the peak is held against
 
 
 @attrs.frozen

@@ -89,6 +89,7 @@ class Spectrum(ABC):
     lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
     needs_gradient: bool = False  # whether it reads `pair.gradient`
     reads: str = ""  # a published tensor, which is `pair.after` in place of the weights; no lag
+    nulls: Sequence[str] = ()  # the names of those that hold for what it `reads`; no other applies
     singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
     columns: Sequence[Column] = ()  # those from `describe` that are worth following
 

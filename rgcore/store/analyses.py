@@ -76,6 +76,8 @@ class StoredAnalysis:
                 arrays |= {f"{key}/@{safe_name(n)}": x for n, x in sample.predictions.items()}
                 for null, draws in sample.draws.items():
                     arrays |= {f"{key}/{safe_name(null)}/{i}": d for i, d in enumerate(draws)}
+                for null, groups in sample.groups.items():
+                    arrays[f"{key}/{safe_name(null)}/groups"] = np.array([groups])
         np.savez(buffer := io.BytesIO(), **arrays)  # type: ignore[arg-type]
         write_bytes(self._spectra_file(step), buffer.getbuffer())
         self.journal.append({"step": step, "rows": [row.to_record() for _, row in results]})
@@ -161,6 +163,11 @@ class StoredSpectra:
         while (draw := self._arrays.get(f"{prefix}/{len(draws)}")) is not None:
             draws.append(draw)
         return draws
+
+    def groups(self, row: FitRow, null: str) -> float | None:
+        """How many independent matrices a draw behaves like, if that is more than one."""
+        stored = self._arrays.get(f"{_key(row.matrix, row.spectrum)}/{safe_name(null)}/groups")
+        return None if stored is None else float(stored[0])
 
 
 def _key(matrix: str, spectrum: str) -> str:

@@ -22,9 +22,13 @@ class StoredSample:
     def load(self, settings: Table) -> Sample:
         sample = self.spectra().sample(self.row)
         for null in map(label_of, settings["nulls"]):
-            if draws := self.spectra().draws(self.row, null):
+            draws = self.spectra().draws(self.row, null)
+            if draws:
                 count = settings["null_draws"]
                 sample.draws[null] = draws if count == "auto" else draws[:count]
+            groups = self.spectra().groups(self.row, null)
+            if groups is not None:
+                sample.groups[null] = groups
         return sample
 
 
