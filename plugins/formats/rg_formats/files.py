@@ -4,7 +4,7 @@ import contextlib
 import re
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -78,6 +78,17 @@ def all_present(whole: Path, shards: list[Path]) -> list[Path]:
     if missing := [shard.name for shard in shards if not shard.is_file()]:
         raise InputError(f"{whole} lacks {len(missing)} of its shards: {', '.join(missing[:20])}.")
     return shards
+
+
+def check_one_save(steps: Mapping[Path, int | None]) -> None:
+    """Refuse shards that record different steps."""
+    file_of_step = {step: file for file, step in steps.items() if step is not None}
+    if len(file_of_step) > 1:
+        first, second = sorted(file_of_step)[:2]
+        raise InputError(
+            f"These shards are of two saves: {file_of_step[first]} is of step {first}, and "
+            f"{file_of_step[second]} of step {second}. If a job is saving them, wait for it."
+        )
 
 
 def inside(folder: Path, name: str, named_by: Path) -> Path:

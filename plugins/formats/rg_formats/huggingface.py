@@ -38,6 +38,21 @@ WEIGHT_FILES = (
 _SUFFIXES = (*SafetensorsReader.suffixes, *TorchReader.suffixes)
 _MODEL_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./*?\[\]!-]+))?")
 
+# By the names of the hub library's errors.
+_HUB_CAUSES = {
+    "GatedRepoError": (
+        "it is a gated model, whose access is restricted. Accept its terms on its page, and log in "
+        "with `hf auth login` or set HF_TOKEN."
+    ),
+    "DisabledRepoError": "its repository has been disabled.",
+    "RevisionNotFoundError": "revision not found. Check the branch, tag or commit after the @.",
+    "RepositoryNotFoundError": (
+        "model not found. Check its name; if it is private, log in with `hf auth login` or set "
+        "HF_TOKEN."
+    ),
+    "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set, and the model is not in the cache.",
+}
+
 
 class HuggingFaceReader(Reader):
     """It reads the file that transformers would load, whatever else is in the folder."""
@@ -142,8 +157,16 @@ def _hub_errors(label: str) -> Iterator[None]:
     except Exception as error:  # the hub's errors have no common base
         raise InputError(
             f"{label} is not a file or folder, and could not be fetched from the Hugging Face "
-            f"hub: {first_line(error)}"
+            f"hub: {_hub_cause(error)}"
         ) from error
+
+
+def _hub_cause(error: BaseException) -> str:
+    """The first line of such an error has only a status code, and the library often wraps it."""
+    for kind in type(error).__mro__:
+        if kind.__name__ in _HUB_CAUSES:
+            return _HUB_CAUSES[kind.__name__]
+    return _hub_cause(error.__cause__) if error.__cause__ else first_line(error)
 
 
 def _download(model: str, revision: str | None) -> Checkpoint:

@@ -10,15 +10,28 @@ import attrs
 from rgcore import Checkpoint, InputError
 
 from . import gguf_files, numpy_files
-from .files import Contents, all_shards, first_bytes
+from .files import Contents, all_shards, check_one_save, first_bytes
 from .safetensors_files import RANK_FILE, is_safetensors, read_ranks, read_safetensors
 from .sidecars import TRAINER_STATE, configs_in, trainer_progress
 from .torch_files import read_torch
 
 MAIN_NAME = re.compile(r"((diffusion_)?pytorch_|adapter_)?model(_fsdp(_0)?)?", re.I)
+_ZERO_3_FILE = "zero_pp_rank_*_model_states.pt"
+
+
+def is_zero_3(path: Path) -> bool:
+    """One of DeepSpeed's ZeRO-3 files, their folder, or the folder above that one."""
+    if not path.is_dir():
+        return path.match(_ZERO_3_FILE)
+    return any(path.glob(_ZERO_3_FILE)) or any(path.glob(f"global_step*/{_ZERO_3_FILE}"))
 
 
 def open_file(path: Path) -> Checkpoint:
+    if is_zero_3(path):
+        raise InputError(
+            f"{path} holds DeepSpeed's ZeRO-3 shards, which rg does not put together. Merge them "
+            "with the zero_to_fp32.py that DeepSpeed saved with them, and inspect its output."
+        )
     if RANK_FILE.fullmatch(path.name):
         return checkpoint_of(read_ranks(path.parent))
     whole, shards = all_shards(path)
@@ -39,12 +52,18 @@ def read_file(path: Path) -> Contents:
 
 def read_shards(whole: Path, shards: Sequence[Path], last_wins: bool = False) -> Contents:
     parts = [read_file(shard) for shard in shards]
+    check_one_save({part.path: _step_of(part) for part in parts})
     state: dict[Any, Any] = {}
     for part in parts:
         if not isinstance(part.state, dict):
             raise InputError(f"{part.path} is not a shard: its tensors have no names.")
         _merge(state, part.state, part.path, last_wins)
     return attrs.evolve(parts[0], path=whole, state=state, files=shards)
+
+
+def _step_of(shard: Contents) -> int | None:
+    stored = Checkpoint.of(str(shard.path), shard.state).step
+    return shard.step if stored is None else stored
 
 
 def _merge(state: dict[Any, Any], more: dict[Any, Any], shard: Path, last_wins: bool) -> None:

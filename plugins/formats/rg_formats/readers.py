@@ -13,7 +13,7 @@ from rgcore import Checkpoint, Reader, require
 
 from . import gguf_files, numpy_files
 from .dcp_folders import read_dcp
-from .opening import checkpoint_of, open_file
+from .opening import checkpoint_of, is_zero_3, open_file
 from .safetensors_files import is_safetensors
 
 
@@ -41,6 +41,9 @@ class TorchReader(FileReader):
     """A zip archive or a pickle under any other name is tried too."""
 
     suffixes, rank = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"), 30
+
+    def claims(self, path: Path) -> bool:
+        return super().claims(path) or is_zero_3(path)  # to say what to do with it
 
     def recognises(self, start: bytes) -> bool:
         return start.startswith((b"PK", b"\x80", b"version https://git-lfs"))

@@ -11,7 +11,7 @@ import torch
 
 from rgcore import InputError, StoredTensor, note
 
-from .files import Contents, explained, first_bytes
+from .files import Contents, check_one_save, explained, first_bytes
 from .regions import Piece, Region, Stretch, assembled
 
 RANK_FILE = re.compile(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
@@ -37,9 +37,12 @@ def is_safetensors(start: bytes) -> bool:
 
 def read_safetensors(path: Path) -> Contents:
     pieces, metadata = _pieces(path)
+    return Contents("safetensors", path, _joined(path, [pieces]), [path], step=_step(metadata))
+
+
+def _step(metadata: dict[str, str]) -> int | None:
     step = metadata.get("global_step") or metadata.get("step") or ""
-    number = int(step) if step.isdecimal() and len(step) < 16 else None
-    return Contents("safetensors", path, _joined(path, [pieces]), [path], step=number)
+    return int(step) if step.isdecimal() and len(step) < 16 else None
 
 
 def read_ranks(folder: Path) -> Contents:
@@ -48,7 +51,9 @@ def read_ranks(folder: Path) -> Contents:
     counts = {int(name[3]) for name in found.values()}
     if counts != {len({name[2] for name in found.values()})}:
         raise InputError(f"{folder} lacks some of its ranks' files, or holds two saves.")
-    state = _joined(folder, [_pieces(file)[0] for file in found])
+    headers = {file: _pieces(file) for file in found}
+    check_one_save({file: _step(metadata) for file, (_, metadata) in headers.items()})
+    state = _joined(folder, [pieces for pieces, _ in headers.values()])
     # The files record neither the number of ranks nor the tensors' whole shapes.
     ranks = len({name[1] for name in found.values()})
     note(f"{folder} has the files of {ranks} rank{'s' * (ranks > 1)}, taken to be all of them.")

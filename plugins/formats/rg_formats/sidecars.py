@@ -1,6 +1,7 @@
 """The JSON files that are saved beside weights: configs, and Trainer's state."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,10 @@ def trainer_progress(path: Path) -> tuple[int, list[dict[str, Any]]]:
             for name, value in entry.items()
             if type(value) in (int, float) and not _TIMINGS.search(name)
         )
+    for row in rows.values():
+        # By default Trainer leaves NaN out of its mean loss, which is 0 if nothing else was there.
+        if row.get("train_loss") == 0 and not math.isfinite(row.get("grad_norm", 0)):
+            row["train_loss"] = math.nan
     return state["global_step"], list(rows.values())
 
 
