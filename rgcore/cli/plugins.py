@@ -7,6 +7,8 @@ import click
 from ..base.console import note, print_json, print_table, printable
 from ..base.errors import InputError, suggest
 from ..plugin.hooks import HOOK_OF_KIND
+from ..plugin.registry import Plugin
+from .plugin_problems import clashes, missing_libraries
 from .reference import describe_plugin
 from .shared import json_option, registry
 
@@ -16,7 +18,8 @@ from .shared import json_option, registry
 @json_option
 def list_plugins(name: str | None, as_json: bool) -> None:
     """List the plugins, or the options of the plugin or component NAME."""
-    plugins = [describe_plugin(plugin) for plugin in registry().plugins]
+    installed = registry().plugins
+    plugins = [describe_plugin(plugin) | _problems(plugin, installed) for plugin in installed]
     if name:
         plugins = _narrow(plugins, name)
     if as_json:
@@ -45,6 +48,19 @@ def new_plugin(kind: str, name: str) -> None:
     note(f'Next: cd {name} && pip install --editable ".[test]" && pytest && rg run spec.toml')
 
 
+def _problems(plugin: Plugin, installed: list[Plugin]) -> dict[str, Any]:
+    """Its status, and a sentence for each thing that is wrong though it has loaded."""
+    if plugin.status != "ok":
+        return {"problems": []}
+    problems = clashes(plugin, installed)
+    status = "clash" if problems else "ok"
+    missing = missing_libraries(plugin)
+    if missing:
+        status = "incomplete"
+        problems.insert(0, f"Parts of it need what is not installed: {', '.join(missing)}.")
+    return {"status": status, "problems": problems}
+
+
 def _narrow(plugins: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
     found = []
     for plugin in plugins:
@@ -64,6 +80,7 @@ def _overview(plugin: dict[str, Any]) -> list[dict[str, Any]]:
     for component in plugin["components"]:
         kinds.setdefault(component["kind"], []).append(component["name"])
     rows = [{"kind": kind, "provides": ", ".join(names)} for kind, names in kinds.items()]
+    rows += [{"kind": "problem", "provides": problem} for problem in plugin["problems"]]
     first, *rest = rows or [{"provides": plugin["error"]}]
     provider = f"{plugin['provider']} {plugin['version']}"
     return [{"plugin": plugin["name"], "from": provider, "status": plugin["status"]} | first, *rest]

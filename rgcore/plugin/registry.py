@@ -27,6 +27,7 @@ class Plugin:
     disabled: bool = False
     code: str = ""  # a digest of its source, as it was when this process loaded it
     adapt: Callable[..., type | None] | None = attrs.field(default=None, eq=False)  # its rg_adapt
+    module: object = attrs.field(default=None, eq=False)  # what has its hooks
 
     @property
     def status(self) -> str:
@@ -72,7 +73,9 @@ class Registry:
             provides, adapt = _call_hooks(module := load())
             # The built-ins are the host, whose version is recorded instead.
             code = "" if name == "builtin" else source_digest(module, provides)
-            plugin = Plugin(name, provider, version, provides, code=code, adapt=adapt)
+            plugin = Plugin(
+                name, provider, version, provides, code=code, adapt=adapt, module=module
+            )
         except (Exception, SystemExit) as error:
             plugin = Plugin(name, provider, version, error=describe(error))
         self.plugins.append(plugin)
