@@ -13,6 +13,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from .base.errors import InputError
+from .plugin.training import Model
+
 State = dict[str, Any]  # one parameter's buffers
 # (parameters that have gradients, their states, learning rate, weight decay); updates in place.
 Rule = Callable[[list[Tensor], list[State], float, float], None]
@@ -110,6 +113,17 @@ class RuleOptimizer(torch.optim.Optimizer):
                     self.state[p][key] = value.to(p.device, copy=True)
 
 
+def check_real(rule: str, model: Model, parameters: Iterable[Tensor]) -> None:
+    """For a rule that is written for real numbers: refuses a complex parameter, by its name."""
+    complex_ids = {id(parameter) for parameter in parameters if parameter.is_complex()}
+    for name, parameter in model.parameters().items():
+        if id(parameter) in complex_ids:
+            raise InputError(
+                f"optimizer: {name} is complex, and rg's {rule} updates only real numbers. "
+                'Use "torch.optim.AdamW" or "sgd", which take complex ones.'
+            )
+
+
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Of those parameters that have one."""
     return [p.grad for p in parameters if p.grad is not None]
@@ -168,7 +182,7 @@ class SgdRule:
             list(buffers(params, states, "momentum_buffer")) if self.momentum else [],
             # torch's foreach route adds the Nesterov term into .grad; these two do not.
             foreach=False,
-            fused=params[0].is_cuda,
+            fused=params[0].is_cuda and not any(p.is_complex() for p in params),
             weight_decay=decay,
             momentum=self.momentum,
             lr=lr,

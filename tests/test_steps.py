@@ -80,7 +80,7 @@ def test_a_spectrum_that_cannot_publish_costs_only_its_rows():
             raise KeyError("gone")
 
     run = train_toy("run", {"analysis.spectra": ["own"]}, plugin(spectrum={"own": Broken()}))
-    assert run.status == "complete" and set(run.fits.status) == {"degenerate"}
+    assert run.status == "complete" and set(run.fits.status) == {"error"}
     assert ["gone" in message for message in run.table("events").message] == [True]
 
 

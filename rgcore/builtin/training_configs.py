@@ -54,8 +54,9 @@ class AdamW:
         check_floor(self)
 
     def build(self, model: Model) -> Optimizer:
-        from ..optim import AdamWRule
+        from ..optim import AdamWRule, check_real
 
+        check_real("AdamW", model, model.parameters().values())
         return _one_rule("adamw", self, model, AdamWRule(self.betas, self.eps))
 
 

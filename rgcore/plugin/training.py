@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -66,6 +67,15 @@ class MatrixInfo:
     block: int | None = None  # its depth
     factors: tuple[str, ...] = ()  # parameters (left, scales, right): left diag(scales) right^T
 
+    @classmethod
+    def named(cls, name: str, role: Role) -> MatrixInfo:
+        """With the type and block that the name shows: blocks.3.attn.q.weight is attn.q, in 3."""
+        layer = name.removesuffix(".weight")
+        in_a_block = re.search(r"(?:^|\.)([0-9]+)\.(.+)", layer)
+        if in_a_block:
+            return cls(role, in_a_block[2], int(in_a_block[1]))
+        return cls(role, layer)
+
 
 class Model:
     """A module with named matrices. The default loss and metrics are those of a classifier.
@@ -75,10 +85,30 @@ class Model:
 
     def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo]) -> None:
         self.module = module  # the network itself
-        self.matrices = matrices  # by name
+        self.matrices = matrices  # by name; if there are none, rg calls `infer_matrices`
+
+    def infer_matrices(self, data: DataInfo) -> Tensor | None:
+        """Set `matrices`, with their roles, from a pass of one example through the module.
+
+        Returns that example's logits, or None if the module has refused it or gives none.
+        """
+        from .roles import inferred_matrices, trial_pass  # torch loads here
+
+        logits, used = trial_pass(self, data)
+        outputs = data.classes if logits is None else logits.shape[-1]
+        self.matrices = inferred_matrices(self.module, used, outputs)
+        return logits
+
+    def module_logits(self, inputs: Tensor) -> Any:
+        """What the module returns for these inputs; of a tuple, dict or object, the logits."""
+        output = self.module(inputs)
+        if isinstance(output, Mapping):
+            return output.get("logits", output)
+        first = output[0] if isinstance(output, tuple | list) else output
+        return getattr(output, "logits", first)
 
     def loss(self, batch: Batch) -> Tensor:
-        """The mean over the batch's examples."""
+        """The mean over the batch's examples. Its second derivatives must be right, or raise."""
         from torch.nn.functional import cross_entropy
 
         if isinstance(batch, Mapping):
@@ -172,6 +202,10 @@ class Intervention:
     # The parameters that it calls `Step.update` or `set_update` on; None is all of them. A large
     # model's step copies only these.
     needs_updates: Collection[str] | None = None
+    # Each (matrix, spectrum) that it calls `Step.latest_fit` on, and the metrics whose columns it
+    # reads there. A spec whose analysis lacks one is refused before it starts.
+    needs_fits: Collection[tuple[str, str]] = ()
+    needs_metrics: Collection[str] = ()  # by name, such as "weightwatcher"
 
     def before_step(self, step: Step) -> None:
         """Gradients are ready and clipped."""

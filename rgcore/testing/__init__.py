@@ -15,6 +15,12 @@ from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
 
+
+def _check_spectrum(chosen: Component, spec: dict[str, Any] | None = None) -> None:
+    analysis.check_spectrum(chosen)
+    training.check_publishing(chosen, spec)
+
+
 _SUITES: dict[str, Callable[..., None]] = {
     "dataset": training.check_dataset,
     "model": training.check_model,
@@ -23,7 +29,7 @@ _SUITES: dict[str, Callable[..., None]] = {
     "intervention": training.check_intervention,
     "retraction": training.check_retraction,
     "sink": storage.check_sink,
-    "spectrum": analysis.check_spectrum,
+    "spectrum": _check_spectrum,
     "null": analysis.check_null,
     "fitter": analysis.check_fitter,
     "metric": analysis.check_metric,
@@ -39,6 +45,8 @@ def check(kind: str, component: Any, **context: Any) -> None:
 
     `component` is an installed name, a table with `use`, or a config object. A model takes
     `data=DataInfo(...)`, and an intervention `analysis={...}`, where the defaults do not suit.
+    A spectrum that publishes is tried in a run of a small perceptron; for another run, it takes
+    `spec={...}` with the tables to replace, such as "data" and "model".
     An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder. A tracker
     may take `read`: from a run folder to each (name, step, value) that the tracker holds of it.
     """

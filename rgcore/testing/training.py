@@ -13,9 +13,11 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 
 from ..base.errors import RgError
 from ..factors import orthogonality_error
+from ..plugin.analysis import Spectrum
 from ..plugin.options import Component
 from ..plugin.registry import Registry
 from ..plugin.training import Batch, DataInfo, Model, Optimizer, RetractionError
@@ -29,6 +31,9 @@ from ..training.optimizer_state import restore_optimizer, saved_optimizer
 from ..training.start import Permissions, start
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits
+
+# Between an optimizer's move and the way down. A random move's is 0, give or take 0.01.
+MIN_COSINE = 0.05
 
 
 def _take(batches: Any, count: int) -> list[Batch]:
@@ -62,7 +67,10 @@ def check_dataset(chosen: Component) -> None:
 def _seeded_model(config: Any, data: DataInfo) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return config.build(data)
+        model: Model = config.build(data)
+        if not model.matrices:
+            model.infer_matrices(data)
+        return model
 
 
 def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
@@ -120,20 +128,37 @@ def _descend(model: Model, optimizer: Optimizer, first: int, count: int, without
         expect(same_bits(gradients, left), "It changed .grad.")
 
 
+def _check_descent(model: Model, optimizer: Optimizer) -> None:
+    """How far the loss falls depends on the rate. A small fall passes if the way was downhill."""
+    (batch,) = toy.Clusters().probe("val")
+    parameters = list(model.parameters().values())
+    first_weights = parameters_to_vector(parameters).detach()
+    first_loss = model.loss(batch)
+    downhill = -parameters_to_vector(torch.autograd.grad(first_loss, parameters))
+    before = first_loss.item()
+
+    _descend(model, optimizer, 0, 30)
+    after = model.loss(batch).item()
+    moved = parameters_to_vector(parameters).detach() - first_weights
+    cosine = float(moved @ downhill / (moved.norm() * downhill.norm()))
+    expect(
+        after < 0.95 * before or (after <= before and cosine > MIN_COSINE),
+        f"In 30 steps the loss went from {before:.4g} to {after:.4g}, and the weights' move had a "
+        f"cosine of {cosine:.2f} with the way down.",
+    )
+
+
 def check_optimizer(chosen: Component) -> None:
     def fresh() -> tuple[Model, Optimizer]:
         model = _seeded_model(toy.ToyModel(), toy.INFO)
         return model, chosen.build(model)
 
-    (model, optimizer), probe = fresh(), toy.Clusters().probe("val")
+    model, optimizer = fresh()
     members = sorted(id(p) for group in optimizer.param_groups for p in group["params"])
     expect(
         members == sorted(map(id, model.parameters().values())), "Each parameter needs one group."
     )
-    before = model.evaluate(probe)["loss"]
-    _descend(model, optimizer, 0, 30)
-    after = model.evaluate(probe)["loss"]
-    expect(after < 0.95 * before, f"In 30 steps the loss went from {before:.4g} to {after:.4g}.")
+    _check_descent(model, optimizer)
 
     other, resumed = fresh()
     other.module.load_state_dict(model.module.state_dict())
@@ -194,6 +219,40 @@ def check_intervention(chosen: Component, analysis: dict[str, Any] | None = None
         expect(open_run(whole).status == "complete", "Training diverged.")
         same = same_bits(open_run(whole).weights(), open_run(parts).weights())
         expect(same, "A resume changes the weights. Is all of its state in state_dict()?")
+
+
+def check_publishing(chosen: Component, spec: dict[str, Any] | None = None) -> None:
+    """For a spectrum that has a `publish`: four steps with it, against four steps without."""
+    spectrum = chosen.build()
+    if type(spectrum).publish is Spectrum.publish:
+        return
+    registry = Registry.discover()
+    registry.add("toy", lambda: toy)
+    table = {
+        "data": "toy:toy",
+        "model": "toy:toy",
+        "optimizer": "builtin:adamw",
+        "capture": "none",
+        "train": {"steps": 4, "device": "cpu"},
+        "analysis": {"every": 2, "spectra": [], "nulls": [], "metrics": []},
+    }
+    plain = Draft(table | (spec or {}), "").check(Spec, registry)
+    watched = attrs.evolve(plain, analysis=attrs.evolve(plain.analysis, spectra=(chosen,)))
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = []
+        for name, each in (("watched", watched), ("plain", plain)):
+            try:
+                start(each, RunFolder(Path(scratch, name)), registry, Permissions())
+            except RgError as error:
+                raise ContractError(str(error)) from error
+            runs.append(open_run(Path(scratch, name)))
+        errors = [row.reason for row in runs[0].fits.itertuples() if row.status == "error"]
+        events = runs[0].folder.read_table("events")
+        errors += [row["message"] for row in events if row["event"] == "error"]
+        if errors:
+            raise ContractError(f"In a run, {errors[0]}")
+        same = same_bits(runs[0].weights(), runs[1].weights())
+        expect(same, "publish() changes the run. Does it write into the optimizer's state?")
 
 
 def check_retraction(chosen: Component) -> None:

@@ -21,7 +21,8 @@ class WholeCopy:
     """The last finite weights, kept on the device so that no step waits."""
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
-        self._tensors, self._count = [*(p.detach() for p in parameters), *buffers], len(parameters)
+        self._tensors = [_as_real(tensor) for tensor in (*parameters, *buffers)]
+        self._count = len(parameters)
         self._sizes = [tensor.numel() for tensor in self._tensors]
         self._position = {id(parameter): at for at, parameter in enumerate(parameters)}
         self._good = self._flatten()
@@ -33,7 +34,10 @@ class WholeCopy:
     def previous(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._position:  # it is frozen
             return parameter.detach()
-        return self._good.split(self._sizes)[self._position[id(parameter)]].view_as(parameter)
+        entries = self._good.split(self._sizes)[self._position[id(parameter)]]
+        if parameter.is_complex():
+            entries = torch.complex(entries[0::2], entries[1::2])
+        return entries.view_as(parameter)
 
     def figures(self, loss: Tensor, norm: Tensor) -> Tensor:
         """Those two, the norm of each parameter's update, and that of each before it."""
@@ -89,7 +93,8 @@ class NoCopy:
         if not self._is_intact:
             self._good_buffers = [buffer.clone() for buffer in self._buffers]
         # Zero, unless a weight outside the samples is not finite.
-        poison = 0 * torch.stack([parameter.detach().sum() for parameter in self._parameters]).sum()
+        sums = [_as_real(parameter).sum() for parameter in self._parameters]
+        poison = 0 * torch.stack(sums).sum()
         norms = torch._foreach_norm([*moves, *self._samples])
         return torch.stack([loss + poison, norm, *norms])
 
@@ -97,6 +102,11 @@ class NoCopy:
         for buffer, good in zip(self._buffers, self._good_buffers, strict=True):
             buffer.copy_(good)
         return self._is_intact
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    """The same memory. A complex number is seen as two real ones, which have the same norm."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
 def _sample(parameter: Tensor) -> Tensor:

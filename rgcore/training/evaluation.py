@@ -11,10 +11,11 @@ from ..base.errors import InputError
 from ..plugin.training import Split
 from ..store.weights import KeptWeights, weights_of
 from .batches import move
-from .device import autocast, rng_state, set_rng_state
+from .device import autocast
 from .earlier import is_large
 from .experiment import Experiment
 from .monitor import COLUMNS
+from .preserving import preserved
 
 
 def is_host_column(name: str) -> bool:
@@ -43,9 +44,14 @@ class Evaluation:
 
     def row(self, step: int, extra: dict[str, float]) -> dict[str, Any]:
         experiment = self._experiment
-        model, random_state = experiment.model, rng_state(experiment.device)
-        model.module.eval()
-        with torch.no_grad(), autocast(experiment.spec.train, experiment.device):
+        model = experiment.model
+        with (
+            torch.no_grad(),
+            # How often we look must not change the run.
+            preserved(model, experiment.device, parameters=False),
+            autocast(experiment.spec.train, experiment.device),
+        ):
+            model.module.eval()
             row = {"step": step, "epoch": step / experiment.steps_per_epoch}
             row |= self._probe("train") | self._probe("val")
             improved = row["val_loss"] < self.best.get("val_loss", math.inf)
@@ -56,7 +62,6 @@ class Evaluation:
                         raise InputError(f'{experiment.spec.model} gives "{key}" twice.')
                     row[f"test_{key}"] = float(value)
         model.module.train()
-        set_rng_state(random_state, experiment.device)  # how often we look must not change the run
         row |= extra
         if improved:
             self.best = row

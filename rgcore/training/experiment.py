@@ -1,5 +1,6 @@
 """A spec with its components built. It has loaded no data and written nothing."""
 
+import fnmatch
 import math
 from typing import Any
 
@@ -21,6 +22,7 @@ from .device import seed_everything
 from .sizing import build_within_memory
 
 SMALL_STEP = 2**27  # multiply-adds in a forward pass
+COMPLEX = "it is complex, and rg analyses only real matrices"
 
 
 class Experiment:
@@ -45,11 +47,13 @@ class Experiment:
         self.optimizer: Optimizer = spec.optimizer.build(self.model)
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
         self.matrices = self._describe(self.model)
+        self.skipped = {name: COMPLEX for name in self.model.matrices if name not in self.matrices}
         self.groups = self._name_groups()
         sampling = Sampling.of(self.pipeline, self.steps, self.steps_per_epoch)
         self.plan = CapturePlan.of(
             spec.capture, self.pipeline, sampling, self.matrices, runs_here=runs_here
         )
+        self._check_needs_of_interventions()
 
     def capture_bytes(self) -> int:
         return self.plan.estimate(self.steps, {n: p.numel() for n, p in self.parameters.items()})
@@ -92,6 +96,8 @@ class Experiment:
     def _build(self) -> tuple[Model, list[Intervention]]:
         seed_everything(self.spec.seed)  # on the CPU, so that every device has the same weights
         model = self.spec.model.build(self.dataset.info)
+        if not model.matrices:
+            model.infer_matrices(self.dataset.info)
         return model, [chosen.build(model) for chosen in self.spec.interventions]
 
     def _check_size(self, built: tuple[Model, list[Intervention]]) -> None:
@@ -108,24 +114,52 @@ class Experiment:
                 "Make the model smaller, or give rg more memory.",
             )
 
+    def _check_needs_of_interventions(self) -> None:
+        analysed = {matrix.name for matrix in self.plan.analysed}
+        metrics = {chosen.use.rpartition(":")[2] for chosen in self.spec.analysis.metrics}
+        for chosen, intervention in zip(self.spec.interventions, self.interventions, strict=True):
+            for matrix, spectrum in getattr(intervention, "needs_fits", ()):
+                reads = f"The {chosen} reads {spectrum} of {matrix}"
+                if matrix in self.skipped:
+                    raise InputError(f"{reads}, but {self.skipped[matrix]}.")
+                if spectrum not in self.pipeline.lags:
+                    raise InputError(f'{reads}. Add "{spectrum}" to analysis.spectra.')
+                if matrix not in analysed:
+                    raise InputError(f'{reads}. Add "{matrix}" to analysis.matrices.')
+            for metric in getattr(intervention, "needs_metrics", ()):
+                if metric not in metrics:
+                    raise InputError(
+                        f'The {chosen} reads a metric\'s columns. Add "{metric}" to '
+                        "analysis.metrics."
+                    )
+
     def _describe(self, model: Model) -> dict[str, MatrixRef]:
+        """The matrices that can be captured and analysed, which leaves out the complex ones."""
         parameters = dict(model.module.named_parameters(remove_duplicate=False))
         matrices = {}
         for name, info in model.matrices.items():
-            for part in info.factors or (name,):
+            parts = info.factors or (name,)
+            for part in parts:
                 if part not in parameters:
                     raise InputError(
                         f"{self.spec.model} lists {part}, which is not a parameter of it."
                     )
-            first = parameters[info.factors[0] if info.factors else name]
-            shape = (len(first), len(parameters[info.factors[2]])) if info.factors else first.shape
+            if any(parameters[part].is_complex() for part in parts):
+                continue
+            first = parameters[parts[0]]
+            shape = (len(first), len(parameters[parts[2]])) if info.factors else tuple(first.shape)
             view = Factors(*info.factors) if info.factors else Whole(name)
-            about = (info.role, info.type, info.block)
-            matrices[name] = MatrixRef(name, tuple(shape), dtype_name(first.dtype), view, *about)
+            dtype = dtype_name(first.dtype)
+            matrices[name] = MatrixRef(name, shape, dtype, view, info.role, info.type, info.block)
+
+        for glob in self.spec.analysis.matrices:
+            asked_for = fnmatch.filter(model.matrices, glob)
+            if asked_for and matrices.keys().isdisjoint(asked_for):
+                raise InputError(f'analysis.matrices: "{glob}" is {asked_for[0]}, but {COMPLEX}.')
         return matrices
 
     def _name_groups(self) -> list[tuple[str, float, float]]:
-        """(name, peak, floor) of each parameter group."""
+        """(name, peak, floor) of each parameter group. Groups of one name have the same rates."""
         groups = self.optimizer.param_groups
         members = [id(p) for group in groups for p in group["params"]]
         if len(members) != len(set(members)):
@@ -135,11 +169,26 @@ class Experiment:
             raise InputError(
                 f"{self.spec.optimizer} has no lr for a schedule to set. Drop the schedule."
             )
-        return [
-            (
-                each.get("name", f"group{i}"),
-                float(each.get("lr") or 0),
-                float(each.get("min_lr", 0)),
-            )
-            for i, each in enumerate(groups)
-        ]
+        given = []
+        for number, group in enumerate(groups):
+            name = group.get("name", f"group{number}")
+            given.append((name, float(group.get("lr") or 0), float(group.get("min_lr", 0))))
+        return _with_distinct_names(given, getattr(self.spec.optimizer.config, "lr", None))
+
+
+def _with_distinct_names(
+    groups: list[tuple[str, float, float]], spec_rate: object
+) -> list[tuple[str, float, float]]:
+    """Each name is a column of metrics.csv, so groups that differ in their rates cannot share one.
+
+    The group with the spec's own rate keeps the name, or else the first. Others add their number.
+    """
+    renamed = []
+    for group in groups:
+        name, peak, floor = group
+        namesakes = [other for other in groups if other[0] == name]
+        keeper = next((other for other in namesakes if other[1] == spec_rate), namesakes[0])
+        if group != keeper:
+            name = f"{name}-group{groups.index(group)}"
+        renamed.append((name, peak, floor))
+    return renamed

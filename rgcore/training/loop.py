@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from ..base.console import Row, progress
+from ..base.console import Row, note, progress
 from ..base.errors import InputError, PluginError
 from ..kernels.threads import reserved_cores
+from ..plugin.analysis import Spectrum
 from ..plugin.weights import GRADIENT, StoredTensor
 from ..writing.observer import Observer
 from ..writing.writer import RunWriter
-from .device import rng_state, set_rng_state
 from .earlier import is_large
 from .evaluation import Evaluation, is_host_column
 from .experiment import Experiment
 from .learner import Learner
+from .preserving import preserved
 from .ranks import Order, Ranks
 from .step import Step, Watcher
 
@@ -61,6 +62,7 @@ class Trainer:
         can_wait = experiment.device.type == "cpu" or is_large(experiment.model.module)
         check_every = 1 if can_wait else STEPS_BETWEEN_GPU_CHECKS
         if self.step == 0:
+            self._list_skipped()
             self.observer.observe(0)
         # A step's checkpoint comes before its evaluation, so a run that is extended goes on
         # exactly as if it had never had a last step.
@@ -90,26 +92,38 @@ class Trainer:
             advance(self.step, f"step {self.step:,}{loss}")
         return "diverged"
 
+    def _list_skipped(self) -> None:
+        for name, reason in self.experiment.skipped.items():
+            note(f"Skipped {name}: {reason}.")
+            self.writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
+
     def _observe(self, step: Step) -> None:
         experiment = self.experiment
         with self.learner.at_evaluation_point():
-            if step.is_sampled and experiment.plan.published - {GRADIENT}:
-                self._let_spectra_publish(step)
+            failures = self._let_spectra_publish(step) if step.is_sampled else {}
             if GRADIENT not in experiment.plan.published:
                 experiment.model.module.zero_grad()
-            self.observer.observe(self.step, published=self.watcher.take_published())
+            self.observer.observe(self.step, self.watcher.take_published(), failures)
 
-    def _let_spectra_publish(self, step: Step) -> None:
-        random_state = rng_state(self.experiment.device)
-        for chosen, spectrum in self.experiment.pipeline.spectra:
+    def _let_spectra_publish(self, step: Step) -> dict[str, str]:
+        """Each sees the model as the step has left it. Returns their errors, by `reads`."""
+        experiment = self.experiment
+        failures = {}
+        for chosen, spectrum in experiment.pipeline.spectra:
+            if type(spectrum).publish is Spectrum.publish:  # it does nothing, so it needs no copy
+                continue
             try:
-                with torch.no_grad():
+                with (
+                    torch.no_grad(),
+                    preserved(experiment.model, experiment.device, parameters=True),
+                ):
                     chosen.call(spectrum.publish, step)
             except PluginError as error:  # it costs that spectrum's rows, and not the run
+                failures[spectrum.reads] = str(error)
                 if str(error) not in self._complaints:
                     self._complaints.add(str(error))
                     step.announce("error", str(error))
-        set_rng_state(random_state, self.experiment.device)
+        return failures
 
     def _compare_ranks(self) -> None:
         if self.ranks.count > 1:

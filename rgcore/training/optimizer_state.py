@@ -31,7 +31,7 @@ _FOREIGN = {"torch", "numpy", "rgcore", *sys.stdlib_module_names}  # no part of 
 
 
 def saved_optimizer(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    packer = _Packer(parameters)
+    packer = Packer(parameters)
     saved = {"optimizer": packer.pack(optimizer.state_dict())}
     if not isinstance(optimizer, RuleOptimizer):
         saved["optimizer_object"] = packer.pack(optimizer)
@@ -41,10 +41,10 @@ def saved_optimizer(optimizer: Any, parameters: Mapping[str, Tensor]) -> dict[st
 def restore_optimizer(
     optimizer: Any, parameters: Mapping[str, Tensor], saved: Mapping[str, Any]
 ) -> None:
-    (survey := _Packer(parameters)).pack(optimizer)
+    (survey := Packer(parameters)).pack(optimizer)
     objects: dict[int, Any] = {}
     with torch.no_grad():
-        first, second = (_Unpacker(parameters, survey.packages(), objects) for _ in range(2))
+        first, second = (Unpacker(parameters, survey.packages(), objects) for _ in range(2))
         optimizer.load_state_dict(first.unpack(saved["optimizer"], optimizer.state_dict()))
         if "optimizer_object" in saved:  # which also undoes torch's casts of the state
             second.unpack(saved["optimizer_object"], optimizer)
@@ -61,7 +61,7 @@ def _slots(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in found if hasattr(value, name)}
 
 
-class _Packer:
+class Packer:
     """Takes objects apart. It notes the modules of the optimizers among them."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
@@ -153,7 +153,7 @@ class _Packer:
         return about | {"attributes": attributes, "slots": self.pack(_slots(value))}
 
 
-class _Unpacker:
+class Unpacker:
     """Fills what the spec has built, in place. It makes objects only of the optimizer's packages.
 
     It imports nothing, and calls no constructor of theirs.

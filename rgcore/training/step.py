@@ -32,11 +32,14 @@ class Watcher:
     shapes: dict[str, tuple[int, ...]] = attrs.Factory(dict)  # of all that has been published
 
     def publish(self, name: str, values: Tensor) -> None:
-        if name in self.published:
-            raise InputError(f"{name} was published twice in one step.")
-        if (shape := self.shapes.setdefault(name, tuple(values.shape))) != values.shape:
+        shape = self.shapes.setdefault(name, tuple(values.shape))
+        if shape != values.shape:
             raise InputError(f"{name} was published as {shape}, and now as {tuple(values.shape)}.")
-        self.published[name] = self.observer.copy(values)
+        copy = self.observer.copy(values)
+        # Two spectra of one tensor may each publish it.
+        first = self.published.setdefault(name, copy)
+        if first is not copy and not first.allclose(copy, rtol=0, atol=0, equal_nan=True):
+            raise InputError(f"{name} was published twice in one step, with other values.")
 
     def take_published(self) -> dict[str, Tensor]:
         published, self.published = self.published, {}
@@ -90,10 +93,12 @@ class Step:
         the same shape at every step. Unless it is `wanted`, nothing happens.
         """
         matrices = self._experiment.matrices
-        if matrix not in matrices:
+        if matrix not in self.model.matrices:
             raise InputError(f'The model has no matrix "{matrix}". {suggest(matrix, matrices)}')
         if tensor == GRADIENT or values.ndim < 2:
             raise InputError(f'"{tensor}" cannot be published: it is taken, or has under two axes.')
+        if values.is_complex():
+            raise InputError(f'"{tensor}" is complex, and rg analyses only real matrices.')
         if self._watcher and matrix in self.wanted(tensor):
             self._watcher.publish(matrices[matrix].published_as(tensor), values)
 

@@ -1,15 +1,20 @@
 """Watches live weights: captures them, and hands them to the analysis."""
 
+import functools
+from collections.abc import Mapping
+
 import attrs
+import torch
 from torch import Tensor
 
 from ..analysis.pool import Job
+from ..analysis.rows import Sample
 from ..base.console import finite_json
-from ..plugin.analysis import SampledFit
+from ..plugin.analysis import SampledFit, Unavailable
 from ..plugin.weights import GRADIENT, Tensors
 from ..sources.captured import Captured
 from ..sources.live import LiveWeights, Snapshot
-from ..sources.source import measurements
+from ..sources.source import Measurement, measurements
 from .capture_plan import CapturePlan
 from .writer import RunWriter
 
@@ -30,8 +35,16 @@ class Observer:
     def wants(self, step: int) -> bool:
         return self.plan.stores(step) or self.plan.sampling.needs(step)
 
-    def observe(self, step: int, published: Snapshot | None = None) -> None:
-        """`published` has the tensors that go with the matrices, from `copy`."""
+    def observe(
+        self,
+        step: int,
+        published: Snapshot | None = None,
+        failures: Mapping[str, str] | None = None,
+    ) -> None:
+        """`published` has the tensors that go with the matrices, from `copy`.
+
+        `failures` has the error of each kind of tensor, such as "momentum", whose publisher raised.
+        """
         plan, sampling, sink = self.plan, self.plan.sampling, self._writer.sink
         stored = plan.captured if plan.stores(step) else []
         analysed = plan.analysed if sampling.needs(step) else []
@@ -44,7 +57,7 @@ class Observer:
         if analysed:
             self._kept[step] = {n: copies[n] for m in analysed for n in m.captured_as} | others
             if sampling.samples(step):
-                self._enqueue(step)
+                self._enqueue(step, failures or {})
         self._kept = {at: x for at, x in self._kept.items() if sampling.needed_after(at, step)}
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -76,13 +89,16 @@ class Observer:
                 kept = state.setdefault(at, {})
                 kept |= {n: sink.read(at, n) for n in names if n in held and n not in kept}
 
-    def _enqueue(self, step: int) -> None:
+    def _enqueue(self, step: int, failures: Mapping[str, str]) -> None:
         writer, kept = self._writer, dict(self._kept)
         source = Captured(
             range(step + 1), self.plan.analysed, kept, lambda at, name: kept[at][name]
         )
-        found = measurements(source, writer.pipeline, step)
-        self._waiting.append((step, [Job(each.matrix.entries, each.samples) for each in found]))
+        jobs = [
+            Job(each.matrix.entries, functools.partial(_samples, each, failures))
+            for each in measurements(source, writer.pipeline, step)
+        ]
+        self._waiting.append((step, jobs))
         self._waiting_bytes += sum(x.nbytes for each in kept.values() for x in each.values())
         # On the CPU, training and analysis would fight over the cores, so they take turns.
         if writer.gpus or writer.manifest.launch.device != "cpu":
@@ -97,3 +113,17 @@ class Observer:
             if wait:
                 self._writer.pool.drain()
         self._waiting_bytes = 0
+
+
+def _samples(
+    measurement: Measurement, failures: Mapping[str, str], device: torch.device
+) -> list[Sample]:
+    """A tensor that is missing because its publisher has failed makes its rows errors."""
+    samples = measurement.samples(device)
+    for sample in samples:
+        tensor = measurement.pipeline.published.get(sample.spectrum)
+        if tensor not in failures:
+            continue
+        if measurement.source.published(measurement.step, measurement.matrix, tensor) is None:
+            sample.values = Unavailable("error", failures[tensor])
+    return samples

@@ -24,7 +24,9 @@ class Brake(rgcore.Intervention):
     charts = (rgcore.Chart("alpha while braking", "brake", ("alpha",), by="matrix"),)
 
     def __init__(self, config: AlphaBrake, matrices: list[str]) -> None:
-        self.config, self.matrices = config, matrices
+        self.config = config
+        self.matrices = matrices
+        self.needs_fits = [(name, "weight-esd") for name in matrices]
 
     def after_step(self, step: rgcore.Step) -> None:
         for name in self.matrices:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from rgcore import Batch, DataInfo, InputError, Model, is_out_of_memory
+from rgcore import Batch, DataInfo, InputError, Model
 
 from .calls import Call
-from .roles import OrderOfUse, inferred_matrices, with_roles
+from .roles import with_roles
 
 _INPUTS = ("input_size", "input_dim", "in_features", "in_dim", "context", "block_size", "seq_len")
 _CLASSES = ("classes", "num_classes", "n_classes", "out_features", "output_size", "vocab_size")
@@ -49,7 +49,7 @@ class ImportedModel(Model):
 
     def _logits_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs, targets = batch
-        logits = _logits(self.module(inputs))
+        logits = self.module_logits(inputs)
         _check_logits(logits, (*targets.shape, self._data.classes))
         return logits.flatten(0, -2), targets.flatten()
 
@@ -62,20 +62,12 @@ def build_model(call: Call, own: Mapping[str, Any], data: DataInfo) -> Model:
         raise InputError(f"model: {call.name} gives a {type(built).__name__}, not a torch module.")
     model = built if isinstance(built, Model) else ImportedModel(built, data)
     if not model.matrices:
-        logits, used = _trial(model.module, data)
-        has_logits = isinstance(logits, Tensor) and logits.ndim > 0
-        if has_logits and model is not built:
-            _check_logits(logits, (1, *[data.input_size] * (data.kind == "tokens"), data.classes))
-        outputs = logits.shape[-1] if has_logits else data.classes
-        model.matrices = inferred_matrices(model.module, used, outputs)
+        logits = model.infer_matrices(data)
+        if logits is not None and model is not built:
+            example = (1, data.input_size) if data.kind == "tokens" else (1,)
+            _check_logits(logits, (*example, data.classes))
     model.matrices = with_roles(model.module, model.matrices, own.get("roles", {}))
     return model
-
-
-def _logits(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
 
 
 def _check_logits(logits: Any, needed: tuple[int, ...]) -> None:
@@ -86,21 +78,3 @@ def _check_logits(logits: Any, needed: tuple[int, ...]) -> None:
             f"model: it gives {shape or type(logits).__name__}, and the data set needs logits of "
             f"shape {needed}. For another loss, name a function that returns an rgcore.Model."
         )
-
-
-def _trial(module: nn.Module, data: DataInfo) -> tuple[Any, list[Tensor]]:
-    """The output for one example, and the parameters in order of use. It sizes lazy layers."""
-    inputs = torch.zeros(1, data.input_size, dtype=torch.long if data.kind == "tokens" else None)
-    modes = {layer: layer.training for layer in module.modules()}
-    is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))  # and so draws its weights now
-    module.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng([], enabled=not is_lazy), OrderOfUse() as order:
-            return _logits(module(inputs)), order.used
-    except Exception as error:  # it may take other batches; if not, the first step says so
-        if is_out_of_memory(error):
-            raise
-        return None, []
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode

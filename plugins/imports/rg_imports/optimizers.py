@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rgcore import InputError, Model, Optimizer
-from rgcore.optim import AdamWRule, RuleOptimizer, groups
+from rgcore.optim import AdamWRule, RuleOptimizer, check_real, groups
 
 from .calls import Call
 from .joined import Joined, inherit_contract
@@ -87,6 +87,7 @@ def build_optimizer(call: Call, own: Options, model: Model) -> Optimizer:
         optimizer = _finished(call, construct(_by_decay(chosen)), own)
     if not rest:
         return optimizer
+    check_real("AdamW", model, rest)
     aux = {**AUX_DEFAULTS, **aux}
     name = "aux-adamw" if call.name.lower() == "adamw" else "adamw"
     adamw = RuleOptimizer(groups(name, rest, AdamWRule(aux.pop("betas"), aux.pop("eps")), **aux))
@@ -129,12 +130,16 @@ def _label(param_groups: list[dict[str, Any]], name: str, own: Options, prefix: 
     """After the constructor, which may refuse keys that it does not know."""
     for group in param_groups:
         group.setdefault("name", name)
-        if (floor := own.get(f"{prefix}min_lr")) is not None:
-            if floor > (peak := group.get("lr") or 0):
-                raise InputError(
-                    f"optimizer: {prefix}min_lr ({floor}) is above {prefix}lr ({peak}). Lower it."
-                )
-            group["min_lr"] = floor
+    floor = own.get(f"{prefix}min_lr")
+    if floor is None or not param_groups:
+        return
+    peaks = [float(group.get("lr") or 0) for group in param_groups]
+    if floor > max(peaks):
+        raise InputError(
+            f"optimizer: {prefix}min_lr ({floor}) is above {prefix}lr ({max(peaks)}). Lower it."
+        )
+    for group, peak in zip(param_groups, peaks, strict=True):
+        group["min_lr"] = min(floor, peak)  # a slower group's rate must not climb to the floor
 
 
 def _wrapper(call: Call, names: Arguments, model: Model, module: Options) -> Optimizer:

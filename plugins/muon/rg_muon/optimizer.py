@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from rgcore import InputError, Model, select
 from rgcore.kernels import core_count, map_over_cores
-from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, gradients, groups
+from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, check_real, gradients, groups
 
 from . import Muon
 from .orthogonalize import Quintic, orthogonalize, product_dtype, quintics
@@ -81,7 +81,9 @@ class MuonRule:
 
 
 def build(config: Muon, model: Model) -> RuleOptimizer:
-    parameters, routes = model.parameters(), route(config, model)
+    parameters = model.parameters()
+    check_real("Muon", model, parameters.values())
+    routes = route(config, model)
 
     def sent_to(rule: str) -> list[Tensor]:
         return [parameters[name] for name in parameters if routes[name] == rule]

@@ -20,10 +20,12 @@ class Corrector(Intervention):
         Chart("trace-log: eigenvalues in T", TABLE, ("modes",), by="matrix"),
         Chart("trace-log: correction over update", TABLE, ("correction",), by="matrix"),
     )
+    needs_metrics = ("weightwatcher",)  # for the column detx_num
 
     def __init__(self, config: TraceLog, model: Model) -> None:
         self._config = config
         self._names = self.needs_updates = _chosen(config, model)
+        self.needs_fits = [(name, "weight-esd") for name in self._names]
         self._unlogged: dict[str, list[dict[str, float]]] = {name: [] for name in self._names}
         self._paused: set[str] = set()
 
