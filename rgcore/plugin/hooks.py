@@ -7,7 +7,7 @@ import click
 import pluggy
 
 API_VERSION = 1  # rises when a change breaks plugins
-API_ADDITIONS = 2  # rises when the API gains something; a plugin may ask for (version, additions)
+API_ADDITIONS = 3  # rises when the API gains something; a plugin may ask for (version, additions)
 
 hookspec = pluggy.HookspecMarker("rgcore")
 hookimpl = pluggy.HookimplMarker("rgcore")  # decorates each of a plugin's hooks

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, cast
 
 import attrs
@@ -68,6 +68,7 @@ class Inventory(Mapping[str, MatrixRef]):
         self.skipped: list[Skipped] = []  # so far
         self.confirmed: set[str] = set()  # the entries whose first axis is surely the output
         self.origins: dict[str, tuple[str, ...]] = {}  # all the names that each entry came from
+        self.tests: dict[str, Callable[[Tensors], str | None]] = {}  # given to `skip_if`
         self.unused = list(statements)  # (glob, kind), until a layout asks for it
         self._statements, self._entries = statements, dict[str, MatrixRef]()
 
@@ -112,17 +113,25 @@ class Inventory(Mapping[str, MatrixRef]):
         del self._entries[name]
         self.note(name, reason)
 
+    def skip_if(self, name: str, test: Callable[[Tensors], str | None]) -> None:
+        """Skip an entry by its numbers: `test` reads them later, and returns a reason or None.
+
+        In a series, the entry is skipped only if every checkpoint gives a reason.
+        """
+        self.tests[name] = test
+
     def note(self, name: str, reason: str) -> None:
         """List it among the skipped, and leave any entry of that name in place."""
         self.skipped.append(Skipped(name, reason))
+
+    def _matches(self, name: str, glob: str) -> bool:
+        return any(old == glob or fnmatch.fnmatchcase(old, glob) for old in self.origins[name])
 
     def stated(self, name: str, kinds: Collection[str]) -> tuple[str, list[str]]:
         """Which of these kinds the user gave it, or "", and the words after the kind's colons."""
         given = set()
         for glob, kind in self._statements:
-            if kind.partition(":")[0] in kinds and any(
-                old == glob or fnmatch.fnmatchcase(old, glob) for old in self.origins[name]
-            ):
+            if kind.partition(":")[0] in kinds and self._matches(name, glob):
                 given.add(kind)
                 self.unused = [each for each in self.unused if each != (glob, kind)]
         if len(given) > 1:

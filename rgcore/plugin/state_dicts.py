@@ -61,6 +61,19 @@ def stored_step(state: Any) -> int | None:
     return None
 
 
+def why_unreadable(tensor: Tensor) -> str:
+    """Why the numbers that it stores cannot be taken for its values, or "" if they can."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return "it holds no data"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "it is not a dense tensor"
+    for cls in set(type(tensor).__mro__) - set(torch.nn.Parameter.__mro__):
+        # A subclass that computes in its own way may hold codes.
+        if vars(cls).keys() & {"__torch_dispatch__", "__torch_function__"}:
+            return f"it is a {type(tensor).__name__}, which rg cannot read. Make it a plain tensor"
+    return ""
+
+
 def _may_be_a_weight(tensor: StoredTensor) -> bool:
     is_matrix = sum(side > 1 for side in tensor.shape) > 1
     return is_matrix and "float" in tensor.dtype and not tensor.problem
@@ -103,13 +116,9 @@ def _stored(node: Any) -> StoredTensor | None:
     if not isinstance(node, Tensor):
         return node if isinstance(node, StoredTensor) else None
     dtype = dtype_name(node.dtype)
-    if node.is_meta or torch.nn.parameter.is_lazy(node):
-        return StoredTensor.unreadable("it holds no data", dtype=dtype)
-    if node.layout != torch.strided or node.is_nested:
-        return StoredTensor.unreadable("it is not a dense tensor", dtype=dtype)
-    if type(node).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # its numbers may be codes
-        problem = f"it is a {type(node).__name__}, which rg cannot read. Make it a plain tensor"
-        return StoredTensor.unreadable(problem, node.shape, dtype)
+    problem = why_unreadable(node)
+    if problem:
+        return StoredTensor.unreadable(problem, dtype=dtype)
     # The same whichever way round two names see it.
     memory = (node.device, node.data_ptr(), *sorted(zip(node.stride(), node.shape, strict=True)))
     return attrs.evolve(StoredTensor.of(node), memory=memory)

@@ -56,6 +56,9 @@ class CheckpointSeries(WeightSource):
         found = self._found[step]
         return found.matrices[matrix.name].view.read(found.checkpoint.tensors)
 
+    def quantisation(self, step: int, matrix: MatrixRef) -> float:
+        return self._found[step].matrices[matrix.name].quantisation
+
     def columns(self, step: int) -> Row:
         return {"checkpoint": self._found[step].checkpoint.label}
 

@@ -55,6 +55,7 @@ class Layouts:
                     f'layouts: nothing that could be "{kind}" matches "{glob}". '
                     + suggest(glob, [name for name in names if name != glob])
                 )
+        _skip_by_contents(inventories)
         return [_found(inventory) for inventory in inventories]
 
     def inventory(self, checkpoint: Checkpoint) -> Inventory:
@@ -84,6 +85,22 @@ class Layouts:
                     error.__cause__ if isinstance(error.__cause__, InputError) else error
                 ) from None
         return inventory
+
+
+def _skip_by_contents(inventories: Sequence[Inventory]) -> None:
+    """A weight may look like a fixed table at one step. A fixed table does so at every step."""
+    for name in dict.fromkeys(name for inventory in inventories for name in inventory.tests):
+        holders = [inventory for inventory in inventories if name in inventory]
+        reasons = []
+        for inventory in holders:
+            test = inventory.tests.get(name)
+            reason = test(inventory.checkpoint.tensors) if test else None
+            if not reason:
+                break
+            reasons.append(reason)
+        if len(reasons) == len(holders):
+            for inventory, reason in zip(holders, reasons, strict=True):
+                inventory.skip(name, reason)
 
 
 def _found(inventory: Inventory) -> FoundMatrices:

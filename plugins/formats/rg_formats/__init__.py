@@ -4,7 +4,7 @@ import attrs
 
 import rgcore
 
-RG_API_VERSION = (1, 1)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen

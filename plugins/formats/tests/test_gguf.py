@@ -107,6 +107,15 @@ def test_parts_of_experts_and_the_metadata(reader):
     assert "tokenizer.ggml.tokens" not in metadata
 
 
+def test_a_library_that_is_too_old_is_named_as_the_cause(monkeypatch):
+    write("m.gguf", {"w": (999, np.zeros((4, 4), "f4"))})
+    with pytest.raises(InputError, match=r"library does not know\. Run: pip install --upgrade"):
+        rgcore.inspect("m.gguf")
+    monkeypatch.delattr(gguf.ReaderField, "contents")
+    with pytest.raises(InputError, match=r"needs gguf 0\.16"):
+        rgcore.inspect("m.gguf")
+
+
 @pytest.mark.parametrize("member", [4, 8, 9])  # numbers, strings and arrays
 def test_an_endless_array_is_refused_at_once(member):
     header = (

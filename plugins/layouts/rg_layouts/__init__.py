@@ -4,12 +4,12 @@ import attrs
 
 import rgcore
 
-RG_API_VERSION = (1, 1)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen
 class Quantised:
-    """FP8 and MXFP4 codes, times their scales. Other schemes are skipped whole."""
+    """FP8, MXFP4 and GGUF codes, times their scales. Other schemes are skipped whole."""
 
     def build(self) -> rgcore.Layout:
         from .quantised import QuantisedLayout

@@ -1,7 +1,8 @@
 """Which axis of a weight holds its layer's outputs.
 
 A live layer tells by its class. In a file, only names and shapes tell, and where they do not, the
-tensor is skipped. Two axes need no such care: a transpose has the same singular values.
+tensor is skipped or listed with the doubt. Two axes need no such care: a transpose has the same
+singular values.
 """
 
 import math
@@ -23,6 +24,7 @@ from .common import (
     sibling,
     whole_numbers,
 )
+from .sequences import Sequences
 
 LARGEST_KERNEL = 32  # a longer axis is taken for a kernel's only in a layer named as a convolution
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -37,6 +39,10 @@ _ENLARGING = re.compile(
     r"(^|[._])ups?([._0-9]|$)|upsampl|upscal|upconv|resize|fpn|decoder|generator", re.I
 )
 _SHRINKING = re.compile(r"conv|patch|down|stem|reduction|embed", re.I)
+_ASSUMED_ORDINARY = (
+    "its row takes it for an ordinary convolution, though the file does not rule out a transposed "
+    "one. State --layout GLOB=conv or GLOB=conv-transposed"
+)
 _CONV_OR_TRANSPOSED = (
     "it may be a convolution or a transposed one. Inspect the live module, or state "
     "--layout GLOB=conv or GLOB=conv-transposed"
@@ -51,12 +57,16 @@ class AxesLayout(Layout):
 
     def apply(self, inventory: Inventory) -> None:
         shapes = {name: entry.shape for name, entry in inventory.items()}
+        sequences = Sequences(inventory.checkpoint.tensors)
         for name, entry in inventory.items():
             if len(entry.shape) < 2 or name in inventory.confirmed:
                 continue
             kind, words = inventory.stated(name, self.kinds)
             try:
-                known = _stated(entry, kind, words) if kind else _inferred(inventory, entry, shapes)
+                if kind:
+                    known: MatrixRef | None = _stated(entry, kind, words)
+                else:
+                    known = _inferred(inventory, entry, shapes, sequences)
             except UnknownError as error:
                 inventory.skip(name, str(error))
             else:
@@ -92,7 +102,10 @@ def _transposed_convolution(entry: MatrixRef, groups: int) -> MatrixRef:
 
 
 def _inferred(
-    inventory: Inventory, entry: MatrixRef, shapes: dict[str, tuple[int, ...]]
+    inventory: Inventory,
+    entry: MatrixRef,
+    shapes: dict[str, tuple[int, ...]],
+    sequences: Sequences,
 ) -> MatrixRef | None:
     name, layer = entry.name, live_layer(inventory, entry.name)
     if layer is not None and leaf(name) == "weight":
@@ -112,8 +125,7 @@ def _inferred(
     if len(entry.shape) == 2:
         return _outputs_last(entry) if _is_gpt2s(name, shapes) else None
     if len(entry.shape) <= 5 and (leaf(name) == "weight" or _CONV.search(leaf(name))):
-        stored = inventory.checkpoint.tensors.get(sibling(name, "bias"))
-        return _torch_convolution(entry, stored.shape if stored else ())
+        return _torch_convolution(inventory, entry, sequences)
     return None
 
 
@@ -126,33 +138,63 @@ def _is_gpt2s(name: str, shapes: dict[str, tuple[int, ...]]) -> bool:
     return len(shape) == 2 and shape[1] == 3 * shape[0]
 
 
-def _torch_convolution(entry: MatrixRef, bias: tuple[int, ...]) -> MatrixRef | None:
+def _torch_convolution(
+    inventory: Inventory, entry: MatrixRef, sequences: Sequences
+) -> MatrixRef | None:
+    """Goes by the best evidence: the number of outputs, then the neighbours, then the name."""
     first, second, *kernel = entry.shape
     path = entry.name.removesuffix(".weight")
+    stored = inventory.checkpoint.tensors.get(sibling(entry.name, "bias"))
+    bias = stored.shape if stored else ()
     if len(bias) > 1 or (max(kernel) > LARGEST_KERNEL and not _SHRINKING.search(path)):
         return None
-    is_named_transposed, is_enlarging = _TRANSPOSED.search(path), _ENLARGING.search(path)
-    # Transposed ones mostly have a kernel that is a multiple of a stride of 2.
-    is_even = any(side % 2 == 0 for side in kernel)
     if bias and bias != (first,):
         groups = bias[0] // max(second, 1)
         fits = groups and groups * second == bias[0] and first % groups == 0
         return _transposed_convolution(entry, groups) if fits else None
-    if bias and second != first:
-        may_be_grouped = is_named_transposed and second > 1 and first % second == 0
-        if not may_be_grouped:
-            return entry
-    elif first == second and max(kernel) == 1:  # either way, it has the same singular values
+    if first == second and max(kernel) == 1:  # either way, it has the same singular values
         return entry
-    elif is_named_transposed:
-        if is_even:
-            return _transposed_convolution(entry, 1) if bias or second > 1 else entry
-    elif is_even:
+    if first != second:
+        outputs = bias[0] if bias else sequences.width_of_next_norm(entry.name)
+        if outputs == second:
+            return _transposed_convolution(entry, 1)
+        if outputs == first:
+            if _TRANSPOSED.search(path) and second > 1 and first % second == 0:
+                raise UnknownError(_CONV_OR_TRANSPOSED)  # transposed, in groups
+            return entry
+        if max(kernel) > 1 and second > 1 and not _TRANSPOSED.search(path):
+            votes = sequences.output_axes(entry.name)
+            if 1 in votes:
+                raise UnknownError(_CONV_OR_TRANSPOSED)
+            if votes and not _has_even_kernel(entry) and not _ENLARGING.search(path):
+                return entry
+    return _convolution_by_name(inventory, entry, has_bias=bool(bias))
+
+
+def _has_even_kernel(entry: MatrixRef) -> bool:
+    """Transposed convolutions mostly have a kernel that is a multiple of a stride of 2."""
+    return any(side % 2 == 0 for side in entry.shape[2:])
+
+
+def _convolution_by_name(
+    inventory: Inventory, entry: MatrixRef, has_bias: bool
+) -> MatrixRef | None:
+    _, second, *kernel = entry.shape
+    path = entry.name.removesuffix(".weight")
+    is_enlarging = _ENLARGING.search(path)
+    if _TRANSPOSED.search(path):
+        if _has_even_kernel(entry):
+            return _transposed_convolution(entry, 1) if has_bias or second > 1 else entry
+    elif _has_even_kernel(entry):
         if _SHRINKING.search(path) and not is_enlarging:
             return entry
-    elif not is_enlarging or max(kernel) == 1 or _names_a_convolution(path):
+    elif max(kernel) == 1 or _names_a_convolution(path):
         return entry
-    if len(kernel) == 1 and not bias and not _CONV.search(path):
+    elif not is_enlarging:
+        if second > 1 and not _SHRINKING.search(path):  # a depthwise one is the same either way
+            inventory.note(entry.name, _ASSUMED_ORDINARY)
+        return entry
+    if len(kernel) == 1 and not has_bias and not _CONV.search(path):
         return None  # or a stack of matrices
     raise UnknownError(_CONV_OR_TRANSPOSED)
 

@@ -63,6 +63,11 @@ class ExpertsLayout(Layout):
                     inventory.skip(name, f"it holds several experts, one below another. {advice}")
 
 
+def is_stack_of_experts(name: str) -> bool:
+    """Whether it is named as one."""
+    return bool(_STACK.search(name) or _JOINED.search(name))
+
+
 def _stated_count(entry: MatrixRef, kind: str, words: list[str]) -> int:
     if len(entry.shape) == 3 and not words:
         return entry.shape[0]

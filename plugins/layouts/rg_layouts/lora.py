@@ -12,7 +12,9 @@ from torch import Tensor
 
 from rgcore import InputError, Inventory, Layout, MatrixRef, Tensors, View
 
-from .common import Config, UnknownError, count, dense, leaf, owner, sibling, table
+from . import peft_settings
+from .common import Config, UnknownError, dense, owner, sibling, table
+from .peft_settings import MERGE, STATE_SCALE
 
 # PEFT's names, in a file and with the adapter's name in a module; then kohya's and loralib's.
 _HALF = re.compile(
@@ -26,9 +28,7 @@ _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
-_MERGE = "Merge it into the model, as merge_and_unload() does, and inspect that"
-_NOT_PLAIN = f"it is part of an adapter that is not plain LoRA. {_MERGE}"
-_STATE_SCALE = "State its scale, alpha / r, with --layout GLOB=lora:SCALE"
+_NOT_PLAIN = f"it is part of an adapter that is not plain LoRA. {MERGE}"
 
 
 @attrs.frozen
@@ -111,7 +111,8 @@ class LoraLayout(Layout):
         config = table(inventory.checkpoint.config, "adapter_config.json")
         pairs: dict[tuple[str, str], dict[str, re.Match[str]]] = defaultdict(dict)
         for name in inventory.checkpoint.tensors:
-            if found := _HALF.fullmatch(name):
+            found = _HALF.fullmatch(name)
+            if found:
                 half = "A" if found[3] in ("A", "down") else "B"
                 pairs[found[1], found[4] or "default"][half] = found
         made: dict[str, dict[str, MatrixRef | None]] = defaultdict(dict)
@@ -131,42 +132,70 @@ class LoraLayout(Layout):
                 inventory.skip(name, _NOT_PLAIN)
 
 
+def is_of_an_adapter(name: str) -> bool:
+    """Whether it is named as a part of one."""
+    return bool(_OF_A_TUNER.search(name))
+
+
 def _replace_pair(
     inventory: Inventory, config: Config, stem: str, adapter: str, halves: dict[str, re.Match[str]]
 ) -> MatrixRef | None:
-    """Returns the new entry, unless there is one for each expert."""
+    """Returns the product that the layer adds to its base, unless each expert has its own."""
     names = [halves[half].string for half in sorted(halves)]
     if len(names) < 2 or not all(name in inventory for name in names):
         raise UnknownError("it is one half of a LoRA adapter, and the other cannot be read")
-    a, b = (inventory[name] for name in names)
+    a = inventory[names[0]]
+    b = inventory[names[1]]
     is_pair = len(a.shape) > 1 and len(b.shape) > 1 and math.prod(b.shape[1:]) == a.shape[0] > 0
-    layer, stored = inventory.layers.get(stem), inventory.checkpoint.tensors
-    marks = ["dora_scale", "lora_E", "lora_magnitude_vector", "lora_magnitude_vector.weight"]
-    marks += (f"lora_magnitude_vector.{adapter}.weight", f"lora_E.{adapter}", "lora_mid.weight")
-    is_variant = any(f"{stem}.{mark}" in stored for mark in marks)
-    is_variant |= config.get("peft_type", "LORA") != "LORA" or any(map(config.get, _VARIANTS))
-    if not is_pair or is_variant or adapter in getattr(layer, "lora_variant", ()):
+    if not is_pair or _is_variant(inventory, config, stem, adapter):
         raise UnknownError(_NOT_PLAIN)
     rank, scale = _rank_and_scale(inventory, config, stem, adapter, names)
-    if isinstance(scale, StoredAlpha):
-        names.append(f"{stem}.alpha")
     name = f"{stem}.lora" + (f".{adapter}" if adapter != "default" else "")
-    is_embedding, experts = bool(halves["A"][2]), a.shape[0] // rank
+    is_embedding = bool(halves["A"][2])
+    experts = a.shape[0] // rank
     shape = (a.shape[1], b.shape[0]) if is_embedding else (b.shape[0], *a.shape[1:])
     view = LowRank(name, a.view, b.view, rank, scale, is_embedding, experts=experts)
-    inventory.replace(names, MatrixRef(name, shape, b.dtype, view), confirm=True)
-    entry = inventory[name]
-    if experts == 1:
-        return entry
-    views = [attrs.evolve(view, name=f"{name}.{at}", expert=at) for at in range(experts)]
-    members = [attrs.evolve(entry, name=x.name, view=x, type=entry.type or name) for x in views]
-    inventory.replace([name], *members, confirm=True)
-    return None
+    product = MatrixRef(name, shape, b.dtype, view)
+
+    reason = peft_settings.why_not_the_change(inventory, config, stem, adapter)
+    if reason and not any(inventory.stated(half, ("lora",))[0] for half in names):
+        for half in names:
+            inventory.skip(half, reason)
+    else:
+        if isinstance(scale, StoredAlpha):
+            names.append(f"{stem}.alpha")
+        inventory.replace(names, product, confirm=True)
+        if experts > 1:
+            _split_by_expert(inventory, inventory[name], view)
+    return product if experts == 1 else None
+
+
+def _split_by_expert(inventory: Inventory, entry: MatrixRef, view: LowRank) -> None:
+    members = []
+    for expert in range(view.experts):
+        name = f"{entry.name}.{expert}"
+        own_view = attrs.evolve(view, name=name, expert=expert)
+        members.append(attrs.evolve(entry, name=name, view=own_view, type=entry.type or entry.name))
+    inventory.replace([entry.name], *members, confirm=True)
+
+
+def _is_variant(inventory: Inventory, config: Config, stem: str, adapter: str) -> bool:
+    """Whether the layer does anything else with the halves than add their product."""
+    marks = ["dora_scale", "lora_E", "lora_magnitude_vector", "lora_magnitude_vector.weight"]
+    marks += (f"lora_magnitude_vector.{adapter}.weight", f"lora_E.{adapter}", "lora_mid.weight")
+    if any(f"{stem}.{mark}" in inventory.checkpoint.tensors for mark in marks):
+        return True
+    if config.get("peft_type", "LORA") != "LORA" or any(map(config.get, _VARIANTS)):
+        return True
+    variant = getattr(inventory.layers.get(stem), "lora_variant", {}).get(adapter)
+    # MiCA only freezes B.
+    return variant is not None and not type(variant).__name__.startswith("MiCA")
 
 
 def _rank_and_scale(
     inventory: Inventory, config: Config, stem: str, adapter: str, names: list[str]
 ) -> tuple[int, float | LiveScale | StoredAlpha]:
+    """From the first that gives them: the user, the live layer, a tensor, or the saved config."""
     rank = inventory[names[0]].shape[0]
     layer: Any = inventory.layers.get(stem)
     kind, words = max(inventory.stated(name, ("lora",)) for name in names)
@@ -174,28 +203,14 @@ def _rank_and_scale(
         return rank, _stated_scale(names[0], words)
     if isinstance(getattr(layer, "scaling", None), dict) and adapter in layer.scaling:
         return rank // getattr(layer, "num_experts", 1), LiveScale(layer, adapter)
-    if (alpha := inventory.get(f"{stem}.alpha")) and alpha.entries == 1:
+    alpha = inventory.get(f"{stem}.alpha")
+    if alpha and alpha.entries == 1:
         return rank, StoredAlpha(alpha.view, rank)
     if not config:
         raise UnknownError(
-            f"it is half of a LoRA adapter with no adapter_config.json. {_STATE_SCALE}"
+            f"it is half of a LoRA adapter with no adapter_config.json. {STATE_SCALE}"
         )
-    key = stem.removeprefix("base_model.model.")
-    r, alpha_value = (
-        _setting(config, "r", "rank", key),
-        _setting(config, "lora_alpha", "alpha", key),
-    )
-    if config.get("target_parameters") and (r != rank or leaf(key) in ("experts", "base_layer")):
-        # The file does not say which of the layer's parameters a pair belongs to.
-        is_uniform = not config.get("rank_pattern") and not config.get("alpha_pattern")
-        if not is_uniform or not count(config, "r") or rank % r:
-            raise UnknownError(
-                "it adapts a stack of experts in a way that only the live model tells"
-            )
-        rank = r
-    if r != rank or type(alpha_value) not in (int, float):
-        raise UnknownError(f"adapter_config.json does not give its rank and alpha. {_STATE_SCALE}")
-    return rank, float(alpha_value / (math.sqrt(r) if config.get("use_rslora") else r))
+    return peft_settings.saved_rank_and_scale(inventory.checkpoint.tensors, config, stem, rank)
 
 
 def _stated_scale(name: str, words: list[str]) -> float:
@@ -206,17 +221,6 @@ def _stated_scale(name: str, words: list[str]) -> float:
     if not math.isfinite(scale):
         raise InputError(f"The layout of {name} must be written lora:SCALE, with a number.")
     return scale
-
-
-def _setting(config: Config, key: str, pattern: str, layer: str) -> Any:
-    """As PEFT finds it: the first pattern that matches the end of the layer's name."""
-    for expression, value in table(config, f"{pattern}_pattern").items():
-        try:
-            if re.match(rf"(.*\.)?({expression})$", layer):
-                return value
-        except re.error:
-            return None
-    return config.get(key)
 
 
 def _adapt_base(inventory: Inventory, stem: str, adapters: dict[str, MatrixRef | None]) -> None:

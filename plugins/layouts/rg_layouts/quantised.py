@@ -1,8 +1,9 @@
-"""Codes and scales. FP8 and MXFP4 are undone; nothing of any other scheme is fitted."""
+"""Codes and scales. FP8, MXFP4 and GGUF's scales are undone; no other scheme is fitted."""
 
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import attrs
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rgcore import Inventory, Layout, MatrixRef, Slice, Tensors, View
 
-from .common import Config, UnknownError, dense, leaf, sibling, table, whole_numbers
+from .common import Config, UnknownError, dense, leaf, owner, sibling, table, whole_numbers
 
 SMALLEST_BLOCK = 16  # that is inferred from shapes
 MXFP4_BLOCK = 32
@@ -30,9 +31,12 @@ _PACKED_MARKERS = {
     "q_weight": "ExLlama",
     "trellis": "ExLlama",
 }
+_TORCHAO_CODES = re.compile(r"_\w+_qdata")  # such as _weight_qdata, beside _weight_scale
 _BESIDE_CODES = re.compile(r"scales?(_|$)|zero_?point|zeros$|g_idx|^biases$|offset", re.I)
 _OF_ACTIVATIONS = re.compile(r"input|output|activation|^(act|[qkv]|kv|prob)_scale")
 _INSIDE_WEIGHT = re.compile(r"(?:^|(?<=\.))weight\.(?=absmax|quant_|nested_|_data|_scale|_shift)")
+_OF_A_PLAIN_LAYER = re.compile(r"(\w+_)?(weight|bias)(_[a-z]{2}_l\w+)?|\w+_proj")
+_QUANTISER_KEYS = ("quantization_config", "compression_config", "quantization")
 _DEQUANTISE = "Dequantise the model, and inspect that"
 Index = tuple[int | slice, ...]
 
@@ -102,16 +106,18 @@ class QuantisedLayout(Layout):
     order, kinds = 10, ("fp8",)
 
     def apply(self, inventory: Inventory) -> None:
+        if "gguf" in inventory.checkpoint.config:
+            _apply_gguf_scales(inventory)
+            return
         layers: dict[str, dict[str, str]] = defaultdict(dict)
         for name in inventory.checkpoint.tensors:
             inside = _INSIDE_WEIGHT.search(name)
             own = name[inside.start() :] if inside else leaf(name)
             layers[name.removesuffix(own)][own] = name
         for members in layers.values():
-            if marker := next((each for each in _PACKED_MARKERS if each in members), None):
-                reason = (
-                    f"its layer is quantised by {_PACKED_MARKERS[marker]}, which rg cannot undo"
-                )
+            scheme = packing_scheme(members)
+            if scheme:
+                reason = f"its layer is quantised by {scheme}, which rg cannot undo"
                 _skip_all(inventory, list(members.values()), f"{reason}. {_DEQUANTISE}")
             else:
                 _undo_layer(inventory, members)
@@ -120,6 +126,36 @@ class QuantisedLayout(Layout):
             if {"_packed_params", "down_proj_precision_config"} & vars(layer).keys():
                 reason = f"it holds packed weights, which rg cannot undo. {_DEQUANTISE}"
                 inventory.note(name or "model", reason)
+
+
+def packing_scheme(own_names: Iterable[str]) -> str | None:
+    """The scheme that names a layer's tensors so, if it is one that rg cannot undo."""
+    for own in own_names:
+        if own in _PACKED_MARKERS:
+            return _PACKED_MARKERS[own]
+        if _TORCHAO_CODES.fullmatch(own):
+            return "torchao"
+    return None
+
+
+def _apply_gguf_scales(inventory: Inventory) -> None:
+    """llama.cpp multiplies NAME.weight by NAME.scale: one number, or one for each expert."""
+    for name, weight in inventory.items():
+        if leaf(name) != "weight" or len(weight.shape) < 2 or "float" not in weight.dtype:
+            continue
+        scale = inventory.get(sibling(name, "scale")) or inventory.get(f"{name}.scale")
+        if scale is None:
+            continue
+        is_by_expert = len(weight.shape) == 3 and scale.shape == weight.shape[:1]
+        if scale.entries == 1 or is_by_expert:
+            grid = _grid(weight.shape, scale.shape)
+            blocks = (1 if is_by_expert else weight.shape[0], *weight.shape[1:])
+            view = Scaled(weight.view, scale.view, grid, blocks, is_by_expert)
+            inventory.replace([name, scale.name], _scaled(weight, view))
+        elif weight.encoding:
+            reason = f"its layer has scales of a kind that rg cannot undo. {_DEQUANTISE}"
+            _skip_all(inventory, [name, scale.name], reason)
+        # A vector beside plain weights is a gain on the layer's input, as in Gemma's router.
 
 
 def _undo_layer(inventory: Inventory, members: dict[str, str]) -> None:
@@ -143,6 +179,8 @@ def _undo_layer(inventory: Inventory, members: dict[str, str]) -> None:
             entry, scales = inventory[name], [inventory[each] for each in beside]
             if own.endswith("_blocks"):
                 inventory.replace([name, *beside], _mxfp4(entry, scales))
+            elif is_fp8 and not beside:
+                _check_plain_cast(inventory, name, members)
             elif is_fp8:
                 inventory.replace([name, *beside], _fp8(inventory, entry, scales))
             elif "float" not in entry.dtype or entry.dtype.startswith("float4"):
@@ -182,15 +220,35 @@ def _scaled(codes: MatrixRef, view: Scaled) -> MatrixRef:
     return attrs.evolve(codes, dtype="float32", view=view, encoding=codes.dtype, rounding=rounding)
 
 
-def _fp8(inventory: Inventory, codes: MatrixRef, beside: list[MatrixRef]) -> MatrixRef:
+def has_quantiser_config(inventory: Inventory) -> bool:
+    """Whether a quantiser has left its settings in config.json, or in a file of its own."""
     configs = inventory.checkpoint.config
-    settings = table(table(configs, "config.json"), "quantization_config")
-    if not beside:
-        is_scaled = sibling(codes.name, "comfy_quant") in inventory.checkpoint.tensors
-        if is_scaled or settings or "hf_quant_config.json" in configs:
-            raise UnknownError("it holds FP8 codes of a quantised model, and has no scales")
-        return codes  # a plain cast
-    own, scales = leaf(codes.name), beside[0]
+    model = table(configs, "config.json")
+    for config in (model, table(model, "text_config")):
+        if any(config.get(key) for key in _QUANTISER_KEYS):
+            return True
+    return any("quant" in file_name for file_name in configs)
+
+
+def _check_plain_cast(inventory: Inventory, name: str, members: dict[str, str]) -> None:
+    """FP8 numbers are the weights themselves only if nothing beside them could be a scale."""
+    others = [
+        own
+        for own, other in members.items()
+        if other != name
+        and not _OF_A_PLAIN_LAYER.fullmatch(own)
+        and not _OF_ACTIVATIONS.search(own)
+    ]
+    if has_quantiser_config(inventory) or (others and owner(name)):
+        raise UnknownError(
+            f"it holds FP8 codes of a quantised model, with no scales that rg knows. {_DEQUANTISE}"
+        )
+
+
+def _fp8(inventory: Inventory, codes: MatrixRef, beside: list[MatrixRef]) -> MatrixRef:
+    settings = table(table(inventory.checkpoint.config, "config.json"), "quantization_config")
+    own = leaf(codes.name)
+    scales = beside[0]
     known = (f"{own}_scale", f"{own}_scale_inv", f"scale_{own}", "scale")  # each one multiplies
     is_number = "float" in scales.dtype or scales.dtype == "uint8"
     # FBGEMM reshapes the scales of stacked experts, so their shape does not tell their axes.

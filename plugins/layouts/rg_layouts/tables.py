@@ -1,14 +1,18 @@
 """Tensors that have several axes but are no linear map."""
 
+import functools
 import re
 
 from torch import nn
 
 from rgcore import Inventory, Layout, MatrixRef
 
+from . import contents
 from .axes import AxesLayout
 from .common import leaf, live_layer, owner, sibling
 from .experts import ExpertsLayout
+from .lora import is_of_an_adapter
+from .strangers import UNKNOWN, Strangers
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 _NORM_NAME = re.compile(r"(^|[._])(layer_?norm|rms_?norm|norm|ln)[0-9]*$", re.I)
@@ -33,14 +37,42 @@ class TablesLayout(Layout):
     order, kinds = 30, ("skip",)
 
     def apply(self, inventory: Inventory) -> None:
+        strangers = Strangers(inventory)
         for name, entry in inventory.items():
             if inventory.stated(name, self.kinds)[0]:
                 inventory.skip(name, "it is stated to be no weight")
-            elif len(entry.shape) > 1 and name not in inventory.confirmed:
-                what = _what_it_is(inventory, entry)
-                others = (*AxesLayout.kinds, *ExpertsLayout.kinds)
-                if what and not inventory.stated(name, others)[0]:
-                    inventory.skip(name, f"it is {what}, not a linear map")
+                continue
+            if len(entry.shape) < 2 or name in inventory.confirmed:
+                continue
+            if inventory.stated(name, (*AxesLayout.kinds, *ExpertsLayout.kinds))[0]:
+                continue
+            what = _what_it_is(inventory, entry)
+            if what:
+                inventory.skip(name, f"it is {what}, not a linear map")
+            elif strangers.has(entry):
+                inventory.skip(name, UNKNOWN)
+            elif _could_be_a_fixed_table(inventory, entry):
+                _check_contents(inventory, entry)
+
+
+def _could_be_a_fixed_table(inventory: Inventory, entry: MatrixRef) -> bool:
+    if len(entry.shape) != 2 or min(entry.shape) < contents.SMALLEST_SIDE:
+        return False
+    if entry.encoding or "float" not in entry.dtype or is_of_an_adapter(entry.name):
+        return False
+    if len(inventory.checkpoint.tensors) == 1:  # a matrix on its own is what the user asks about
+        return False
+    layer = live_layer(inventory, entry.name)
+    parameter = None if layer is None else layer._parameters.get(leaf(entry.name))
+    return parameter is None or not parameter.requires_grad
+
+
+def _check_contents(inventory: Inventory, entry: MatrixRef) -> None:
+    rows, columns = entry.shape
+    if leaf(entry.name.replace("/", ".")) not in ("weight", "kernel"):
+        inventory.skip_if(entry.name, functools.partial(contents.table_in_a_tensor, entry.view))
+    elif rows == columns:
+        inventory.skip_if(entry.name, functools.partial(contents.table_in_a_weight, entry.view))
 
 
 def _what_it_is(inventory: Inventory, entry: MatrixRef) -> str | None:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch import randn
+from torch import nn, randn
 
 import rgcore
 
@@ -87,6 +87,36 @@ def test_a_convolution_is_a_row_only_if_its_outputs_can_be_told(rows, layer, sha
         assert "--layout" in found.are(OTHER).skipped[name]
     else:
         found.are({name: weight.transpose(0, outputs)} | OTHER)
+
+
+def convolution(inputs, outputs, **options):
+    return nn.Conv2d(inputs, outputs, 3, bias=False, **options)
+
+
+def transposed(inputs, outputs, kernel=3):
+    return nn.ConvTranspose2d(inputs, outputs, kernel, 2, bias=False)
+
+
+@pytest.mark.parametrize(
+    ("layers", "doubted"),
+    [
+        ([transposed(8, 12), nn.BatchNorm2d(12), transposed(12, 6, 4), nn.BatchNorm2d(6)], []),
+        ([convolution(4, 8), nn.BatchNorm2d(8), nn.ReLU(), convolution(8, 12)], []),
+        ([convolution(4, 8), nn.ReLU(), convolution(8, 12), convolution(12, 12, groups=12)], []),
+        ([convolution(4, 8), convolution(8, 8, groups=4), nn.BatchNorm2d(8)], []),
+        ([nn.Conv2d(4, 8, 3), transposed(8, 12)], ["1.weight"]),
+        ([nn.Conv2d(4, 8, 3), nn.ReLU(), transposed(8, 4)], ["2.weight"]),
+        ([transposed(8, 12), nn.ReLU(), nn.Conv2d(12, 4, 3)], ["0.weight"]),
+        ([nn.Conv2d(4, 8, 3), transposed(8, 8)], ["1.weight"]),
+    ],
+)
+def test_a_sequence_in_a_file_is_read_as_it_is_live_or_the_doubt_is_stated(rows, layers, doubted):
+    model = nn.Sequential(*layers)
+    live = rows(model)
+    file = rows(model.state_dict())
+    assert [name for name, why in file.skipped.items() if "transposed" in why] == doubted
+    for name in set(live.names) - set(doubted):
+        assert torch.equal(file.values(name), live.values(name))
 
 
 def test_tables_are_no_linear_maps_unless_stated(rows):
@@ -173,6 +203,27 @@ def test_lora_takes_its_scale_from_the_config_a_tensor_or_the_user(rows, saved):
     rows(kohya).are({"q.lora": math.pi / 4 * b @ a})
     for unknown in (state | OTHER, saved(state | OTHER, adapter_config={"r": 8, "lora_alpha": 8})):
         assert "lora:SCALE" in rows(unknown).are(OTHER).skipped["q.lora_A.weight"]
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        ("pissa_niter_4", "PiSSA"),
+        ("OLoRA", "OLoRA"),
+        ("corda", "CorDA"),
+        ("astra", "Astra"),
+        ("loftq", "LoftQ"),
+        ("lora_ga", "LoRA-GA"),
+        ("newer", '"newer"'),
+    ],
+)
+def test_an_adapter_that_may_hold_part_of_its_base_is_skipped(rows, saved, start, cause):
+    a = randn(4, 16)
+    b = randn(12, 4)
+    config = {"r": 4, "lora_alpha": 4, "init_lora_weights": start}
+    folder = saved({"q.lora_A.weight": a, "q.lora_B.weight": b} | OTHER, adapter_config=config)
+    assert cause in rows(folder).are(OTHER).skipped["q.lora_A.weight"]
+    rows(folder, layouts={"q.*": "lora:1"}).are({"q.lora": b @ a} | OTHER)
 
 
 def test_lora_is_never_multiplied_out(rows):

@@ -115,3 +115,79 @@ def test_an_adapter_on_stacked_experts_gives_a_row_for_each(rows, peft, tmp_path
     for source in (model, tmp_path):
         found = rows(source, matrices="*lora*")
         found.are({f"{PREFIX}experts.lora.{at}": changes[at] for at in range(3)})
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_experts_that_are_targeted_by_their_usual_names(rows, peft, tmp_path, use_rslora):
+    """PEFT itself then doubles the rank and alpha of the fused gate and up."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"vocab_size": 9, "hidden_size": 16, "moe_intermediate_size": 12, "num_experts": 4}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    base = Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **counts, num_experts_per_tok=2))
+    targets = ["gate_proj", "up_proj", "down_proj"]
+    config = peft.LoraConfig(r=2, lora_alpha=5, use_rslora=use_rslora, target_modules=targets)
+    model = trained(peft.get_peft_model(base, config))
+    right = {
+        f"{name}.lora.{expert}": change
+        for name, layer in model.named_modules()
+        if hasattr(layer, "parameter_name")
+        for expert, change in enumerate(layer.get_delta_weight("default"))
+    }
+    assert len(right) == 8
+    model.save_pretrained(tmp_path)
+    rows(tmp_path).are(right)
+    rows(model, matrices="*lora*").are(right)
+
+
+def started(peft, start):
+    """A model whose adapter has moved from that start, and its layer's weight before all that."""
+    base = nn.Sequential()
+    base.add_module("fc", nn.Linear(12, 18))
+    base.add_module("head", nn.Linear(18, 7))
+    original = base.fc.weight.detach().clone()
+    config = peft.LoraConfig(
+        r=2, lora_alpha=5, target_modules=["fc"], modules_to_save=["head"], init_lora_weights=start
+    )
+    return peft.get_peft_model(base, config), original
+
+
+def moved(model):
+    """Stands for training. Returns the weight that the layer then applies."""
+    layer = model.base_model.model.fc
+    for half in (layer.lora_A, layer.lora_B):
+        half["default"].weight.data += 0.3 * torch.randn_like(half["default"].weight)
+    return (layer(torch.eye(12)) - layer.bias).T
+
+
+@pytest.mark.filterwarnings("ignore:.*eva", "ignore:.*EVA")
+@pytest.mark.parametrize("start", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_start_that_keeps_the_base_gives_the_change(rows, peft, tmp_path, start):
+    model, original = started(peft, start)
+    change = {f"{PREFIX}fc.lora": moved(model) - original}
+    model.save_pretrained(tmp_path)
+    for source in (model, tmp_path):
+        rows(source, matrices="*.lora").are(change)
+
+
+@pytest.mark.filterwarnings("ignore:.*changes the base weights")
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora"])
+def test_a_start_that_takes_from_the_base_gives_no_false_change(rows, peft, tmp_path, start):
+    model, original = started(peft, start)
+    model.save_pretrained(tmp_path / "start")
+    weight = moved(model)
+    model.save_pretrained(tmp_path / "end")
+    for source in (model, tmp_path / "end"):
+        found = rows(source)
+        assert not any("lora" in name for name in found.names)
+        assert any(start[:5] in reason.lower() for reason in found.skipped.values())
+    rows(model, matrices="*.fc.weight").are({f"{PREFIX}fc.weight": weight})
+    part = nn.ModuleDict({"fc": model.base_model.model.fc})
+    assert (
+        "whole model" in rows(part).are({"fc.weight": weight}).skipped["fc.lora_A.default.weight"]
+    )
+
+    # PEFT can save the true change, as a plain adapter of twice the rank.
+    initial = str(tmp_path / "start")
+    model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=initial)
+    rows(tmp_path / "plain", matrices="*.lora").are({f"{PREFIX}fc.lora": weight - original})

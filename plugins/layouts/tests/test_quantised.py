@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -50,12 +51,12 @@ def test_scales_that_are_powers_of_two(rows, saved, dtype):
 
 def test_a_block_size_that_the_shapes_leave_open_must_be_given(rows, saved):
     weight, scales, other = codes(48, 48), torch.rand(2, 2) + 0.1, torch.randn(8, 9)
-    state = {"fc.weight": weight, "fc.weight_scale_inv": scales, "w": other}
-    assert "fp8:ROWS:COLUMNS" in rows(state).are({"w": other}).skipped["fc.weight"]
+    state = {"fc.weight": weight, "fc.weight_scale_inv": scales, "head.weight": other}
+    assert "fp8:ROWS:COLUMNS" in rows(state).are({"head.weight": other}).skipped["fc.weight"]
     folder = saved(state, config={"quantization_config": {"weight_block_size": [32, 32]}})
-    rows(folder).are({"w": other, "fc.weight": by_blocks(weight, scales, 32, 32)})
+    rows(folder).are({"head.weight": other, "fc.weight": by_blocks(weight, scales, 32, 32)})
     stated = rows(state, layouts={"fc.weight": "fp8:24:24"})
-    stated.are({"w": other, "fc.weight": by_blocks(weight, scales, 24, 24)})
+    stated.are({"head.weight": other, "fc.weight": by_blocks(weight, scales, 24, 24)})
 
 
 @pytest.mark.parametrize("grid", [(3,), (3, 1, 1), (3, 64, 1), (3, 4, 2)])
@@ -81,6 +82,9 @@ def test_fp8_stacked_fused_experts(rows, saved, grid):
         {"weight": torch.int8, "weight_scale": torch.float32},
         {"weight": FP8, "weight_scale": torch.float32, "weight_zero_point": FP8},
         {"weight": torch.bfloat16, "weight_scale": torch.float32},
+        {"_weight_qdata": FP8, "_weight_scale": torch.float32},
+        {"_weight_qdata": torch.int8, "_weight_scale": torch.bfloat16},
+        {"_down_proj_qdata": torch.int8, "_down_proj_zero_point": torch.bfloat16},
     ],
 )
 def test_a_scheme_that_cannot_be_undone_is_skipped_whole(rows, layer):
@@ -94,4 +98,124 @@ def test_fp8_without_scales_is_a_row_only_in_a_model_that_has_none(rows, saved):
     state = {"fc.weight": codes(24, 400), "head.weight": torch.randn(8, 12)}
     assert rows(state).names == list(state)
     folder = saved(state, config={"quantization_config": {"quant_method": "fp8"}})
-    assert "has no scales" in rows(folder).skipped["fc.weight"]
+    assert "no scales" in rows(folder).skipped["fc.weight"]
+
+
+@pytest.mark.parametrize("config", [{}, {"quantization_config": {"quant_method": "new"}}])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, FP8])
+@pytest.mark.parametrize("own", ["weight", "payload"])
+def test_no_tensor_of_an_unknown_scheme_is_taken_for_a_weight(rows, saved, config, dtype, own):
+    state = {f"fc.{own}": (9 * torch.rand(8, 12)).to(dtype), "fc.steps": torch.rand(8, 4)}
+    other = {"head.weight": torch.randn(8, 12), "attn.in_proj_weight": torch.randn(24, 8)}
+    skipped = rows(saved(state | other, config=config)).are(other).skipped
+    assert "quantised" in skipped["fc.steps"]
+
+
+def test_an_unknown_name_is_a_weight_unless_the_model_is_quantised(rows, saved):
+    state = {"mixer.w": torch.randn(8, 12), "head.weight": torch.randn(8, 12)}
+    rows(state | {"mixer.position_ids": torch.ones(4, 4, dtype=torch.int32)}).are(state)
+    folder = saved(state, quantize_config={"bits": 4})
+    assert rows(folder).names == ["head.weight"]
+    rows(folder, layouts={"mixer.w": "linear"}).are(state)
+
+
+def write_gguf(path, kind, data, **plain):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("blk.0.ffn_up_exps.weight", data, raw_dtype=kind)
+    for own, tensor in plain.items():
+        writer.add_tensor(f"blk.0.ffn_up_exps.{own}", tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["NVFP4", "Q8_0", "F16"])
+@pytest.mark.parametrize(("stack", "scales"), [((), 1), ((3,), 1), ((3,), 3)])
+def test_a_gguf_weight_is_multiplied_by_its_scale(rows, tmp_path, encoding, stack, scales):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[encoding]
+    if encoding == "NVFP4":  # which the library cannot write: four scales, then 64 codes
+        data = torch.randint(0, 256, (*stack, 24, 36), dtype=torch.uint8)
+        data[..., :4] = torch.randint(0x68, 0x7E, (*stack, 24, 4))
+        data = data.numpy()
+    else:
+        data = gguf.quantize(torch.randn(*stack, 24, 64).numpy(), kind)
+    scale = 1e-3 * (1 + torch.rand(scales))
+    path = write_gguf(tmp_path / "m.gguf", kind, data, scale=scale, input_scale=9 * scale)
+    weights = torch.from_numpy(gguf.dequantize(data, kind)) * scale[:, None, None]
+    names = [f"{at}.weight" for at in range(3)] if stack else ["weight"]
+    rows(path).are({f"blk.0.ffn_up_exps.{x}": w for x, w in zip(names, weights, strict=True)})
+
+
+def test_a_gguf_weight_with_scales_of_another_shape_is_skipped(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType.Q8_0
+    data = gguf.quantize(torch.randn(24, 64).numpy(), kind)
+    path = write_gguf(tmp_path / "m.gguf", kind, data, scale=torch.rand(24, 2))
+    with pytest.raises(rgcore.InputError, match="scales of a kind that rg cannot undo"):
+        rgcore.inspect(path)
+
+
+def stored_as(encoding, weight, path):
+    """Something to inspect, and the weights that it stands for."""
+    if encoding.startswith("float8"):
+        dtype = getattr(torch, encoding)
+        scale = weight.abs().max() / torch.finfo(dtype).max
+        quantised = (weight / scale).to(dtype)
+        return {"fc.weight": quantised, "fc.weight_scale": scale}, quantised.float() * scale
+    if encoding == "bfloat16":
+        return {"fc.weight": weight.bfloat16()}, weight.bfloat16().float()
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[encoding.upper()]
+    data = gguf.quantize(weight.numpy(), kind)
+    decoded = torch.from_numpy(gguf.dequantize(data, kind))
+    if encoding != "mxfp4":
+        return write_gguf(path.with_suffix(".gguf"), kind, data), decoded
+    # The same codes as gpt-oss packs them: neighbours share a byte.
+    blocks = torch.from_numpy(data).reshape(len(weight), -1, 17)
+    halves = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1)
+    packed = halves[..., ::2] | halves[..., 1::2] << 4
+    return {"fc.weight_blocks": packed, "fc.weight_scales": blocks[..., 0]}, decoded
+
+
+def changes(tmp_path, encodings, before, after):
+    """The rows that compare the two, and the share of their difference that is rounding."""
+    first, decoded_before = stored_as(encodings[0], before, tmp_path / "step1")
+    second, decoded_after = stored_as(encodings[1], after, tmp_path / "step2")
+    run = rgcore.inspect(first, second, nulls=[], metrics=[], spectra=["update-esd", "log-flow"])
+    error = math.hypot((decoded_before - before).norm(), (decoded_after - after).norm())
+    return run.fits.set_index("spectrum"), error / float((decoded_after - decoded_before).norm())
+
+
+@pytest.mark.parametrize(
+    "encodings",
+    [(x, x) for x in ("float8_e4m3fn", "float8_e5m2", "mxfp4", "MXFP4", "Q8_0", "Q5_0", "Q4_1")]
+    + [("Q4_0", "F32"), ("F32", "Q4_0")],
+    ids="-".join,
+)
+def test_quantisation_counts_as_rounding(tmp_path, encodings):
+    weight = 0.02 * torch.randn(64, 128)
+    update = 1e-4 * torch.randn(64, 2) @ torch.randn(2, 128)
+    fits, share = changes(tmp_path, encodings, weight, weight + update)
+    assert list(fits.status) == ["below-precision"] * 2
+    assert fits.rounding_share["log-flow"] == pytest.approx(share, rel=0.25)
+
+
+@pytest.mark.parametrize("encoding", ["Q8_0", "bfloat16"])
+def test_a_large_update_has_no_modes_of_rounding(tmp_path, encoding):
+    weight = torch.randn(128, 128)
+    update = 0.1 * torch.randn(128, 12) @ torch.randn(12, 128)
+    fits, _ = changes(tmp_path, (encoding, encoding), weight, weight + update)
+    assert fits.n_values["update-esd"] == 12
+
+
+def test_an_encoding_of_unknown_precision_has_no_flow():
+    def encoded(weight):
+        read = weight.__getitem__
+        return {"fc.weight": rgcore.StoredTensor((16, 24), "float32", read, encoding="new")}
+
+    states = [encoded(torch.randn(16, 24)) for _ in range(2)]
+    assert rgcore.inspect(*states, spectra=["log-flow"]).fits.status.item() == "below-precision"
