@@ -19,7 +19,7 @@ from scipy.spatial.distance import jensenshannon
 EPS = float(np.finfo(np.float32).eps)
 FLOWS = ("relative-flow", "log-flow", "core-flow", "grassmann-angles")
 TESTS = {
-    "random-signs": ("weight-esd", "update-esd", "gradient-esd"),
+    "random-signs": ("weight-esd", "update-esd"),
     "shuffled-weights": ("weight-esd",),
     "shuffled-update": ("update-esd",),
     "shuffled-gradient": ("gradient-esd",),
@@ -169,6 +169,9 @@ def fit_row(label, settings, seed, stored, before, after, gradient=None):
         assert len({draw.tobytes() for draw in draws}) == len(draws)
         alphas = [oracle_fits.fit(draw, alpha_max)["alpha"] for draw in draws]
         nulls[null] = {"real": values, "draws": draws, "alphas": np.array([*filter(None, alphas)])}
+        nulls[null]["groups"] = stored.get((matrix, name, null, "groups"), [1.0])[0]
+    if not nulls:
+        return row | {"null_alpha": None, "nulls": nulls}
     first = next(iter(nulls.values()))["alphas"]
     centre = 1 + np.exp(np.log(first - 1).mean()) if len(first) else None
     return row | {"null_alpha": centre, "nulls": nulls}

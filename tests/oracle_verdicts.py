@@ -10,10 +10,11 @@ DIFFERS, SAME, INCONCLUSIVE = "differs-from-null", "same-as-null", "inconclusive
 DEPTHS = (8, 4, 2)
 SHAPES = ("concentration", "peak", "scale", "spread")
 # The calibrated constants, on purpose not imported: a change to one has to be made twice.
-EDGE_FACTORS, PEAK_FACTOR_OF_ONE_DRAW = {"concentration": 1.1, "peak": 1.3}, 0.5
+EDGE_FACTORS, PEAK_FACTOR_OF_ONE_DRAW = {"concentration": 1.1, "peak": 1.2}, 0.5
 SHARES = dict.fromkeys(DEPTHS, 1 / 3) | dict.fromkeys(SHAPES, 1 / 6) | {"peak": 1 / 2}
 LEVEL, NEGLIGIBLE, NEGLIGIBLE_TILT, MAX_SCATTER = 0.01, 0.01, 1e-3, 0.4
 MODEL_DRAWS, FREEDOM, MIN_VALUES = 10, 60, 8
+PEAK_FREEDOM = 20
 
 
 def statistic(name, logs):
@@ -32,6 +33,16 @@ def statistic(name, logs):
     }[name]
 
 
+def edge_spacing(logs):
+    """Of the top three logs, if the singular values follow the law of a soft edge."""
+    used = int(np.clip(len(logs) // 2, 6, 12))
+    sigma = np.exp(logs / 2)[::-1]
+    depths = (np.arange(1, used + 1) - 0.75) ** (2 / 3)
+    slope = (sigma[0] - sigma[used - 1]) / (depths[-1] - depths[0])
+    spacing = slope * (depths[2] - depths[0]) / 2
+    return 2 * spacing / sigma[0]
+
+
 def modelled_scatter(name, logs, two_sided, draws):
     count, point = len(logs), torch.tensor(logs, requires_grad=True)
     (gradient,) = torch.autograd.grad(statistic(name, point), point)
@@ -39,7 +50,10 @@ def modelled_scatter(name, logs, two_sided, draws):
     for i in range(count):
         reach = max(2, min(i, count - 1 - i) // 2)
         low, high = max(i - reach, 0), min(i + reach, count - 1)
-        effects.append(float(gradient[i]) * (logs[high] - logs[low]) / (high - low))
+        spacing = (logs[high] - logs[low]) / (high - low)
+        if i == count - 1:
+            spacing = max(spacing, edge_spacing(logs))
+        effects.append(float(gradient[i]) * spacing)
     places = math.pi * (np.arange(count) + 0.5) / count
     covariance = sum(
         2 / (math.pi**2 * k) * np.outer(np.sin(k * places), np.sin(k * places))
@@ -58,12 +72,13 @@ def matched_logs(test):
     return np.log(test["real"][-size:]), np.log([draw[-size:] for draw in test["draws"]])
 
 
-def _one_statistic(name, steps, two_sided):
+def _one_statistic(name, steps, two_sided, groups):
     real = np.array([float(statistic(name, torch.tensor(own))) for own, _ in steps])
     drawn = [np.array([float(statistic(name, x)) for x in torch.tensor(d)]) for _, d in steps]
     centres, count = np.array([each.mean() for each in drawn]), sum(map(len, drawn))
     expected, shift = np.median(centres), np.median(real - centres)
-    model = np.median([modelled_scatter(name, d.mean(0), two_sided, len(d)) for _, d in steps]) ** 2
+    of_one_group = [modelled_scatter(name, d.mean(0), two_sided, len(d)) for _, d in steps]
+    model = np.median(of_one_group * np.sqrt(groups)) ** 2
     squares = sum(((each - each.mean()) ** 2).sum() for each in drawn)
     blend = (MODEL_DRAWS * model + squares) / (MODEL_DRAWS + count - len(steps))
     scatter = math.sqrt(max(model, blend) * (1 + 1 / count))
@@ -71,7 +86,7 @@ def _one_statistic(name, steps, two_sided):
     if name in DEPTHS:
         negligible += NEGLIGIBLE_TILT * math.exp(min(expected, expected + shift))
     if name == "peak":
-        p = stats.t.sf((shift - negligible) / scatter, FREEDOM)
+        p = stats.t.sf((shift - negligible) / scatter, PEAK_FREEDOM)
     else:
         p = 2 * stats.t.sf((abs(shift) - negligible) / scatter, FREEDOM)
     return {"expected": expected, "shift": shift, "scatter": scatter, "p": p / SHARES[name]}
@@ -79,10 +94,12 @@ def _one_statistic(name, steps, two_sided):
 
 def tested(tests, n_steps, two_sided):
     """The columns of one matrix and spectrum in a window, before the matrices are set together."""
-    steps = [step for step in map(matched_logs, tests) if len(step[0]) >= MIN_VALUES]
+    tests = [test for test in tests if len(matched_logs(test)[0]) >= MIN_VALUES]
+    steps = [matched_logs(test) for test in tests]
+    groups = [test["groups"] for test in tests]
     if len(steps) < n_steps / 2:
         return {}
-    found = {name: _one_statistic(name, steps, two_sided) for name in (*DEPTHS, *SHAPES)}
+    found = {name: _one_statistic(name, steps, two_sided, groups) for name in (*DEPTHS, *SHAPES)}
     depth, shape = (min(names, key=lambda x: found[x]["p"]) for names in (DEPTHS, SHAPES))
     shown = depth if found[depth]["p"] < LEVEL else 4
     sharp = [min(found[x]["scatter"] for x in names) <= MAX_SCATTER for names in (DEPTHS, SHAPES)]

@@ -23,7 +23,7 @@ from rgcore.spec.keywords import analysis_spec
 SPECTRA = ["weight-esd", "update-esd", "gradient-esd", "relative-flow", "log-flow"]
 SPECTRA += ["core-flow", "grassmann-angles"]
 NULLS = ["rotated-update", "gaussian-update", "shuffled-update", "shuffled-weights"]
-NULLS += ["shuffled-gradient"]
+NULLS += ["shuffled-gradient", "random-signs"]
 GPUS = [torch.device("cuda", index) for index in range(2)]
 
 
@@ -32,7 +32,7 @@ def moved(before, size=0.1):
 
 
 def factors(seed):
-    return [gaussian(*shape, seed=seed) for shape in ((30, 6), (6,), (20, 6))]
+    return [gaussian(30, 6, seed=seed), torch.full((6,), 2.0), gaussian(20, 6, seed=seed)]
 
 
 CASES = {
@@ -61,7 +61,8 @@ def measure(pipeline, case, device):
         for x in CASES[case]()
     )
     earlier = {name: before if lag else None for name, lag in pipeline.lags.items()}
-    return pipeline.measure(1, "w", after, earlier, {"grad": gaussian(9, 14).to(device)})
+    gradient = gaussian(*(after.shape if torch.is_tensor(after) else (30, 20)))
+    return pipeline.measure(1, "w", after, earlier, {"grad": gradient.to(device)})
 
 
 def test_the_stand_in_is_as_strict_as_a_gpu():

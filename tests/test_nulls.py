@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import gaussian, refusal, rg, sets, train_toy
+from support import gaussian, plugin, refusal, rg, sets, train_toy
 
 import rgcore
 from rgcore import Matrix, Pair
@@ -116,3 +116,33 @@ def test_counted_draws_serve_fewer_and_auto():
 def test_a_bad_count_of_draws_is_refused(draws):
     with pytest.raises(rgcore.InputError, match="null_draws"):
         rgcore.inspect({"w": gaussian(9, 12)}, null_draws=draws)
+
+
+class PublishedNoise(rgcore.Spectrum):
+    """Of a Gaussian matrix, or of its Gram matrix."""
+
+    def __init__(self, reads, nulls=()):
+        self.reads = reads
+        self.nulls = nulls
+
+    def publish(self, step):
+        noise = gaussian(40, 80, seed=step.number)
+        for name in step.wanted(self.reads):
+            step.publish(self.reads, name, noise @ noise.T if self.reads == "gram" else noise)
+
+    def compute(self, pair):
+        return pair.after.singular_values
+
+
+def test_only_nulls_that_hold_meet_a_published_tensor_or_a_gradient():
+    own = {"gram": PublishedNoise("gram"), "plain": PublishedNoise("plain", ["random-signs"])}
+    changes = {"analysis.spectra": [*own, "gradient-esd"]}
+    changes["analysis.nulls"] = ["shuffled-weights", "random-signs"]
+    summary = train_toy("run", changes, plugin(spectrum=own)).summary.set_index("spectrum")
+    assert set(summary.status) == {"ok"}
+    assert summary.null.dropna().to_dict() == {"plain": "random-signs"}
+    assert summary.spectrum_verdict.to_dict() == {
+        "gram": "inconclusive",
+        "plain": "same-as-null",
+        "gradient-esd": "inconclusive",
+    }

@@ -41,8 +41,11 @@ def assert_kept(stored, written=False):
     assert run.verdicts[["p", "q", "spectrum_p", "spectrum_q"]].isna().all(axis=None)
 
 
-def assert_renewed():
+def assert_renewed(stored):
     run = rgcore.open_run("run")
+    if stored.name == "sct-0.2.0":  # no null holds for its orthonormal factors
+        assert run.summary.null.isna().all() and set(run.summary.verdict) == {"inconclusive"}
+        return
     assert run.summary[["p", "q", "spectrum_p", "spectrum_q"]].notna().all(axis=None)
     rows = run.folder.analysis(run.manifest["analysis"]).rows()
     assert {test.draws for row in rows for test in row.nulls.values()} == {3}
@@ -75,12 +78,12 @@ def test_so_does_an_ended_resume_from_a_spec_that_relied_on_the_defaults(stored)
 
 def test_another_analysis_renews_them(stored):
     rg("analyze", "run")
-    assert_renewed()
+    assert_renewed(stored)
 
 
 def test_and_so_does_training_further(stored):
     resume("train.max_steps=6")
-    assert_renewed()
+    assert_renewed(stored)
     assert set(rgcore.open_run("run").fits.step) == {0, 2, 4, 6}
 
 

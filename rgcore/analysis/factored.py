@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.matrices import Matrix, narrowest
+from ..kernels.matrices import Matrix, Pair, narrowest
 
 
 def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -55,3 +56,86 @@ def joint(after: Sequence[Tensor], before: Sequence[Tensor]) -> list[Matrix]:
     products = [_wide_factors(after), _wide_factors(before)]
     basis = torch.linalg.qr(torch.cat([left for left, _ in products], dim=1)).Q
     return [_stand_in(basis.T @ left @ right, after) for left, right in products]
+
+
+class FactoredPair(Pair):
+    """Stand-ins, with the factors that they stand for.
+
+    A stand-in's entries depend on its basis, so a null that randomises them tests nothing about
+    the matrix. Only `redrawn`, which randomises the factors, is a null for it.
+    """
+
+    def __init__(
+        self,
+        after: Sequence[Tensor],
+        before: Sequence[Tensor] | None,
+        gradient: Matrix | None,
+        *,
+        jointly: bool,
+        name: str,
+        step: int,
+        seed: int,
+    ) -> None:
+        """`jointly` chooses `joint` over `supported`."""
+        matrices = joint(after, before) if jointly and before else supported(after, before)
+        earlier = matrices[1] if before else None
+        super().__init__(matrices[0], earlier, gradient, name=name, step=step, seed=seed)
+        self._factors = after
+        self._earlier_factors = before
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is one scale times B A, as in LoRA.
+
+        Otherwise the spectrum is held in the scales, between factors that are kept orthonormal,
+        and no random matrix is known that would stand for it before training.
+        """
+        states = filter(None, (self._factors, self._earlier_factors))
+        return all(bool((scales == scales[0]).all()) for _, scales, _ in states)
+
+    def redrawn(self, rng: np.random.Generator) -> Pair:
+        """An adapter whose rows point in random directions, or that has moved in such directions.
+
+        A direction is what a sign is to a row of several numbers. The draw has the same norm.
+        """
+        if self._earlier_factors is None:
+            return self._with_random_factors(rng)
+        return self._with_random_steps(self._earlier_factors, rng)
+
+    def _with_random_factors(self, rng: np.random.Generator) -> Pair:
+        left, right = _scaled_sides(self._factors)
+        rank = left.shape[1]
+        # These are the lengths of the product's rows and columns. The factors' own would depend
+        # on how the product was split, as B Q times Q^-1 A.
+        new_left = _random_rows(_product_row_lengths(left, right), rank, rng)
+        new_right = _random_rows(_product_row_lengths(right, left), rank, rng)
+        (drawn,) = supported([new_left, left.new_ones(rank), new_right], None)
+        return self.with_weights(drawn.values * (self.after.norm / drawn.norm))
+
+    def _with_random_steps(self, before: Sequence[Tensor], rng: np.random.Generator) -> Pair:
+        old_left, old_right = _scaled_sides(before)
+        left, right = _scaled_sides(self._factors)
+        rank = left.shape[1]
+        new_left = old_left + _random_rows((left - old_left).norm(dim=1), rank, rng)
+        new_right = old_right + _random_rows((right - old_right).norm(dim=1), rank, rng)
+        ones = left.new_ones(rank)
+        now, then = joint([new_left, ones, new_right], [old_left, ones, old_right])
+        update = now.values - then.values
+        return self.with_update(update * (self.update.norm / update.norm()))
+
+
+def _scaled_sides(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """(L [m, k], R [n, k]) whose product L R^T is the matrix."""
+    left, scales, right = (factor.detach().double() for factor in factors)
+    return left * scales, right
+
+
+def _product_row_lengths(left: Tensor, right: Tensor) -> Tensor:
+    """Of the rows of left right^T."""
+    return ((left @ (right.T @ right)) * left).sum(1).clamp(min=0).sqrt()
+
+
+def _random_rows(lengths: Tensor, rank: int, rng: np.random.Generator) -> Tensor:
+    """[len(lengths), rank], with rows of those lengths in uniformly random directions."""
+    rows = torch.from_numpy(rng.standard_normal((len(lengths), rank))).to(lengths.device)
+    return rows * (lengths / rows.norm(dim=1))[:, None]

@@ -16,12 +16,13 @@ from ..plugin.analysis import Column, Fit, Lag, Metric, Null, Spectrum, Unavaila
 from ..plugin.options import Component
 from ..plugin.weights import GRADIENT, Weights
 from ..spec.sections import Analysis
-from . import factored, verdicts
+from . import drawing
+from .drawing import Measured
+from .factored import FactoredPair
 from .fitting import Fitting, usable
 from .rows import TRIMMED_ALPHA, FitRow, NullTest, Sample, collision
 from .steady import hill_alpha
 
-MAX_DRAWS, WORK_FOR_DRAWS = 8, 2**27  # the second in multiply-adds
 # Rounding spoils a flow's largest values, but only the smallest of an update's own spectrum.
 UPDATE_TOLERANCE = 5
 
@@ -95,31 +96,48 @@ class Pipeline:
         latest = Matrix(after) if isinstance(after, Tensor) else None
         others = {key: Matrix(tensor) for key, tensor in (published or {}).items()}
         slope = others.get(GRADIENT)
-        shared: dict[Any, tuple[Pair, list[tuple[Component, Spectrum, Sample]]]] = {}
+        shared: dict[Any, tuple[Pair, list[Measured]]] = {}
         samples = []
         for chosen, spectrum in self.spectra:
             if chosen.label not in earlier:
                 continue
             before = earlier[chosen.label]
-            samples.append(sample := Sample(step, name, chosen.label))
+            sample = Sample(step, name, chosen.label)
+            samples.append(sample)
             if spectrum.reads and spectrum.reads not in others:
                 reason = f'nothing was published as "{spectrum.reads}" for this matrix'
                 sample.values = Unavailable("degenerate", reason)
                 continue
             if spectrum.reads and published:
                 sample.columns["shape"] = "x".join(map(str, published[spectrum.reads].shape))
-            key = (id(before), latest is None and spectrum.subject == "update", spectrum.reads)
+            jointly = latest is None and spectrum.subject == "update"
+            key = (id(before), jointly, spectrum.reads)
             if key not in shared:
-                now, then = _views(others.get(spectrum.reads, latest), after, before, key[1])
-                pair = Pair(now, then, slope, name=name, step=step, seed=self.seed)
+                if spectrum.reads:
+                    pair = Pair(others[spectrum.reads], name=name, step=step, seed=self.seed)
+                else:
+                    pair = self._pair(step, name, latest or after, before, slope, jointly)
                 pair.quantisation = (quantisation or {}).get(chosen.label, 0.0)
                 shared[key] = pair, []
-            shared[key][1].append((chosen, spectrum, sample))
+            _, members = shared[key]
+            members.append(Measured(chosen, spectrum, sample))
         for pair, members in shared.values():
             for member in members:
                 self._measure_real(pair, *member)
-            self._measure_nulls(pair, members)
+            for chosen, null in self.nulls:
+                drawing.add_draws(chosen, null, pair, members, self.settings.null_draws, _compute)
         return samples
+
+    def _pair(
+        self, step: int, name: str, after: Any, before: Any, gradient: Matrix | None, jointly: bool
+    ) -> Pair:
+        """`after` is a `Matrix`, or else both it and `before` are factors."""
+        if not isinstance(after, Matrix):
+            return FactoredPair(
+                after, before, gradient, jointly=jointly, name=name, step=step, seed=self.seed
+            )
+        earlier = None if before is None else Matrix(before)
+        return Pair(after, earlier, gradient, name=name, step=step, seed=self.seed)
 
     def _measure_real(
         self, pair: Pair, chosen: Component, spectrum: Spectrum, sample: Sample
@@ -170,34 +188,6 @@ class Pipeline:
             )
         return None
 
-    def _measure_nulls(
-        self, pair: Pair, members: Sequence[tuple[Component, Spectrum, Sample]]
-    ) -> None:
-        for null_chosen, null in self.nulls:
-            tested = [member for member in members if member[1].subject in null.subjects]
-            for index in range(self._draws(pair.after)):
-                drawn = None
-                for chosen, spectrum, sample in tested:
-                    if isinstance(sample.values, Unavailable) or len(sample.values) == 0:
-                        continue
-                    try:
-                        drawn = drawn or null_chosen.call(null.draw, pair, index)
-                        values = chosen.call(_compute, spectrum, drawn)
-                    except PluginError as error:
-                        sample.values = Unavailable("error", str(error))
-                        continue
-                    if isinstance(values, Unavailable) or not np.isfinite(values).all():
-                        continue
-                    if not verdicts.unchanged(sample.values, values):
-                        sample.draws.setdefault(null_chosen.label, []).append(values)
-
-    def _draws(self, matrix: Matrix) -> int:
-        """A large spectrum scatters little, so one draw places it; a small one is cheap."""
-        if self.settings.null_draws != "auto":
-            return self.settings.null_draws
-        work = matrix.rows**2 * (matrix.columns + 2 * matrix.rows)
-        return int(min(MAX_DRAWS, max(1, WORK_FOR_DRAWS // work)))
-
     def fit(self, sample: Sample) -> FitRow:
         place, measured = (sample.step, sample.matrix, sample.spectrum), tuple(sample.columns)
         problem = sample.values
@@ -227,7 +217,7 @@ class Pipeline:
                 columns |= _claim(owners, chosen, metric.of_fit, values, fit, sample.columns)
         for null, draws in sample.draws.items() if fit.status in ("ok", "at-bound") else ():
             alphas = [each.alpha for each in map(self.fitting, draws) if each.alpha is not None]
-            nulls[null] = verdicts.null_test(values, draws, alphas, spectrum.subject == "flow")
+            nulls[null] = drawing.compare(sample, spectrum, null, alphas)
         return fit, columns, nulls
 
     def _metrics_of(self, spectrum: Component) -> Iterator[tuple[Component, Metric]]:
@@ -237,15 +227,6 @@ class Pipeline:
 
 def _build(components: Sequence[Component]) -> list[tuple[Component, Any]]:
     return [(chosen, chosen.call(chosen.build)) for chosen in components]
-
-
-def _views(
-    latest: Matrix | None, after: Any, before: Any, jointly: bool
-) -> tuple[Matrix, Matrix | None]:
-    if latest is not None:
-        return latest, None if before is None else Matrix(before)
-    now, *then = (factored.joint if jointly else factored.supported)(after, before)
-    return now, then[0] if then else None
 
 
 def _compute(spectrum: Spectrum, pair: Pair) -> np.ndarray | Unavailable:

@@ -4,7 +4,8 @@ Clauset's alpha jumps from one tail to another, so it cannot be tested. These ar
 values. Their scatter needs no crowd of draws, because eigenvalues are rigid: in every ensemble of
 real random matrices, the j-th largest strays from its usual place by about sqrt(log j) / pi of the
 local spacing, together with its neighbours. The spacings of one draw
-therefore give the scatter of any smooth statistic, whatever the sizes of the matrix's entries.
+therefore give the scatter of any smooth statistic, whatever the scales of the rows and columns.
+A matrix that falls apart into blocks scatters more, by a factor that `groups.py` finds.
 """
 
 import math
@@ -15,7 +16,9 @@ import numpy as np
 # one at every depth, so the top eighth, quarter and half are all compared.
 HILL_DEPTHS = (8, 4, 2)
 SHAPES = ("concentration", "peak", "scale", "spread")
+PEAK = len(HILL_DEPTHS) + SHAPES.index("peak")  # its place among the statistics
 MIN_VALUES = 8
+EDGE_VALUES = (6, 12)  # the fewest and the most top values that show the spacing at the edge
 
 
 def hill_alpha(values: np.ndarray) -> float | None:
@@ -58,14 +61,33 @@ def chance_scatter(logs: np.ndarray, two_sided: bool, draws: int) -> np.ndarray:
 
     `two_sided` is for the absolute values of a spectrum, whose two halves stray independently.
     """
-    count, places = len(logs), np.arange(len(logs))
+    count = len(logs)
+    places = np.arange(count)
     reach = np.maximum(2, np.minimum(places, places[::-1]) // 2)
-    low, high = np.maximum(places - reach, 0), np.minimum(places + reach, count - 1)
-    weights = statistics(logs)[1] * (logs[high] - logs[low]) / (high - low)
+    low = np.maximum(places - reach, 0)
+    high = np.minimum(places + reach, count - 1)
+    spacings = (logs[high] - logs[low]) / (high - low)
+    # The top values of one draw may lie close by chance, which says nothing of the next draw.
+    spacings[-1] = max(spacings[-1], _edge_spacing(logs))
+    weights = statistics(logs)[1] * spacings
     # In units of the spacing, the strays are a sine series whose k-th term has variance 2/(pi^2 k).
     terms = np.abs(np.fft.rfft(np.hstack([weights, -weights[:, ::-1]]))[:, 1:]) / 2
     variance = 2 / math.pi**2 * (terms**2 / (places + 1)).sum(1)
     # Rigidity is a law of the bulk. At the top edge of a Gaussian spectrum it falls short by these,
     # and more so where few draws have to show the top spacing.
-    edge_factors = np.array([1.0, 1.0, 1.0, 1.1, 1.3 + 0.5 / draws, 1.0, 1.0])
+    edge_factors = np.array([1.0, 1.0, 1.0, 1.1, 1.2 + 0.5 / draws, 1.0, 1.0])
     return np.sqrt(variance * (2 if two_sided else 1)) * edge_factors
+
+
+def _edge_spacing(logs: np.ndarray) -> float:
+    """The mean of the top two spacings of the logs, as a longer stretch of the edge predicts it.
+
+    At the edge of a random matrix, the j-th largest singular value lies below the edge by an
+    amount that goes as (j - 3/4)^(2/3).
+    """
+    fewest, most = EDGE_VALUES
+    used = min(max(len(logs) // 2, fewest), most)
+    first, third, last = ((j - 0.75) ** (2 / 3) for j in (1, 3, used))
+    drop = 1 - math.exp((logs[-used] - logs[-1]) / 2)  # as a share of the top singular value
+    # The logs are of squares, which doubles a small share; two spacings halve it again.
+    return float(drop * (third - first) / (last - first))

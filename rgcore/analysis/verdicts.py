@@ -9,6 +9,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import geometric_mean, median
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -24,11 +25,23 @@ NEGLIGIBLE_TILT = 1e-3  # likewise, of the values in a tail against its foot
 MAX_SCATTER = 0.4  # a test that would miss a fourfold difference cannot say "same"
 MODEL_DRAWS = 10  # how many draws the modelled scatter counts for, beside the measured one
 FREEDOM = 60  # of Student's t, which allows for the error of the scatter itself
+PEAK_FREEDOM = 20  # fewer, since the largest value has Tracy and Widom's long upper tail
+# Below the first p, a spectrum differs even among a thousand matrices of noise. Above the second,
+# it is well short of differing even alone.
+DOUBTFUL = (1e-5, 0.02)
 UNCHANGED = 1e-6
 _HILLS = len(steady.HILL_DEPTHS)
-_PEAK = _HILLS + steady.SHAPES.index("peak")
 # Each statistic's share of its verdict's false alarms. Only the peak sees a lone spike.
 _WEIGHTS = np.array([1 / 3, 1 / 3, 1 / 3, 1 / 6, 1 / 2, 1 / 6, 1 / 6])
+
+
+class _Comparison(NamedTuple):
+    """A window against its null. Each field has a number for each of `steady.statistics`."""
+
+    expected: np.ndarray  # under the null
+    shifts: np.ndarray  # of the real spectrum from that
+    scatter: np.ndarray  # of such a shift, by chance
+    p: np.ndarray
 
 
 def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
@@ -37,14 +50,23 @@ def unchanged(real: np.ndarray, draw: np.ndarray) -> bool:
 
 
 def null_test(
-    real: np.ndarray, draws: Sequence[np.ndarray], alphas: list[float], two_sided: bool
+    real: np.ndarray,
+    draws: Sequence[np.ndarray],
+    alphas: list[float],
+    two_sided: bool,
+    groups: float = 1.0,
 ) -> NullTest:
-    """At one step. Values are matched by their rank from the top."""
+    """At one step. Values are matched by their rank from the top.
+
+    `groups` is how many independent matrices a draw behaves like.
+    """
     count = min(len(values) for values in (real, *draws))
     if count == 0 or not draws:
         return NullTest(alphas)
-    own, logs = np.log(real[-count:]), np.log([values[-count:] for values in draws])
-    centre, n = logs.mean(0), len(draws)
+    own = np.log(real[-count:])
+    logs = np.log([values[-count:] for values in draws])
+    centre = logs.mean(0)
+    n = len(draws)
     # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
     distances = np.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1) if n > 2 else None
     test = NullTest(
@@ -56,14 +78,28 @@ def null_test(
     if count < steady.MIN_VALUES:
         return test
     drawn = np.array([steady.statistics(each)[0] for each in logs])
+    scatter = steady.chance_scatter(centre, two_sided, n) * math.sqrt(groups)
     return attrs.evolve(
         test,
         draws=n,
         observed=steady.statistics(own)[0].tolist(),
         expected=drawn.mean(0).tolist(),
         variance=drawn.var(0).tolist(),
-        scatter=steady.chance_scatter(centre, two_sided, n).tolist(),
+        scatter=scatter.tolist(),
+        peak_freedom=PEAK_FREEDOM,
     )
+
+
+def peak_is_doubtful(test: NullTest) -> bool:
+    """Whether the verdict on shape hangs on the peak, so narrowly that more draws could turn it.
+
+    The peak is one value, so it gains the most from further draws.
+    """
+    if not test.draws:
+        return False
+    p = _compare([test]).p
+    low, high = DOUBTFUL
+    return bool(p[steady.PEAK] < high and p[_HILLS:].min() > low)
 
 
 def judge(rows: Sequence[FitRow], null: str) -> Row:
@@ -71,13 +107,12 @@ def judge(rows: Sequence[FitRow], null: str) -> Row:
     tests = [row.nulls[null] for row in rows if null in row.nulls]
     columns: Row = {"null": null} | effects(tests, len(rows)) | _null_alpha(tests)
     columns |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
-    if not (tests := [test for test in tests if test.draws]) or 2 * len(tests) < len(rows):
+    tests = [test for test in tests if test.draws]
+    if not tests or 2 * len(tests) < len(rows):
         return columns
-    expected = np.median([test.expected for test in tests], axis=0)
-    shifts = np.median([np.subtract(test.observed or (), test.expected or ()) for test in tests], 0)
-    scatter = _scatter(tests)
-    p = _p_values(shifts, expected, scatter)
-    hill, shape = int(p[:_HILLS].argmin()), _HILLS + int(p[_HILLS:].argmin())
+    expected, shifts, scatter, p = _compare(tests)
+    hill = int(p[:_HILLS].argmin())
+    shape = _HILLS + int(p[_HILLS:].argmin())
     if p[hill] >= FALSE_DISCOVERIES:  # no depth stands out, so show the usual one
         hill = steady.HILL_DEPTHS.index(4)
     # Under pure weight decay the tail is only rounding, which scatters widely and means nothing.
@@ -97,6 +132,7 @@ def judge(rows: Sequence[FitRow], null: str) -> Row:
 
 def decide(summary: Sequence[Row]) -> None:
     """Add q, by Benjamini and Hochberg over the matrices of each spectrum, and let it decide."""
+    # scipy.stats gives the same q, but importing it would add 0.4 s to every report.
     for prefix in ("", "spectrum_"):
         families = defaultdict(list)
         for row in summary:
@@ -146,6 +182,16 @@ def _null_alpha(tests: Sequence[NullTest]) -> Row:
     return {f"null_alpha_{name}": 1 + math.exp(end) for name, end in ends.items()}
 
 
+def _compare(tests: Sequence[NullTest]) -> _Comparison:
+    expected = np.median([test.expected for test in tests], axis=0)
+    shifts = np.median([np.subtract(test.observed or (), test.expected or ()) for test in tests], 0)
+    scatter = _scatter(tests)
+    freedom = np.full(len(shifts), FREEDOM)
+    # Tests that release 0.3.0 stored have no such number, and keep the p that they had.
+    freedom[steady.PEAK] = min(test.peak_freedom or FREEDOM for test in tests)
+    return _Comparison(expected, shifts, scatter, _p_values(shifts, expected, scatter, freedom))
+
+
 def _scatter(tests: Sequence[NullTest]) -> np.ndarray:
     """Of a real statistic less the draws' mean, under the null. Draws can only widen it."""
     modelled = np.median([test.scatter for test in tests], axis=0) ** 2
@@ -155,7 +201,9 @@ def _scatter(tests: Sequence[NullTest]) -> np.ndarray:
     return np.sqrt(np.maximum(modelled, blended) * (1 + 1 / draws))
 
 
-def _p_values(shifts: np.ndarray, expected: np.ndarray, scatter: np.ndarray) -> np.ndarray:
+def _p_values(
+    shifts: np.ndarray, expected: np.ndarray, scatter: np.ndarray, freedom: np.ndarray
+) -> np.ndarray:
     """Each is already corrected for the others of its verdict, so it may pass 1."""
     from scipy.special import stdtr
 
@@ -163,6 +211,9 @@ def _p_values(shifts: np.ndarray, expected: np.ndarray, scatter: np.ndarray) -> 
     negligible[:_HILLS] += NEGLIGIBLE_TILT * np.exp(
         expected[:_HILLS] + np.minimum(shifts[:_HILLS], 0)
     )
-    sizes, sides = np.abs(shifts), np.full(len(shifts), 2)
-    sizes[_PEAK], sides[_PEAK] = shifts[_PEAK], 1  # the others see a peak that is too low
-    return sides * stdtr(FREEDOM, (negligible - sizes) / np.maximum(scatter, 1e-12)) / _WEIGHTS
+    sizes = np.abs(shifts)
+    sides = np.full(len(shifts), 2)
+    # The peak is tested on one side, since the others see a peak that is too low.
+    sizes[steady.PEAK] = shifts[steady.PEAK]
+    sides[steady.PEAK] = 1
+    return sides * stdtr(freedom, (negligible - sizes) / np.maximum(scatter, 1e-12)) / _WEIGHTS

@@ -58,7 +58,7 @@ class LogFlow(Lagged):
 
 @attrs.frozen(kw_only=True)
 class RandomSigns:
-    """For weights, updates and gradients: each entry keeps its size and place, not its sign."""
+    """For weights and updates: each entry keeps its size and place, not its sign."""
 
     def build(self) -> Null:
         from . import nulls

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis.factored import FactoredPair
 from ..kernels.matrices import Matrix, Pair, seeded_rng
 from ..kernels.products import times_transpose
 from ..plugin.analysis import Null
@@ -34,12 +35,19 @@ def _scramble(frame: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 class RandomSigns(Null):
-    """Keeps the scales of rows and columns, heavy entries and zeros, which are no correlation."""
+    """Keeps the scales of rows and columns, heavy entries and zeros, which are no correlation.
 
-    subjects = ("weights", "update", "gradient")
+    It is no null for a gradient, which is a product of a layer's inputs and its errors, and so has
+    correlated entries even if both are noise.
+    """
+
+    subjects = ("weights", "update")
 
     def draw(self, pair: Pair, index: int) -> Pair:
-        matrix, rng = pair.after, pair.rng("random-signs", index)
+        rng = pair.rng("random-signs", index)
+        if isinstance(pair, FactoredPair):
+            return pair.redrawn(rng)
+        matrix = pair.after
         count = matrix.rows * matrix.columns
         bits = np.unpackbits(rng.integers(256, size=-(-count // 8), dtype=np.uint8), count=count)
         signs = torch.from_numpy(bits).to(matrix.device).view(torch.int8).mul_(-2).add_(1)

@@ -46,13 +46,15 @@ def test_momentum_is_that_steps_buffer_also_after_a_new_analysis():
         expected[step] = squares(optimizer.state[model.module.fc2.weight]["momentum_buffer"])
     for _ in range(2):
         rows = run.fits.query("spectrum == 'momentum-esd' and matrix == 'fc2.weight'")
-        assert list(rows.step) == [3, 6] and rows.null_alpha.notna().all()
+        assert list(rows.step) == [3, 6] and rows.null_alpha.isna().all()
         for step in (3, 6):
             found = run.spectrum("fc2.weight", "momentum-esd", step)
             np.testing.assert_allclose(found[-40:], expected[step][-40:], rtol=1e-4)
         arguments = ["analyze", "run", "--set", "analysis.nulls=[shuffled-weights]"]
         assert CliRunner().invoke(rg, arguments).exit_code == 0
-    assert set(run.summary.query("matrix == 'fc2.weight'").null) == {"shuffled-weights"}
+    summary = run.summary.query("matrix == 'fc2.weight'").set_index("spectrum")
+    assert summary.null["weight-esd"] == "shuffled-weights"
+    assert summary.verdict["momentum-esd"] == "inconclusive"
 
 
 def test_activations_are_the_layers_inputs_and_change_nothing():
