@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .console import finite_json
 from .errors import DamagedError
 from .files import sync_folder, unshare
 
@@ -38,7 +37,8 @@ class Journal:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
             for record in records:
-                text = json.dumps(finite_json(record), separators=(",", ":"))
+                # NaN is written as NaN, since null stands for a value that was never there.
+                text = json.dumps(record, separators=(",", ":"))
                 file.write(_seal(text[:-1].encode()))
             if sync:
                 file.flush()

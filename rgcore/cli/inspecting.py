@@ -10,7 +10,7 @@ from ..base.console import note, print_json
 from ..base.errors import InputError
 from ..report.wording import column_headings
 from ..spec.draft import Draft
-from .shared import PATH, device_option, json_option, print_summary, set_option
+from .shared import PATH, device_option, json_option, note_non_finite, print_summary, set_option
 
 
 @click.command()
@@ -85,6 +85,7 @@ def inspect(
     } | analysis
     result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **options)
     run = result.folder
+    note_non_finite(run)
     skipped: dict[str, list[str]] = {}
     kept = {matrix.name for matrix in run.manifest().matrices}
     for row in run.read_table("skipped"):

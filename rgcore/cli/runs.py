@@ -16,16 +16,13 @@ from .shared import (
     device_option,
     json_option,
     large_option,
+    note_non_finite,
     print_summary,
     registry,
     set_option,
 )
 
 arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [sweep].")
-ENDINGS = {
-    "interrupted": "Interrupted at step {step}. Continue with the same command and --resume.",
-    "diverged": "The run diverged: after step {step}, a loss, gradient or weight was not finite.",
-}
 
 
 @click.command()
@@ -57,7 +54,10 @@ def run(
     if (summary := start_on_every_rank(spec, folder, registry(), Permissions(**choices))) is None:
         return
     manifest = folder.manifest()
-    status, final = manifest.status, manifest.final
+    status = manifest.status
+    final = manifest.final
+    if status == "diverged":
+        note_non_finite(folder)
     if as_json:
         print_json({"run": out, "status": status, "metrics": final, "summary": summary})
     elif status != "interrupted":
@@ -66,9 +66,14 @@ def run(
         print_summary(summary)
         note(f"Report: {out / 'report.html'}")
     if status != "complete":
-        note(ENDINGS[status].format(step=manifest.step))
-        if status == "diverged" and "final.safetensors" in folder.ledger.names():
-            note("final.safetensors holds the last finite weights.")
+        if status == "interrupted":
+            note(
+                f"Interrupted at step {manifest.step}. Continue with the same command and --resume."
+            )
+        elif "final.safetensors" in folder.ledger.names():
+            note("The run diverged. final.safetensors holds the last finite weights.")
+        else:
+            note("The run diverged.")
         sys.exit(1)
 
 
@@ -141,5 +146,11 @@ def report(folder: Path, as_json: bool) -> None:
 
 
 def _conclude(folder: Path, summary: list[dict[str, Any]], as_json: bool) -> None:
-    (print_json if as_json else print_summary)(summary)
+    from ..store.folder import RunFolder
+
+    note_non_finite(RunFolder(folder))
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary)
     note(f"Report: {folder / 'report.html'}")

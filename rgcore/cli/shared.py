@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from ..base.console import Row, print_table
+from ..base.console import Row, note, print_table
 from ..plugin.registry import Registry
 from ..report.layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
-from ..report.wording import SUMMARY_HEADINGS, overall, scope
+from ..report.wording import DIVERGED, SUMMARY_HEADINGS, overall, scope
 from ..spec.draft import parse_assignments
+
+if TYPE_CHECKING:
+    from ..store.folder import RunFolder
 
 MAX_ROWS_PRINTED = 1_000
 PATH = click.Path(path_type=Path, readable=False)
@@ -40,6 +44,19 @@ def registry() -> Registry:
     if "registry" not in meta:
         meta["registry"] = Registry.discover()
     return meta["registry"]
+
+
+def note_non_finite(run: "RunFolder") -> None:
+    """Before any table: that the run's weights or losses are not finite, if so."""
+    from ..store.non_finite import find_non_finite
+
+    manifest = run.manifest()
+    if manifest.kind == "training" and manifest.status == "diverged":
+        note(DIVERGED.format(step=manifest.step))
+        return
+    found = find_non_finite(run)
+    if found:
+        note(found.sentence)
 
 
 def print_summary(summary: Sequence[Row], more: dict[str, str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """The findings that a run's report opens with."""
 
+import math
 from collections.abc import Sequence
 from statistics import median
 
@@ -16,22 +17,47 @@ from .page import Finding
 from .spectrum_panels import Curves, tail_panel
 from .wording import number
 
+_LOSSES = {"val_loss": "validation loss", "train_loss": "training loss", "loss": "the loss"}
+
 
 def about_loss(metrics: Sequence[Row], panels: Sequence[Panel]) -> Finding | None:
     """Where the loss ended: the validation loss, if there is one."""
-    names = {"val_loss": "validation loss", "train_loss": "training loss", "loss": "the loss"}
-    for key, name in names.items():
-        if rows := [row for row in metrics if isinstance(row.get(key), int | float)]:
-            first, last, best = rows[0], rows[-1], min(rows, key=lambda row: row[key])
-            share = last.get(key.replace("loss", "accuracy"))
-            is_share = isinstance(share, int | float) and 0 < share <= 1
-            accuracy = f" and accuracy {share:.2%}" if is_share else ""
-            text = f"At step {last['step']:,}, {name} is {last[key]:.4g}{accuracy}."
-            detail = f"It was {first[key]:.4g} at step {first['step']:,}." * (first is not last)
-            if best is not first and best[key] < last[key]:
-                detail += f" Its lowest was {best[key]:.4g}, at step {best['step']:,}."
-            return Finding(text, next((x for x in panels if x.title == "loss"), None), detail)
+    for key, name in _LOSSES.items():
+        rows = [row for row in metrics if is_finite(row.get(key))]
+        if not rows:
+            continue
+        first = rows[0]
+        last = rows[-1]
+        best = min(rows, key=lambda row: row[key])
+        text = f"At step {last['step']:,}, {name} is {last[key]:.4g}"
+        accuracy = last.get(key.replace("loss", "accuracy"))
+        if isinstance(accuracy, int | float) and 0 < accuracy <= 1:
+            text += f" and accuracy {accuracy:.2%}"
+        details = []
+        if first is not last:
+            details.append(f"It was {first[key]:.4g} at step {first['step']:,}.")
+        if best is not first and best[key] < last[key]:
+            details.append(f"Its lowest was {best[key]:.4g}, at step {best['step']:,}.")
+        return Finding(f"{text}.", _loss_panel(panels), " ".join(details))
     return None
+
+
+def about_non_finite(step: int, panels: Sequence[Panel]) -> Finding:
+    """In place of all other findings, which would read as if the model were sound."""
+    return Finding(
+        f"The results from step {step:,} on are not those of a working model.",
+        _loss_panel(panels),
+        "The plots and tables below show what was still finite.",
+    )
+
+
+def is_finite(value: object) -> bool:
+    """Whether a cell holds a number that can be plotted."""
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _loss_panel(panels: Sequence[Panel]) -> Panel | None:
+    return next((panel for panel in panels if panel.title == "loss"), None)
 
 
 def about_layers(overviews: Sequence[Overview]) -> list[Finding | None]:

@@ -1,5 +1,6 @@
 """A run's fits as arrays of matrix by step, from one pass over its journal."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
@@ -93,7 +94,8 @@ def _numbers(row: FitRow, keys: Sequence[str]) -> list[float]:
     flat = row.flat()
     flat[EFFECT.name] = next((test.distance for test in row.nulls.values()), None)
     flat["at_bound"] = row.fit.status == "at-bound"
-    return [x if isinstance(x := flat.get(key), int | float) else np.nan for key in keys]
+    cells = (flat.get(key) for key in keys)
+    return [x if isinstance(x, int | float) and math.isfinite(x) else np.nan for x in cells]
 
 
 def medians(values: np.ndarray) -> np.ndarray:

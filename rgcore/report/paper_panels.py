@@ -11,6 +11,7 @@ from ..base.globs import select
 from ..plugin.analysis import Column
 from ..store.folder import RunFolder
 from .figures import Panel, Series, colour
+from .findings import is_finite
 from .history import OWN_COLUMNS, medians, read_histories
 from .layer_panels import LayerPanels, depth_lines, is_log
 from .spectrum_panels import Curves, density_panel, tail_panel
@@ -173,7 +174,8 @@ def metric(folders: dict[str, RunFolder], column: str) -> Panel:
     series = []
     for index, (label, folder) in enumerate(folders.items()):
         rows = list(folder.read_table("metrics"))
-        if not (found := [row for row in rows if isinstance(row.get(column), int | float)]):
+        found = [row for row in rows if is_finite(row.get(column))]
+        if not found:
             hint = suggest(column, {key for row in rows for key in row} - {"step", column})
             raise InputError(f'{folder.path} has no metric "{column}". {hint}')
         x, y = ([row[key] for row in found] for key in ("step", column))

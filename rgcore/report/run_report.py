@@ -11,12 +11,13 @@ from ..plugin.training import Chart
 from ..store.analyses import StoredAnalysis
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
+from ..store.non_finite import NonFinite, find_non_finite
 from . import findings, wording
 from .figures import Panel, Series
 from .history import OWN_COLUMNS, read_histories
 from .layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
 from .overview import Overview
-from .page import MAX_FINDINGS, Page, Section, render
+from .page import MAX_FINDINGS, Finding, Page, Section, render
 from .viewer import Snapshots, viewer_data
 
 MAX_EVENT_NOTES = 3
@@ -44,23 +45,29 @@ def render_run(
     verdicts: Sequence[Row],
 ) -> Page:
     """`final` is the summary of the last window of steps, and `verdicts` that of every window."""
-    metrics, events = list(run.read_table("metrics")), list(run.read_table("events"))
+    metrics = list(run.read_table("metrics"))
+    events = list(run.read_table("events"))
+    non_finite = find_non_finite(run, stored)
     training = [_panel(chart, metrics) for chart in _training_charts(metrics)]
     training += [_panel(chart, run.read_table(chart.table)) for chart in manifest.charts]
     training = [panel for panel in training if panel.series]
 
     followed = stored.record.columns
-    columns, more = [*OWN_COLUMNS, *followed], wording.column_headings(followed)
+    columns = [*OWN_COLUMNS, *followed]
+    more = wording.column_headings(followed)
     histories = read_histories(stored, columns)
     overviews = [Overview(history, final, followed) for history in histories.values()]
     best = findings.best_tail(final)
     snapshots = Snapshots(stored, histories, (best["matrix"], best["spectrum"]) if best else None)
 
-    found = [*findings.about_layers(overviews), findings.about_nulls(final, overviews)]
+    found: list[Finding | None] = findings.about_layers(overviews)
+    found.append(findings.about_nulls(final, overviews))
     if best and snapshots.latest:
         found.append(findings.about_tail(final, best, snapshots.latest))
     place = len(found) if manifest.kind == "inspection" else 0
     found.insert(place, findings.about_loss(metrics, training))
+    if non_finite and non_finite.lasts:
+        found = [findings.about_non_finite(non_finite.step, training)]
 
     scope = wording.scope(final)
     sections = [
@@ -83,7 +90,8 @@ def render_run(
         Section("Skipped tensors", rows=list(run.read_table("skipped")), folded=True),
         Section("Spec", code=tomli_w.dumps(manifest.spec), folded=True),
     ]
-    opening, notes = list(filter(None, found))[:MAX_FINDINGS], _notes(manifest, events, final)
+    opening = list(filter(None, found))[:MAX_FINDINGS]
+    notes = _notes(manifest, non_finite, events, final)
     opening.sort(key=lambda finding: finding.panel is None)  # it would leave a gap among the others
     return render(run.path.resolve().name, _provenance(manifest), opening, sections, notes)
 
@@ -109,8 +117,14 @@ def _provenance(manifest: Manifest) -> str:
     return " · ".join([*parts, f"rg {versions['rgcore']}", f"torch {versions['torch']}"])
 
 
-def _notes(manifest: Manifest, events: Sequence[Row], final: Sequence[Row]) -> list[str]:
+def _notes(
+    manifest: Manifest, non_finite: NonFinite | None, events: Sequence[Row], final: Sequence[Row]
+) -> list[str]:
     notes = []
+    if non_finite:
+        notes.append(non_finite.sentence)
+    elif manifest.status == "diverged":  # rg run stops before it samples or logs such a step
+        notes.append(wording.DIVERGED.format(step=manifest.step))
     if manifest.status != "complete":
         cause = f" ({manifest.error})" if manifest.error else ""
         notes.append(
@@ -143,9 +157,11 @@ def _panel(chart: Chart, rows: Iterable[Row]) -> Panel:
     lines: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
     for row in rows:
         for column in chart.columns:
-            if isinstance(row.get(column), int | float):
+            if findings.is_finite(row.get(column)):
                 parts = [str(row.get(chart.by))] if chart.by else []
-                label = " ".join(parts + [column] * (len(chart.columns) > 1 or not parts))
+                if len(chart.columns) > 1 or not parts:
+                    parts.append(column)
+                label = " ".join(parts)
                 lines[label][0].append(row["step"])
                 lines[label][1].append(row[column])
     series = [Series(label, *points) for label, points in lines.items()]

@@ -9,6 +9,7 @@ from ..base.console import Row
 from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME, Column
 
 NOTHING = "No spectrum has been analysed."
+DIVERGED = "The run diverged: after step {step}, a loss, gradient or weight was not finite."
 SUMMARY_HEADINGS = {
     "matrix": "matrix",
     "spectrum": "spectrum",
@@ -48,7 +49,14 @@ def overall(summary: Sequence[Row]) -> str:
     """All spectra in a paragraph, which leads with the size of the effect."""
     if not summary:
         return NOTHING
-    return " ".join(filter(None, [effect(summary), counts(summary), caveats(summary)]))
+    parts = [not_finite(summary), effect(summary), counts(summary), caveats(summary)]
+    return " ".join(filter(None, parts))
+
+
+def not_finite(summary: Sequence[Row]) -> str:
+    """How many spectra are of NaN or infinity, if any is."""
+    count = sum(row["status"] == "non-finite" for row in summary)
+    return f"{count} of {len(summary)} spectra are not finite." if count else ""
 
 
 def tally(verdicts: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """A run folder as DataFrames and matrices."""
 
+import math
 import os
 import tempfile
 import weakref
@@ -138,7 +139,21 @@ class Run:
 
 
 def _frame(rows: Iterable[dict[str, Any]], columns: Iterable[str]) -> "DataFrame":
+    """A missing value is NaN, as usual, except in a column that has a NaN of its own.
+
+    Such a column has pandas' nullable type, in which only what is missing is <NA>.
+    """
     import pandas
 
+    rows = list(rows)
+    if not rows:
+        return pandas.DataFrame(columns=list(columns))
     frame = pandas.DataFrame([{k: np.nan if v is None else v for k, v in r.items()} for r in rows])
-    return frame if len(frame) else pandas.DataFrame(columns=list(columns))
+    with_nan = {k for r in rows for k, v in r.items() if isinstance(v, float) and math.isnan(v)}
+    for name in with_nan:
+        is_missing = np.array([row.get(name) is None for row in rows])
+        if frame[name].dtype == np.float64:
+            frame[name] = pandas.arrays.FloatingArray(frame[name].to_numpy(copy=True), is_missing)
+        else:  # it holds text too
+            frame[name] = pandas.Series([row.get(name) for row in rows], dtype=object)
+    return frame

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from ..sources.pieces import is_dtensor
 from .writer import RunWriter
 
 UNLOGGED = "unlogged.jsonl"
-NO_VALUE = ("", "-", "n/a", "na", "nan", "none", "null")
+NO_VALUE = ("", "-", "n/a", "na", "none", "null")
 MAX_WAITING_ROWS, MAX_WAITING_SECONDS = 100, 2
 
 
@@ -45,6 +46,8 @@ def _metric(key: str, value: Any) -> Any:
         return _FromGpu(copy, torch.cuda.current_stream(value.device).record_event())
     if getattr(value, "size", None) == 1:  # from numpy
         value = value.item()
+    if isinstance(value, str) and value.strip().lower() == "nan":
+        return math.nan
     if isinstance(value, str) and value.strip().lower() in NO_VALUE:
         return None
     if not isinstance(value, int | float | str | None):
@@ -81,11 +84,14 @@ class MetricRows:
         self._land(wait=False)
         is_overdue = time.monotonic() - self._written_at > MAX_WAITING_SECONDS
         if is_overdue or len(self._rows) > MAX_WAITING_ROWS:
-            self._write(before=self._in_flight[0]["step"] if self._in_flight else step)
+            self._write(before=step)
 
-    def commit(self, step: int) -> None:
-        """Put all on disk. The row of `step` can still grow."""
-        self._land(wait=True)
+    def commit(self, step: int, wait: bool = True) -> None:
+        """Put all on disk. The row of `step` can still grow.
+
+        Without `wait`, the numbers that the GPU has not yet delivered are left for a later call.
+        """
+        self._land(wait)
         self._write(before=step)
         self._writer.log.commit()
         self._restart_file()
@@ -111,12 +117,14 @@ class MetricRows:
     def _land(self, wait: bool) -> None:
         while self._in_flight:
             late = {key: x for key, x in self._in_flight[0].items() if isinstance(x, _FromGpu)}
-            if not wait and not all(each.arrival.query() for each in late.values()):
+            pending = [each.arrival for each in late.values() if not each.arrival.query()]
+            if pending and not wait:
                 return
-            for each in late.values():
-                each.arrival.synchronize()
+            for arrival in pending:
+                arrival.synchronize()
             row = self._in_flight.popleft()
             row |= {key: each.value.item() for key, each in late.items()}
+            self._writer.warnings.see_metrics(row)
             if row["step"] <= self._logged:
                 self._reopen_row(row["step"])
             self._rows.setdefault(row["step"], {}).update(row)
@@ -134,6 +142,8 @@ class MetricRows:
         self._logged = step - 1
 
     def _write(self, before: int) -> None:
+        if self._in_flight:  # its step's row is not whole yet
+            before = min(before, self._in_flight[0]["step"])
         for step in [step for step in self._rows if step < before]:
             self._writer.log.add("metrics", self._rows.pop(step))
             self._logged = step

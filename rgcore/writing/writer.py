@@ -12,7 +12,7 @@ import torch
 from ..analysis.pipeline import Pipeline
 from ..analysis.pool import AnalysisPool
 from ..analysis.rows import Result
-from ..base.console import Row
+from ..base.console import Row, note
 from ..base.errors import DamagedError, RgError, describe
 from ..base.files import remove_if_empty
 from ..base.stopwatch import Stopwatch
@@ -25,6 +25,7 @@ from ..store.captures import check_no_other_captures, forget_captures
 from ..store.folder import RESULT_TABLES, RunFolder, analysis_files
 from ..store.log import Log
 from ..store.manifest import Manifest
+from ..store.non_finite import NonFiniteWarnings, find_non_finite
 from ..store.recipe import deciding
 from .publish import publish
 from .tracking import Tracking
@@ -65,6 +66,7 @@ class RunWriter:
         )
         self.tracking = Tracking(spec.trackers, folder, pipeline.columns)
         self.log = Log(folder, self.tracking.add_metrics, self.tracking.wound_back)
+        self.warnings = NonFiniteWarnings()
         self.stopwatch = Stopwatch()
         self.gpus = analysis_gpus(spec.analysis.device, home)
         self._earlier_seconds: dict[str, float] = {}
@@ -152,6 +154,11 @@ class RunWriter:
         self.commit()
         if self.sink:
             self.sink.close()
+        if status == "complete" and self.manifest.kind == "recording":
+            non_finite = find_non_finite(self.folder)
+            if non_finite and non_finite.lasts:
+                note(f"The job in {self.folder.path} has diverged. {non_finite.sentence}")
+                status = "diverged"
         self.save_manifest()
         with self.stopwatch.phase("report"):  # until it is there, a crash leaves the run resumable
             summary = publish(self.folder, status=status) if report else []
@@ -161,9 +168,11 @@ class RunWriter:
         return summary
 
     def _store(self, step: int, results: list[Result]) -> None:
+        rows = [row for _, row in results]
+        self.warnings.see_fits(step, rows)
         # An analysis that is being built beside the current one is sent once it has replaced it.
         if self._is_running and self.results.folder.name == str(self.manifest.analysis):
-            self.tracking.add_fits(step, [row for _, row in results])
+            self.tracking.add_fits(step, rows)
         self.results.append(step, results)
 
     def _start(self, manifest: Manifest) -> None:
