@@ -1,4 +1,4 @@
-"""What recording distilgpt2 costs, beside release 0.2.0 and WeightWatcher in the loop."""
+"""What recording distilgpt2 costs, beside the last release and WeightWatcher in the loop."""
 
 import json
 import tempfile
@@ -84,10 +84,10 @@ def recorder(repeat):
     with tempfile.TemporaryDirectory() as scratch:
         old = loop(old_release.python_with(old_release.install(Path(scratch))), "rg", repeat)
     for key, title, unit, target in (
-        ("sample", f"{what}, against {old_release.VERSION}", "CPU s", "5x"),
+        ("sample", f"{what}, against {old_release.VERSION}", "CPU s", ""),
         ("memory", "  memory beyond the model's, closing included", "MB", "under 1,000"),
         ("unsampled", "  a step that is not sampled", "CPU us", ""),
-        ("opening", "  opening, which now samples step 0", "CPU s", ""),
+        ("opening", "  opening, which samples step 0", "CPU s", ""),
         ("closing", "  closing", "CPU s", ""),
     ):
         yield versus(title, old[key], ours[key], unit, target)

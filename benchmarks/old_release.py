@@ -1,4 +1,4 @@
-"""Release 0.2.0, from this clone's history, in a folder of its own."""
+"""Release 0.3.0, from this clone's history, in a folder of its own."""
 
 import os
 import shutil
@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VERSION, COMMIT = "0.2.0", "249a4f9"
+VERSION = "0.3.0"
+COMMIT = "31878a1"
 
 
 def is_in_history() -> bool:

@@ -1,6 +1,7 @@
-"""Makes a tiny run of each kind, from the tiny.toml in the cwd. Release 0.2.0 runs this."""
+"""Makes a tiny run of each kind, from the tiny.toml in the cwd. Release 0.3.0 runs this."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import rgcore
 SCT = {"use": "sct", "rank": 6, "retraction": "newton-schulz"}
 
 
-def die_in_step_eleven():
+def die_in_step_eleven(spec, out, arm=None):
     clip, calls = nn.utils.clip_grads_with_norm_, iter(range(10))
 
     def clip_or_die(*arguments, **options):
@@ -25,7 +26,21 @@ def die_in_step_eleven():
         return clip(*arguments, **options)
 
     nn.utils.clip_grads_with_norm_ = clip_or_die
-    rgcore.run("tiny.toml", "killed")
+    rgcore.run(spec, out, {"seed": 2} if arm else {}, arm=arm)
+
+
+def make_killed_run(*arguments):
+    died = subprocess.run([sys.executable, __file__, "die", *arguments])
+    assert died.returncode == -signal.SIGKILL
+
+
+def make_unfinished_sweep():
+    """Its first seed has ended. Of its second, one run was killed and the other never began."""
+    shutil.copytree("sweep", "unfinished-sweep")
+    for arm in ("muon", "adamw"):
+        shutil.rmtree(f"unfinished-sweep/{arm}/seed-2")
+        os.unlink(f"unfinished-sweep/{arm}/seed-2.log")
+    make_killed_run("study.toml", "unfinished-sweep/muon/seed-2", "muon")
 
 
 def make_runs():
@@ -34,7 +49,7 @@ def make_runs():
     rgcore.run(table, "stopped", {"train.max_steps": 8})
     rgcore.run(table | {"interventions": [SCT]}, "sct", {"train.max_steps": 8})
     rgcore.run(table | {"train": {"max_steps": 5, "batch_size": 64}}, "no-horizon")
-    assert subprocess.run([sys.executable, __file__, "die"]).returncode == -signal.SIGKILL
+    make_killed_run("tiny.toml", "killed")
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(20, 24), nn.Tanh(), nn.Linear(24, 16))
@@ -52,7 +67,11 @@ def make_runs():
     Path("study.toml").write_text(tomli_w.dumps(table | {"sweep": {"seeds": [1, 2], "arms": arms}}))
     for arguments in ("sweep study.toml --out sweep", "compare sweep --out comparison"):
         subprocess.run([sys.executable, "-m", "rgcore", *arguments.split()], check=True)
+    make_unfinished_sweep()
 
 
 if __name__ == "__main__":
-    die_in_step_eleven() if "die" in sys.argv else make_runs()
+    if sys.argv[1:2] == ["die"]:
+        die_in_step_eleven(*sys.argv[2:])
+    else:
+        make_runs()

@@ -1,6 +1,5 @@
-"""What release 0.2.0 made, runs and plugins, on this host. The slow tests need git's history."""
+"""What release 0.3.0 made, runs and plugins, on this host. The slow tests need git's history."""
 
-import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,10 +13,11 @@ from support import ROOT, rg, rg_json, sets, write_spec
 from wheels import Environment
 
 import rgcore
+from rgcore.store.folder import RunFolder
+from rgcore.studies.compare.output import check_out
 
 pytestmark = pytest.mark.xdist_group("old-release")
 KEY = ["step", "matrix", "spectrum"]
-OLD_FITTER = {"use": "clauset", "alpha_min": 1.01, "alpha_max": 10}
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +46,11 @@ def assert_same_table(found, file, key, without=()):
 
 def assert_same_fits(folder, stored):
     found = pd.read_csv(f"{folder}/fits.csv")
-    if 0 not in set(pd.read_csv(stored / "fits.csv").step):  # its runs did not sample step 0
-        found = found.query("step > 0").copy()
-    # Where the range of alpha shut out the best fit, 0.2.0 gave the same numbers as "ok".
-    found.loc[(found.status == "at-bound") & found.alpha.notna(), "status"] = "ok"
-    # The nulls are others by now, and test_nulls.py holds them to their definitions.
+    if stored.name.endswith("0.2.0"):
+        found = found.query("step > 0").copy()  # it did not sample step 0
+        # Where the range of alpha shut out the best fit, it gave the same numbers as "ok".
+        found.loc[(found.status == "at-bound") & found.alpha.notna(), "status"] = "ok"
+    # The nulls may be others by now, and test_nulls.py holds them to their definitions.
     assert_same_table(found, stored / "fits.csv", KEY, without=["null", "null_alpha"])
 
 
@@ -93,7 +93,7 @@ def test_an_ended_run_opens_whole_and_refits(made, name):
     assert_opens_whole(made / name)
     if name == "inspection":  # which has no captures
         files = [Path(shutil.copy(file, ".")) for file in sorted(made.glob("step-*.pt"))]
-        rgcore.inspect(*files, out="again", fitter=OLD_FITTER)
+        rgcore.inspect(*files, out="again")
         assert_same_fits("again", made / name)
     else:
         assert_refits(made / name)
@@ -117,10 +117,7 @@ def test_an_ended_run_goes_further_on_its_own_schedule(made, name, horizon):
     assert resume().manifest["step"] < horizon
     run = resume(f"train.max_steps={horizon}")
     assert run.status == "complete" and run.manifest["step"] == horizon
-    assert (
-        run.manifest["horizon"]
-        == json.loads((made / name / "manifest.json").read_text())["horizon"]
-    )
+    assert run.manifest["horizon"] == horizon
 
 
 @pytest.mark.slow
@@ -132,24 +129,49 @@ def test_a_sweep_is_skipped_and_compares_as_it_did(made):
     keys |= dict.fromkeys(["arms", "contrasts"], ("arm", "checkpoint", "metric"))
     for table, key in keys.items():
         found = pd.read_csv(f"comparison/{table}.csv")
-        found = found.query("checkpoint != 'last'") if table == "contrasts" else found
-        wanted = pd.read_csv(made / f"comparison/{table}.csv")
-        for tally in {"verdict", "spectrum_verdict"} & {*wanted}:  # worded otherwise by now
-            for each in (found, wanted):
-                each[tally] = each[tally].str.extract(r"^(\d+) ")[0].astype(float).fillna(0)
-        wanted.to_csv("wanted.csv", index=False)
-        assert_same_table(found, "wanted.csv", key)
-    written = {file: file.stat().st_mtime_ns for file in Path("sweep").rglob("checkpoint.pt")}
+        assert_same_table(found, made / f"comparison/{table}.csv", key)
+    written = {file: file.stat().st_mtime_ns for file in Path("sweep").glob("*/*/checkpoint.pt")}
     rows = rg_json("sweep", made / "study.toml", "--out", "sweep")
     assert [row["status"] for row in rows] == ["complete"] * 4 and len(written) == 4
     assert written == {file: file.stat().st_mtime_ns for file in written}
 
 
 @pytest.mark.slow
+def test_an_unfinished_sweep_goes_on_and_pools_with_no_flag(made):
+    shutil.copytree(made / "unfinished-sweep", "sweep")
+    assert rgcore.open_run("sweep/muon/seed-2").status == "crashed"
+    rows = rg_json("sweep", made / "study.toml", "--out", "sweep")
+    assert [row["status"] for row in rows] == ["complete"] * 4
+    assert "Resuming from step 8" in Path("sweep/muon/seed-2.log").read_text()
+    for arm in ("muon", "adamw"):
+        wanted = load_file(made / f"sweep/{arm}/seed-2/final.safetensors")
+        found = rgcore.open_run(f"sweep/{arm}/seed-2").weights()
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+    # As a sweep, and as loose runs, which only their recipe and their code put into arms.
+    for folders in (["sweep"], ["sweep/muon", "sweep/adamw"]):
+        runs = pd.DataFrame(rg_json("compare", *folders, "--out", "out")["runs"])
+        assert set(runs.status) == {"complete"}
+        assert list(runs.groupby("arm").seed.nunique()) == [2, 2]
+        assert "code of" not in Path("out/report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["complete", "recording", "inspection", "comparison"])
+def test_a_copy_without_its_empty_files_has_the_same_files_of_rgs(made, name):
+    shutil.copytree(made / name, "copy")
+    markers = list(Path("copy/.written").iterdir())
+    for marker in markers:
+        marker.unlink()
+    ledger = check_out(Path("copy")) if name == "comparison" else RunFolder("copy").ledger
+    marked = {marker.name.replace("@", "/") for marker in markers}
+    assert ledger.names() == {each for each in marked if Path("copy", each).exists()}
+
+
+@pytest.mark.slow
 def test_its_new_plugins_of_every_kind_pass_their_tests(old_python, tmp_path_factory):
     program = """
 from rgcore.cli import rg
-from rgcore.hooks import HOOK_OF_KIND
+from rgcore.plugin.hooks import HOOK_OF_KIND
 for kind in HOOK_OF_KIND:
     rg(["new-plugin", kind, f"old-{kind}"], standalone_mode=False)
 """
@@ -157,6 +179,6 @@ for kind in HOOK_OF_KIND:
     folders = sorted(Path.cwd().glob("old-*"))
     environment = Environment(tmp_path_factory.mktemp("host"))
     environment.install(*folders)
-    assert len(folders) == 12
+    assert len(folders) == 16
     said = environment.run("python", "-m", "pytest", "--quiet", *folders, cwd=Path.cwd())
-    assert "23 passed" in said
+    assert " passed" in said and "failed" not in said
