@@ -4,6 +4,7 @@ A folder may come from anyone, and a link in it may lead anywhere. A path that t
 another matter: `user_path` follows that.
 """
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,7 +26,21 @@ def refuse_links(folder: Path, paths: Iterable[Path]) -> None:
     for path in paths:
         link = first_link(folder, path)
         if link is not None:
-            raise InputError(
-                f"{link} is a link, and rg does not write or delete through one. "
-                "Put a copy of what it points to in its place, or remove it."
-            )
+            raise _refusal(link)
+
+
+def refuse_links_in(folders: Iterable[Path], typed: str | os.PathLike[str]) -> None:
+    """Refuse an output path that passes through a link inside one of a command's input folders."""
+    path = Path(os.path.expanduser(typed)).absolute()
+    links = [place for place in (path, *path.parents) if place.is_symlink()]
+    for folder in folders:
+        for link in links:
+            if link.parent.resolve().is_relative_to(folder.resolve()):
+                raise _refusal(link)
+
+
+def _refusal(link: Path) -> InputError:
+    return InputError(
+        f"{link} is a link, and rg does not write or delete through one. "
+        "Put a copy of what it points to in its place, or remove it."
+    )

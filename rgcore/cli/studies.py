@@ -10,6 +10,7 @@ import click
 
 from ..base.console import note, print_json, print_table, printable
 from ..base.errors import InputError
+from ..base.links import refuse_links, refuse_links_in
 from ..plugin.options import Component
 from ..spec.arms import arms_of
 from ..spec.draft import Draft
@@ -110,10 +111,15 @@ def compare(
 
     if target is not None and not math.isfinite(target):
         raise InputError(f"--target takes a validation loss, not {target}.")
-    one_sweep = len(folders) == 1 and SweepFolder(folders[0]).exists()
-    out = out or (folders[0] if one_sweep else Path("runs")) / "comparison"
+    sweeps = [folder for folder in folders if SweepFolder(folder).exists()]
+    if out is None:
+        beside = sweeps[0] if len(sweeps) == len(folders) == 1 else Path("runs")
+        out = beside / "comparison"
+        refuse_links(beside, [out])
     check_out(out)
-    if not are_models(members := find(folders)):
+    members = find(folders)
+    refuse_links_in([*sweeps, *(member.run.path for member in members)], out)
+    if not are_models(members):
         output = report_arms(Comparison(gather(members, allow_changed_code), target))
     elif target is None:
         output = report_models(read_models(members))

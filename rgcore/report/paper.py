@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 
 from ..base.errors import InputError, suggest
 from ..base.files import user_path, write_bytes
+from ..base.links import refuse_links_in
 from ..store.folder import RunFolder
 from ..store.run import Run
 from . import paper_panels
@@ -75,6 +76,8 @@ def figure(
     if path and (path.suffix.lower() not in _UNDATED or path.is_dir()):
         raise InputError(f"{out} must be a file whose name ends in {' or '.join(_UNDATED)}.")
     folders = _labelled(runs)
+    if out is not None:
+        refuse_links_in([folder.path for folder in folders.values()], out)
     choice = Choice(column, spectrum, [matrices] if isinstance(matrices, str) else matrices, step)
 
     @functools.cache

@@ -11,6 +11,7 @@ from ...base.console import note
 from ...base.errors import InputError
 from ...base.files import safe_name, user_path
 from ...base.lease import Lease
+from ...base.links import refuse_links
 from ...plugin.executors import JobIds
 from ...spec.arms import Study
 from ...spec.structure import unstructure
@@ -77,8 +78,11 @@ class SweepFolder:
     def claimed(self, study: Study, tasks: Iterable[SweepTask]) -> Iterator[JobIds]:
         """Be the one process that hands out this sweep's runs, and record the study as it is."""
         arms: Record = {arm.name: {"seeds": [], "changes": arm.changes} for arm in study.arms}
+        written = [self.path / "slurm"]
         for task in tasks:
             arms[task.arm]["seeds"].append(task.seed)
+            written += [task.folder, task.folder.with_suffix(".log")]
+        refuse_links(self.path, written)
         with Lease(self.path).held():
             old = self.record() if self.exists() else {"arms": {}, "jobs": {}}
             if gone := [name for name in old["arms"] if name not in arms]:
