@@ -1,6 +1,7 @@
 """Runs are resumed, skipped or pooled only if all that decides their numbers is the same."""
 
 import importlib
+import json
 import math
 import sys
 import tomllib
@@ -78,6 +79,47 @@ def test_edited_training_code_is_neither_joined_nor_pooled(spec, edit_plugin):
     assert {row["n"] for row in pooled["arms"]} == {2}
     rg(*run("half", "train.max_steps=4"), "--resume", "--allow-changed-code")
     assert "changed part-way" in " ".join(rg_json("compare", "half", "--out", "out")["findings"])
+
+
+def as_an_earlier_release_left_it(folder, digest):
+    """Its bundled plugins had other names and other source, of which it stored digests."""
+    manifest = json.loads(Path(folder, "manifest.json").read_text())
+    manifest["plugins"]["renamed-since"] = {"provider": "rgcore", "version": "0.3.0"}
+    manifest["code"] |= dict.fromkeys(manifest["plugins"], digest)
+    Path(folder, "manifest.json").write_text(json.dumps(manifest))
+    settings = Path(folder, "analysis/1/settings.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"code": manifest["code"]}))
+
+
+def test_runs_of_other_releases_resume_and_pool_with_no_flag(spec):
+    quick = {"capture": "none", "analysis.nulls": [], "train.steps": 4}
+    for seed, steps in ((1, 2), (2, 4), (3, 4)):
+        run = rgcore.run(spec, f"runs/{seed}", quick | {"seed": seed, "train.max_steps": steps})
+        assert run.manifest["code"] == {}
+    as_an_earlier_release_left_it("runs/1", "a" * 12)
+    as_an_earlier_release_left_it("runs/2", "b" * 12)
+    resumed = rgcore.run(spec, "runs/1", quick | {"seed": 1, "train.max_steps": 4}, resume=True)
+    assert (resumed.manifest["step"], resumed.manifest["analysis"]) == (4, 1)
+    pooled = rg_json("compare", "runs", "--out", "out")
+    assert {row["n"] for row in pooled["arms"]} == {3}
+    assert not any(row["note"] for row in pooled["runs"])
+    assert "part-way" not in " ".join(pooled["findings"])
+
+
+@pytest.mark.parametrize("providers", [("rgcore", "theirs"), ("theirs", "rgcore")])
+def test_a_users_copy_of_a_bundled_plugin_is_other_code(spec, edit_plugin, monkeypatch, providers):
+    def provide_from(provider):
+        def add(registry, name, load, given="", version=""):
+            real_add(registry, name, load, provider if name == "editable" else given, version)
+
+        monkeypatch.setattr(Registry, "add", add)
+
+    real_add = Registry.add
+    run = ("run", spec, "--out", "run", "--resume", *sets("schedule=scaled", "capture=none"))
+    provide_from(providers[0])
+    rg(*run, *sets("train.max_steps=2"))
+    provide_from(providers[1])
+    assert "bundled with rg" in refusal(*run, *sets("train.max_steps=3"))
 
 
 def test_a_refit_does_not_pass_off_stale_spectra(spec, edit_plugin):

@@ -43,6 +43,15 @@ def test_resume_starts_afresh_and_leaves_a_complete_run_alone(spec):
     assert stamps == {file: file.stat().st_mtime_ns for file in Path("run").rglob("[!.]*")}
 
 
+@pytest.mark.parametrize("status", ["complete", "interrupted", "running"])
+def test_a_run_that_has_lost_its_checkpoint_is_not_erased(spec, status):
+    run = rgcore.run(spec, "run", {"train.max_steps": 4})
+    Path("run/manifest.json").write_text(json.dumps(run.manifest | {"status": status}))
+    Path("run/checkpoint.pt").unlink()
+    assert "cannot go on from step 4" in refusal("run", spec, "--out", "run", "--resume")
+    assert run.captured_steps == [0, 1, 2, 3, 4]
+
+
 def test_resume_refuses_another_recipe_model_or_data(spec):
     again = ("run", spec, "--out", "run", "--resume")
     rg(*again, "--set", "train.max_steps=8")

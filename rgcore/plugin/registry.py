@@ -25,7 +25,7 @@ class Plugin:
     provides: dict[str, dict[str, Any]] = attrs.Factory(dict)  # kind -> name -> config class
     error: str | None = None
     disabled: bool = False
-    code: str = ""  # a digest of its source, as it was when this process loaded it
+    code: str = ""  # a digest of its source as this process loaded it, unless it is bundled
     adapt: Callable[..., type | None] | None = attrs.field(default=None, eq=False)  # its rg_adapt
     module: object = attrs.field(default=None, eq=False)  # what has its hooks
 
@@ -71,8 +71,8 @@ class Registry:
             name = f"{name}@{provider}"
         try:
             provides, adapt = _call_hooks(module := load())
-            # The built-ins are the host, whose version is recorded instead.
-            code = "" if name == "builtin" else source_digest(module, provides)
+            # What comes with rg keeps its numbers from release to release, whatever its source.
+            code = "" if provider == "rgcore" else source_digest(module, provides)
             plugin = Plugin(
                 name, provider, version, provides, code=code, adapt=adapt, module=module
             )

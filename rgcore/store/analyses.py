@@ -6,7 +6,7 @@ import json
 import re
 import zipfile
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -34,7 +34,7 @@ class AnalysisRecord:
     """settings.json"""
 
     settings: Table  # the keys of [analysis] that decide the numbers
-    code: dict[str, str]  # a digest of each plugin that took part
+    code: dict[str, str]  # a digest of each plugin that took part, and is not bundled with rg
     columns: list[Column]  # those of the plugins that are summarised
     test: int = TEST_VERSION  # of the test against a null; 1 in releases up to 0.2.0
 
@@ -44,10 +44,14 @@ class AnalysisRecord:
 
 
 class StoredAnalysis:
-    """The folder analysis/N. Its journal has a line for each step."""
+    """The folder analysis/N. Its journal has a line for each step.
 
-    def __init__(self, folder: Path) -> None:
+    `bundled` names the run's plugins that came with rg. Release 0.3.0 stored digests of those too.
+    """
+
+    def __init__(self, folder: Path, bundled: Callable[[], set[str]] = set) -> None:
         self.folder = folder
+        self._bundled = bundled
         self.journal = Journal(folder / "fits.jsonl")
         self._latest: dict[tuple[str, str], FitRow] | None = None
 
@@ -57,7 +61,10 @@ class StoredAnalysis:
             settings = dict(json.loads((self.folder / "settings.json").read_bytes()))
         except (FileNotFoundError, ValueError) as error:
             raise DamagedError(f"{self.folder / 'settings.json'} is missing or corrupt.") from error
-        code, columns = settings.pop("code", {}), settings.pop("columns", legacy.COLUMNS)
+        code = settings.pop("code", {})
+        for name in self._bundled() if code else ():
+            code.pop(name, None)
+        columns = settings.pop("columns", legacy.COLUMNS)
         test = settings.pop("test", 1)
         return AnalysisRecord(settings, code, [Column(**column) for column in columns], test)
 
@@ -90,6 +97,11 @@ class StoredAnalysis:
 
     def rows(self) -> Iterator[FitRow]:
         return (row for _, rows in self.by_step() for row in rows)
+
+    def sampled(self) -> set[tuple[int, str, str]]:
+        """The step, matrix and spectrum of each row that was not lost to a damaged capture."""
+        rows = (row for row in self.rows() if row.fit.status != "damaged")
+        return {(row.step, row.matrix, row.spectrum) for row in rows}
 
     def latest(self, matrix: str, spectrum: str) -> FitRow | None:
         if self._latest is None:

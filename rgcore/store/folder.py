@@ -89,6 +89,17 @@ class RunFolder:
         refuse_links(self.path, (self.path / name for name in sorted(records)))
         refuse_links(self.captures, _links_under(self.captures))
 
+    def check_records_present(self) -> None:
+        """Refuse to derive a table from a record that is gone: the table is now the only copy."""
+        records = {f"{name}.csv": self.table(name).path for name in self.tables()}
+        records["fits.csv"] = self.analysis(self.manifest().analysis).journal.path
+        for name in sorted(records.keys() & self.ledger.names()):
+            if not records[name].exists() and _has_rows(self.path / name):
+                raise DamagedError(
+                    f"{records[name]} is missing, so {name} is the only copy of its rows. "
+                    f"Restore it, or move {name} out of the folder to go on without them."
+                )
+
     def manifest(self) -> Manifest:
         with self.record.reading() as record:
             return Manifest.from_record(legacy.completed(record))
@@ -133,7 +144,10 @@ class RunFolder:
     def analysis(self, number: int) -> "StoredAnalysis":
         from .analyses import StoredAnalysis
 
-        return StoredAnalysis(self.path / "analysis" / str(number))
+        return StoredAnalysis(self.path / "analysis" / str(number), self._bundled_plugins)
+
+    def _bundled_plugins(self) -> set[str]:
+        return self.manifest().launch.bundled
 
     def summary(self) -> list[Row]:
         manifest = self.manifest()
@@ -159,6 +173,14 @@ class RunFolder:
     def analysis_numbers(self) -> set[int]:
         found = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
         return {int(match[1]) for match in found if match}
+
+
+def _has_rows(table: Path) -> bool:
+    if not table.is_file():
+        return False
+    with table.open("rb") as file:
+        file.readline()  # the header
+        return bool(file.readline())
 
 
 def _is_derived(name: str) -> bool:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 LIBRARIES = ("rgcore", "torch", "numpy", "scipy", "tensorstore", "powerlaw")
+BUNDLED = "bundled with rg"  # stands for the digest of such a plugin, which has none
 Kind = Literal["training", "recording", "inspection"]
 
 
@@ -38,6 +39,16 @@ class Launch:
     plugins: dict[str, dict[str, str]]  # the provider and version of each that it used
     code: dict[str, str] = attrs.Factory(dict)  # a digest of each plugin that decides the weights
     ranks: int = 1  # the processes that shared its steps
+
+    @property
+    def bundled(self) -> set[str]:
+        """The plugins that came with rg, under the names that they had then."""
+        return {name for name, about in self.plugins.items() if about["provider"] == "rgcore"}
+
+    @property
+    def own_code(self) -> dict[str, str]:
+        """`code`, less the digests that release 0.3.0 took of its bundled plugins."""
+        return {name: digest for name, digest in self.code.items() if name not in self.bundled}
 
     @classmethod
     def now(cls, spec: object, registry: Registry, device: "torch.device") -> "Launch":
@@ -113,12 +124,17 @@ class Manifest:
 
     @property
     def code(self) -> dict[str, str]:
-        """Each training plugin's digest; several, joined by +, if it changed between launches."""
-        launches = [each.code for each in (*self.earlier_launches, self.launch)]
-        return {
-            name: "+".join(dict.fromkeys(code[name] for code in launches if name in code))
-            for name in self.launch.code
-        }
+        """The digest of each plugin that has trained it and is not bundled with rg.
+
+        If one changed between launches, its digests are joined by +.
+        """
+        launches = [*self.earlier_launches, self.launch]
+        digests: dict[str, list[str]] = {name: [] for each in launches for name in each.own_code}
+        for launch in launches:
+            known = dict.fromkeys(launch.bundled, BUNDLED) | launch.own_code
+            for name in digests.keys() & known.keys():
+                digests[name].append(known[name])
+        return {name: "+".join(dict.fromkeys(found)) for name, found in digests.items()}
 
 
 def digest(value: Any) -> str:

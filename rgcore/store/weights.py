@@ -99,7 +99,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile(broken)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error) as error:
         raise DamagedError(
-            f"{path} is damaged. Restore it from a backup, or delete it to train from step 0."
+            f"{path} is damaged. Restore it from a backup, or pass --overwrite to train again."
         ) from error
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True))

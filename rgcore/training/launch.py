@@ -98,34 +98,41 @@ def _rehearse(experiment: Experiment, writer: RunWriter) -> None:
 
 
 def _resume(stored: StoredRun, trainer: Trainer, new: Manifest, changed_code: bool) -> bool:
-    """Wind the stored run back to its checkpoint, and load that. False if it has none."""
-    folder, old, writer, spec = (
-        stored.folder,
-        stored.manifest,
-        trainer.writer,
-        trainer.experiment.spec,
-    )
+    """Wind the stored run back to its checkpoint, and load that. False if it never had one."""
+    folder = stored.folder
+    old = stored.manifest
+    writer = trainer.writer
+    spec = trainer.experiment.spec
     stored.continuation(spec, changed_code)  # again, now that nobody else can change it
     stored.check_identity("data", new.data)
     stored.check_identity("model", new.model)
+    folder.check_record_links()
     if not folder.checkpoint.exists() or folder.ledger.foreign([folder.checkpoint.name]):
-        if old.status == "complete":
-            raise InputError(f"{folder.checkpoint} is gone, so the run cannot be extended.")
+        if old.step > 0:
+            raise InputError(
+                f"{folder.checkpoint} is gone, so the run cannot go on from step {old.step}. "
+                "Restore it; or, to train from step 0, pass --overwrite or move the run away."
+            )
         note("There is no checkpoint yet, so the run starts afresh.")
         return False
+    folder.check_records_present()
     state: dict[str, Any] = load_checkpoint(folder.checkpoint)
     step = state["step"]
     if trainer.experiment.steps <= step and new.steps != old.steps:
         raise InputError(f"{folder.path} has reached step {step}; train.max_steps must be later.")
     trainer.load_state_dict(state)  # before anything is removed, since it may fail
     keys = ("device", "device_name", "threads", "ranks", "versions", "plugins")
-    if changed := [key for key in keys if getattr(old.launch, key) != getattr(new.launch, key)]:
+    changed = [key for key in keys if getattr(old.launch, key) != getattr(new.launch, key)]
+    if changed:
         note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")
     new.earlier_launches = [*old.earlier_launches, old.launch]
-    new.analysis, new.step, new.seconds = old.analysis, step, old.seconds
+    new.analysis = old.analysis
+    new.step = step
+    new.seconds = old.seconds
     note_feedback(new, spec, old.spectra_read)
     same_test = folder.analysis(old.analysis).record.test == writer.record.test
-    if not (same_analysis := same_test and stored.has_analysis(writer.spec)):
+    same_analysis = same_test and stored.has_analysis(writer.spec)
+    if not same_analysis:
         new.spec = new.spec | {"analysis": old.spec["analysis"]}  # until the other is there
     writer.reopen(new, state["log"])
     if not same_analysis:

@@ -5,13 +5,14 @@ from pathlib import Path
 import attrs
 
 from ..base.errors import InputError
+from ..plugin.options import Component
 from ..plugin.registry import Registry
 from ..plugin.training import Dataset
 from ..spec.draft import Draft, flatten
 from ..spec.sections import CADENCE_KEYS, AnalysisSpec, Spec
 from ..spec.structure import Table, code_of, unstructure, walk
 from ..store.folder import RunFolder
-from ..store.manifest import digest
+from ..store.manifest import BUNDLED, digest
 from ..store.recipe import analysis_behind, deciding, differences, recipe
 
 MAX_RATES_COMPARED = 10_000
@@ -119,8 +120,18 @@ class StoredRun:
             )
 
     def _check_code(self, spec: Spec) -> None:
-        was, now = self.manifest.launch.code, training_code(spec, self.manifest.spectra_read)
-        if changes := "\n".join(differences(now | was, was | now)):
+        """What is bundled with rg gives the same numbers in every release, whatever its source."""
+        launch = self.manifest.launch
+        was = dict.fromkeys(launch.bundled, BUNDLED) | launch.own_code
+        parts = _training_components(spec, self.manifest.spectra_read)
+        now = {part.plugin: BUNDLED for part in parts if not part.code} | code_of(*parts)
+        changed = [name for name in now if name in was and was[name] != now[name]]
+        # A bundled plugin of 0.3.0 has a digest, which an unedited copy of it still matches.
+        changed = [name for name in changed if launch.code.get(name) != now[name]]
+        if changed:
+            changes = "\n".join(
+                f"  {name}: was {was[name]}, is now {now[name]}" for name in changed
+            )
             raise InputError(
                 f"A plugin's code has changed since {self.folder.path} was trained:\n{changes}\n"
                 "Train afresh; or pass --allow-changed-code if the change leaves the numbers alone."
@@ -128,11 +139,17 @@ class StoredRun:
 
 
 def training_code(spec: Spec, spectra_read: list[str]) -> dict[str, str]:
-    """A digest of each plugin whose code decides the weights."""
+    """A digest of each plugin whose code decides the weights, unless it is bundled with rg."""
+    return code_of(*_training_components(spec, spectra_read))
+
+
+def _training_components(spec: Spec, spectra_read: list[str]) -> list[Component]:
+    """With those that they hold, such as an intervention's retraction."""
+    parts = [spec.data, spec.model, spec.optimizer, spec.schedule, *spec.interventions]
     read = [each for each in spec.analysis.spectra if each.label in spectra_read]
-    fitter = [spec.analysis.fitter] if read else []
-    parts = (spec.data, spec.model, spec.optimizer, spec.schedule, *spec.interventions)
-    return code_of(*parts, *read, *fitter)
+    if read:
+        parts += [*read, spec.analysis.fitter]
+    return [value for part in parts for _, value in walk(part) if isinstance(value, Component)]
 
 
 def data_record(spec: Spec, dataset: Dataset) -> Table:
