@@ -1,15 +1,19 @@
 """The Python API leaves its caller's state as it found it, and does not depend on it."""
 
 import contextlib
+import itertools
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from support import gaussian, train_toy
 
 import rgcore
+from rgcore.cli import rg
+from rgcore.kernels.isolation import default_settings
 
 
 @contextlib.contextmanager
@@ -32,11 +36,14 @@ CALLERS = {
 }
 
 
+def generators():
+    _, numpy_key, numpy_position, *_ = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), numpy_key.tolist(), numpy_position, torch.get_rng_state().tolist()
+
+
 def state():
     return (
-        random.getstate(),
-        np.random.get_state()[1].tolist(),  # noqa: NPY002
-        torch.get_rng_state().tolist(),
+        generators(),
         (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -64,6 +71,85 @@ def test_the_callers_state_has_no_say_and_is_left_as_found():
             before = state()
             assert results(name) == expected, name
             assert state() == before, name
+
+
+def clear_precision():
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.mkldnn.set_flags(_fp32_precision="none")
+    for switch in (torch.backends, torch.backends.cudnn, *PRODUCTS):
+        switch.fp32_precision = "none"
+
+
+@pytest.fixture
+def precision():
+    yield
+    clear_precision()
+
+
+PRODUCTS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+PRECISION_CHANGES = [
+    lambda: None,
+    lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    lambda: setattr(torch.backends, "fp32_precision", "ieee"),
+    lambda: setattr(torch.backends.cudnn, "fp32_precision", "tf32"),
+    lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    lambda: torch.backends.mkldnn.set_flags(_fp32_precision="bf16"),
+    lambda: torch.set_float32_matmul_precision("medium"),
+]
+
+
+def precisions():
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch objects to a mixture of its two interfaces
+        older = None
+    switches = (torch.backends, torch.backends.cudnn, torch.backends.mkldnn, *PRODUCTS)
+    return older, [switch.fp32_precision for switch in switches]
+
+
+def test_the_switches_of_tf32_act_afterwards_as_if_rg_had_not_run(precision):
+    for first, second, later in itertools.product(PRECISION_CHANGES, repeat=3):
+        outcomes = []
+        for has_run in (False, True):
+            clear_precision()
+            first()
+            second()
+            if has_run:
+                with default_settings():
+                    assert [each.fp32_precision for each in PRODUCTS] == ["ieee", "ieee"]
+                    assert not torch.backends.cuda.matmul.allow_tf32
+            later()
+            outcomes.append(precisions())
+        assert outcomes[0] == outcomes[1]
+
+
+def test_every_entry_point_has_full_precision_and_its_own_random_numbers(precision, monkeypatch):
+    eigvalsh = torch.linalg.eigvalsh
+    seen = []
+
+    def careless(*arguments, **options):
+        """As a plugin might be, which draws from the global generators."""
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+        torch.rand(1)
+        random.random()
+        np.random.random()  # noqa: NPY002
+        return eigvalsh(*arguments, **options)
+
+    monkeypatch.setattr(torch.linalg, "eigvalsh", careless)
+    model = torch.nn.Linear(60, 40)
+    torch.backends.fp32_precision = "tf32"
+    for entry_point in (
+        lambda: rgcore.inspect(model),
+        lambda: rgcore.Recorder(model, "recording").close(),
+        lambda: CliRunner().invoke(rg, ["analyze", "recording"], catch_exceptions=False),
+        lambda: train_toy("run"),
+    ):
+        seen.clear()
+        before = generators()
+        entry_point()
+        assert set(seen) == {"ieee"}
+        assert generators() == before
 
 
 def test_numpy_numbers_and_paths_are_accepted(spec, digits):

@@ -11,8 +11,12 @@ import torch
 
 @contextlib.contextmanager
 def default_settings() -> Iterator[None]:
-    """torch and numpy as a new process has them, whatever block the caller is in."""
+    """torch and numpy as a new process has them, whatever block the caller is in.
+
+    Afterwards the caller has its own settings again, and its random numbers go on where they were.
+    """
     with contextlib.ExitStack() as undo:
+        undo.enter_context(own_generators(starts_cuda=False))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
@@ -25,36 +29,50 @@ def default_settings() -> Iterator[None]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         _full_precision(undo)
-        for owner, name, value in (
-            (torch.backends.mkldnn, "enabled", True),
-            (torch.backends.cudnn, "benchmark", False),
-        ):
-            _set(undo, owner, name, value)
+        _set(undo, torch.backends.mkldnn, "enabled", True)
+        _set(undo, torch.backends.cudnn, "benchmark", False)
         yield
 
 
 @contextlib.contextmanager
-def own_generators() -> Iterator[None]:
-    """Put the global random number generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+def own_generators(*, starts_cuda: bool = True) -> Iterator[None]:
+    """Put the global random number generators back afterwards.
+
+    Reading a GPU's generator starts CUDA, after which a process cannot use it in a forked child.
+    Without `starts_cuda`, the GPUs' generators are put back only if CUDA has started already.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
+    has_cuda = torch.cuda.is_available() if starts_cuda else torch.cuda.is_initialized()
+    gpus = range(torch.cuda.device_count()) if has_cuda else ()
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def _full_precision(undo: contextlib.ExitStack) -> None:
-    """Of float32 products. torch has two switches for it, and objects if they disagree."""
-    backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
-        return
-    for backend in backends:
-        undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-    with contextlib.suppress(RuntimeError):  # the caller has used only the newer switch
-        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    """Of float32 products, which TF32 or bfloat16 would otherwise stand in for.
+
+    torch's switches form a tree. One that is "none" follows its parent, and reads as its parent's
+    value. Writing that value back would cut it off from its parent, so parents are cleared first:
+    each switch then reads as what it holds itself.
+    """
+    backends: Any = torch.backends
+    _set(undo, backends, "fp32_precision", "none")
+    _set(undo, backends.cudnn, "fp32_precision", "none")  # the parent of all of CUDA's
+    if backends.mkldnn.fp32_precision != "none":  # assigning to this one would set the root
+        undo.callback(backends.mkldnn.set_flags, _fp32_precision=backends.mkldnn.fp32_precision)
+        backends.mkldnn.set_flags(_fp32_precision="none")
+
+    leaves = (backends.cuda.matmul, backends.mkldnn.matmul)
+    for leaf in leaves:
+        undo.callback(setattr, leaf, "fp32_precision", leaf.fp32_precision)
+        leaf.fp32_precision = "ieee"
+    # The older switch can be read only while no leaf contradicts it. Setting it sets the leaves.
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
 
 

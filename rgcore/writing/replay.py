@@ -16,6 +16,7 @@ from ..analysis.sampling import Sampling
 from ..base.console import Row, note, progress
 from ..base.errors import DamagedError, InputError
 from ..base.lease import BusyError
+from ..kernels.isolation import default_settings
 from ..plugin.analysis import Unavailable
 from ..sources.captured import Captured
 from ..sources.source import Measurement, measurements
@@ -30,6 +31,7 @@ from .stored_samples import EarlierAnalysis, StoredSample
 from .writer import RunWriter
 
 
+@default_settings()
 def analyze_run(
     run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False, asked: Table | None = None
 ) -> list[Row]:
