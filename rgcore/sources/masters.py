@@ -42,7 +42,8 @@ class Masters:
     """Looks them up anew at each read, since state appears with the first step or a checkpoint."""
 
     def __init__(self, optimizer: Any, parameters: Callable[[], Sequence[Tensor]]) -> None:
-        self._optimizers, self._parameters = list(_nested(optimizer, set())), parameters
+        self.optimizers = list(_nested(optimizer, set()))  # with those inside wrappers
+        self._parameters = parameters
         self._pairs: dict[int, Tensor] = {}  # by the parameter's id
         self._paired_among: list[int] = []
         self._is_pairing_due = True
@@ -55,7 +56,7 @@ class Masters:
         """How many times as coarse as float32 a weight plus its Kahan compensation is; else 1."""
         epsilons = [
             torch.finfo(parameter.dtype).eps
-            for optimizer in self._optimizers
+            for optimizer in self.optimizers
             for group in _groups(optimizer)
             if group.get("kahan_sum", False) in (True, None)
             for parameter in group["params"]
@@ -71,7 +72,7 @@ class Masters:
             index = (slice(place.start, place.start + place.numel),)
             return Piece(fragment.hp_fragment.detach(), index, is_flat=True)
         named = [getattr(parameter, "main_param", None)]  # Megatron's
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             states = getattr(optimizer, "state", None)
             state = states.get(parameter) if isinstance(states, Mapping) else None
             if not isinstance(state, Mapping):
@@ -98,7 +99,7 @@ class Masters:
         own = {id(parameter) for parameter in parameters}
         copies = {
             id(tensor): tensor
-            for optimizer in self._optimizers
+            for optimizer in self.optimizers
             for group in _groups(optimizer)
             for tensor in group["params"]
             if isinstance(tensor, Tensor) and tensor.dtype == torch.float32

@@ -12,6 +12,7 @@ from ..base.errors import RgError
 from ..optim import RuleOptimizer
 from ..plugin.training import Batch
 from ..plugin.weights import GRADIENT
+from ..sources.evaluation_point import has_modes as has_modes
 from .device import rng_state, set_rng_state
 from .experiment import Experiment
 from .gradients import Gradients
@@ -167,10 +168,6 @@ class Learner:
         names = parameters if everything else {name for each in declared for name in each or ()}
         copied = [parameters[name] for name in names if name in parameters]
         return StepMonitor(self.experiment.model.module, self.step, copied)
-
-
-def has_modes(optimizer: object) -> bool:
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def step_optimizer(optimizer: Any, closure: Callable[[], Tensor], sure: bool = False) -> bool:

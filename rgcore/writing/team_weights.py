@@ -4,6 +4,7 @@ The members take turns. The one whose turn it is asks for one tensor at a time, 
 their pieces of it. So a read that fails halfway leaves nobody waiting.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Container, Iterable
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from ..base.errors import RgError, describe
 from ..plugin.weights import Checkpoint, Index, StoredTensor, Tensors
+from ..sources.evaluation_point import at_evaluation_point
 from ..sources.masters import Masters, may_have_master, rounds_to
 from ..sources.modules import is_sharded, saved_tensors, tensor_finders
 from ..sources.pieces import Piece, assemble, holders, is_dtensor, local_values, piece_of
@@ -89,26 +91,39 @@ class TeamWeights:
 
     def in_turn(self, readers: Container[int], read: Callable[[], T]) -> T | None:
         """Every member calls it. Each of the `readers` gets what its `read` gives, or None."""
-        team, result = self._team, None
+        team = self._team
+        result = None
         self.without_master = set()
         if self.masters:
             self.masters.refresh()
-        for member in filter(readers.__contains__, range(team.size)):
-            if member != team.member:
-                self._serve(member)
-                continue
-            result, self._latest = team.attempt(read), None
-            for other in team.others:
-                team.send(other, None, PATIENCE_FOR_WORK)
+        with contextlib.ExitStack() as stack:
+            team.attempt(lambda: stack.enter_context(self._at_evaluation_point()))
+            for member in filter(readers.__contains__, range(team.size)):
+                if member != team.member:
+                    self._serve(member)
+                    continue
+                result = team.attempt(read)
+                self._latest = None
+                for other in team.others:
+                    team.send(other, None, PATIENCE_FOR_WORK)
         return result
 
     def state(self) -> dict[str, Tensor]:
         """The model's state dict, with whole tensors."""
-        wholes, state = dict[int, Tensor](), saved_tensors(self._model)
-        for name, tensor in state.items():
-            if name in self._distributed and id(tensor) not in wholes:
-                wholes[id(tensor)] = self._weights(name)
-        return {name: wholes.get(id(tensor), tensor) for name, tensor in state.items()}
+        state = saved_tensors(self._model)
+        wholes: dict[int, Tensor] = {}  # by id, so that tied tensors stay one
+        # A job that has failed saves its weights outside any turn.
+        with self._at_evaluation_point() as will_move_back:
+            for name, tensor in state.items():
+                if id(tensor) not in wholes:
+                    whole = self._weights(name) if name in self._distributed else tensor
+                    wholes[id(tensor)] = whole.to("cpu", copy=True) if will_move_back else whole
+        return {name: wholes[id(tensor)] for name, tensor in state.items()}
+
+    def _at_evaluation_point(self) -> contextlib.AbstractContextManager[bool]:
+        if self.masters is None:
+            return contextlib.nullcontext(False)
+        return at_evaluation_point(self.masters.optimizers, self._parameters())
 
     def _parameters(self) -> list[Tensor]:
         return _each_once(find() for find in self._parameter_finders)

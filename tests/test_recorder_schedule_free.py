@@ -1,0 +1,63 @@
+"""A schedule-free job is recorded at the weights that it evaluates, and keeps its own bits."""
+
+import copy
+
+import pytest
+import schedulefree
+import torch
+from recorded_jobs import CHEAP, batch, network
+
+import rgcore
+
+OPTIONS = CHEAP | {"every": 3, "spectra": "weight-esd", "matrices": "2.weight"}
+
+
+def adamw(parameters):
+    return schedulefree.AdamWScheduleFree(parameters, 0.03)
+
+
+def wrapper(parameters):
+    return schedulefree.ScheduleFreeWrapper(torch.optim.SGD(parameters, 0.3))
+
+
+def take_steps(model, optimizer, count, after_step=lambda: None):
+    optimizer.train()
+    for step in range(count):
+        optimizer.zero_grad()
+        model(batch(step)).square().mean().backward()
+        optimizer.step()
+        after_step()
+
+
+def plain_job(make, count):
+    """Its weights at the training point, and at the evaluation point."""
+    model = network()
+    optimizer = make(model.parameters())
+    take_steps(model, optimizer, count)
+    trained_at = copy.deepcopy(model.state_dict())
+    optimizer.eval()
+    assert not model[2].weight.allclose(trained_at["2.weight"])
+    return trained_at, model.state_dict()
+
+
+def assert_same_bits(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [adamw, wrapper])
+@pytest.mark.parametrize("ending", ["train", "eval", "error"])
+def test_the_evaluated_weights_are_recorded(make, ending):
+    model = network()
+    optimizer = make(model.parameters())
+    recorder = rgcore.Recorder(model, "run", optimizer=optimizer, **OPTIONS)
+    take_steps(model, optimizer, 5, recorder.step)
+    if ending == "eval":
+        optimizer.eval()
+    run = recorder.close(ValueError() if ending == "error" else None)
+
+    trained_at, evaluated = plain_job(make, 5)
+    assert_same_bits(run.matrix("2.weight", 3), plain_job(make, 3)[1]["2.weight"])
+    assert_same_bits(run.weights(), evaluated)
+    assert_same_bits(model.state_dict(), evaluated if ending == "eval" else trained_at)
+    optimizer.eval()  # which moves the weights only if the optimizer is in its training mode
+    assert_same_bits(model.state_dict(), evaluated)
