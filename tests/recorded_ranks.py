@@ -79,6 +79,49 @@ def fragments_of_masters(rank):
     assert all(run.matrix(f"{at}.weight", 0).equal(fine[at].weight) for at in (0, 2, 3))
 
 
+def schedule_free(rank):
+    from schedulefree import AdamWScheduleFree
+
+    model = sharded(network())
+    optimizer = AdamWScheduleFree(model.parameters(), 0.03, foreach=False)
+    optimizer.train()
+    with rgcore.Recorder(model, "schedule-free", optimizer=optimizer, **OPTIONS) as recorder:
+        for step in (1, 2, 3):
+            optimizer.zero_grad()
+            model(batch(step)).square().mean().backward()
+            optimizer.step()
+            trained_at = model[2].weight.full_tensor().clone()
+            recorder.step()
+            assert model[2].weight.full_tensor().equal(trained_at)
+    optimizer.eval()
+    evaluated = model[2].weight.full_tensor()
+    run = recorder.close()
+    assert run.matrix("2.weight", 3).equal(evaluated)
+    assert run.weights()["2.weight"].equal(evaluated)
+
+
+def plain_slices(rank):
+    """With the attributes of Megatron, fairscale, DeepSpeed and transformers."""
+    for attributes, is_marked, is_whole in (
+        ({}, True, False),
+        ({"tp_world_size": 2}, True, False),
+        ({"output_size_per_partition": 25, "out_features": 50}, False, False),
+        ({"_hf_tp_plan": "colwise"}, False, False),
+        ({"output_size_per_partition": 25, "output_size": 25}, True, True),
+        ({"tp_size": 1}, True, True),
+    ):
+        model = network()
+        vars(model[0]).update(attributes)
+        model[0].weight.tensor_model_parallel = is_marked
+        if is_whole:
+            assert "0.weight" in set(rgcore.inspect(model, nulls=[]).fits.matrix)
+            continue
+        with pytest.raises(rgcore.InputError, match="0 holds one rank's slice"):
+            rgcore.Recorder(model, "bad")
+        with pytest.raises(rgcore.InputError, match="0 holds one rank's slice"):
+            rgcore.inspect(model)
+
+
 def failures(rank):
     full = OSError(errno.ENOSPC, "No space left on device")
     for culprit, target, error in (

@@ -38,6 +38,7 @@ def test_two_ranks_record_what_one_process_does_and_no_failure_stops_them(on_ran
         2,
         *("ddp", "fsdp", "mixed_precision", "fragments_of_masters"),
         *("failures", "departure", "bad_arguments", "apart"),
+        *("schedule_free", "plain_slices"),
     )
     record(network(), "one")
     for out in ("ddp", "fsdp", "restarted", "alone", "own-0", "own-1", "unlike"):

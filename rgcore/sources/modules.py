@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from ..base.errors import InputError
 from ..plugin.weights import Checkpoint, Index, StoredTensor, dtype_name
 from .pieces import are_spread_alike, is_dtensor
+from .slices import refuse_slices
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _FLATTENED = "it is a flat shard of a sharded model. Gather the full weights first"
@@ -24,9 +25,12 @@ def live_checkpoint(module: nn.Module, gather: bool = True) -> Checkpoint:
     same order, and reads come from several threads. Without `gather`, they read as noise, which
     is enough for layouts to find the matrices.
     """
-    tensors, copies = {}, dict[int, Tensor]()
+    refuse_slices(layers_of(module))
+    tensors = {}
+    copies: dict[int, Tensor] = {}
     for name, find in tensor_finders(module).items():
-        if not _is_sharded(tensor := find()):
+        tensor = find()
+        if not _is_sharded(tensor):
             tensors[name] = _stored(tensor, find)
         elif gather:
             if id(tensor) not in copies:
