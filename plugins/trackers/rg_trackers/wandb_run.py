@@ -60,6 +60,9 @@ class WandbRun(rgcore.Tracker):
         return dict(self._sent)
 
     def add(self, table: str, step: int, values: Mapping[str, float]) -> None:
+        # `rewind` may have been answered before we had connected, and knew what W&B holds.
+        if step <= self._sent[table]:
+            return
         self._waiting[table].append((step, values))
         if self._run is None and step > max(0, *self._kept.values()):
             self._connect()

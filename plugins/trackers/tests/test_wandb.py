@@ -159,6 +159,17 @@ def test_a_recorder_that_is_wound_back_and_resumed_in_one_run_of_the_job(wandb):
     assert [step for step, _ in curve("rg/fit_step", "rg/fit_step")] == [0, 2, 4, 6, 8]
 
 
+@pytest.mark.parametrize("is_start_given", [True, False])
+def test_a_restart_from_an_older_checkpoint_sends_each_step_once(is_start_given):
+    for first, last in ((1, 7), (3, 10)):
+        with recorder(resume=True, start=first - 1 if is_start_given else None) as recording:
+            for step in range(first, last + 1):
+                recording.step(step=step, loss=1 / step)
+    assert curve("loss", "step") == [(step, 1 / step) for step in range(1, 11)]
+    assert [step for step, _ in curve("fit_step", "fit_step")] == [0, 2, 4, 6, 7, 8, 10]
+    assert len({file.name for file in logs()}) == 1
+
+
 def test_two_recorders_have_a_run_each():
     with recorder(out="a") as first, recorder(out="b") as second:
         for _ in range(4):
