@@ -1,13 +1,17 @@
 """Jobs of Trainer and Lightning, killed and restarted from their own checkpoints."""
 
+import errno
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
-from recorded_frameworks import lightning_job, trainer_job
-from recorded_jobs import assert_same, steps_of
+import torch
+from recorded_frameworks import OPTIONS, lightning_job, trainer_job
+from recorded_jobs import assert_same, batch, network, steps_of
+from safetensors.torch import load_file
 from support import ROOT
 
 import rgcore
@@ -59,3 +63,133 @@ def test_a_job_that_raised_can_start_again_in_its_process(job):
     job("run", spectra="weight-esd")
     run = rgcore.open_run("run")
     assert run.status == "complete" and run.metrics.step.is_unique and run.metrics.step[0] == 1
+
+
+def prune(layer):
+    with torch.no_grad():
+        layer.weight[layer.weight.abs() < layer.weight.abs().median()] = 0
+
+
+def small_trainer(callbacks, scale=1.0):
+    import transformers
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+
+        def forward(self, x):
+            return {"loss": scale * self.network(x).square().mean()}
+
+    arguments = transformers.TrainingArguments(
+        "job", max_steps=5, save_steps=5, logging_steps=1, use_cpu=True, report_to=[]
+    )
+    examples = [{"x": x} for x in batch(0)]
+    return transformers.Trainer(Model(), arguments, train_dataset=examples, callbacks=callbacks)
+
+
+def test_a_trainers_sample_is_its_checkpoint_whatever_the_order_of_callbacks():
+    import transformers
+
+    gradients = []
+
+    class Prune(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            gradients.append(model.network[0].weight.grad.clone())
+
+        def on_step_end(self, args, state, control, model, **_):
+            prune(model.network[0])
+
+        def on_step_begin(self, args, state, control, model, **_):
+            assert all(parameter.grad is None for parameter in model.parameters())
+
+    trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)])
+    trainer.add_callback(Prune())
+    trainer.train()
+    run = rgcore.open_run("run")
+    saved = load_file("job/checkpoint-5/model.safetensors")["network.0.weight"]
+    assert (saved == 0).sum() > 200
+    assert run.matrix("network.0.weight", 5).equal(saved)
+    expected = torch.linalg.svdvals(gradients[-1].double())[0] ** 2
+    assert run.spectrum("network.0.weight", "gradient-esd", 5)[-1] == pytest.approx(expected)
+
+
+def test_a_trainers_loss_that_is_not_a_number_is_not_recorded_as_zero():
+    trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)], scale=float("nan"))
+    trainer.train()
+    assert trainer.state.log_history[0]["loss"] == 0
+    assert rgcore.open_run("run").metrics.train_loss.isna().all()
+
+
+def two_optimizer_job(callbacks, checkpoint=None, **limits):
+    """Epochs of six batches. The module keeps its first layer's weights after each."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+            self.automatic_optimization = False
+            self.history = []
+
+        def configure_optimizers(self):
+            matrices = [each for each in self.parameters() if each.ndim == 2]
+            biases = [each for each in self.parameters() if each.ndim == 1]
+            return [torch.optim.Muon(matrices, 0.01), torch.optim.AdamW(biases)]
+
+        def training_step(self, inputs, index):
+            self.zero_grad()
+            self.manual_backward(self.network(inputs).square().mean())
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def on_train_batch_end(self, outputs, inputs, index):
+            prune(self.network[0])
+            self.history.append(self.network[0].weight.detach().clone())
+
+    module = Module()
+    saving = lightning.pytorch.callbacks.ModelCheckpoint("job", "{epoch}", save_top_k=-1)
+    trainer = lightning.Trainer(
+        callbacks=[*callbacks, saving],
+        accelerator="cpu",
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **limits,
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(batch(0)[:60], 10), ckpt_path=checkpoint)
+    return module
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 2}, {"max_steps": 24}])
+def test_with_two_optimizers_a_step_is_a_batch_and_all_of_its_hooks(limits):
+    module = two_optimizer_job([rgcore.LightningCallback("run", **OPTIONS)], **limits)
+    run = rgcore.open_run("run")
+    assert steps_of(run, "update-esd") == [5, 10, 12]
+    assert list(run.metrics.global_step) == list(range(2, 25, 2))
+    for step in (5, 10, 12):
+        before, after = module.history[step - 2 : step]
+        assert run.matrix("network.0.weight", step).equal(after)
+        squared_norm = run.spectrum("network.0.weight", "update-esd", step).sum()
+        assert squared_norm == pytest.approx((after - before).square().sum().item(), rel=1e-5)
+
+
+def test_with_two_optimizers_a_restart_keeps_the_count():
+    two_optimizer_job([rgcore.LightningCallback("whole", **OPTIONS)], max_epochs=2)
+    two_optimizer_job([rgcore.LightningCallback("run", **OPTIONS)], max_steps=16)
+    restarted = rgcore.LightningCallback("run", **OPTIONS)
+    two_optimizer_job([restarted], "job/epoch=0-v1.ckpt", max_epochs=2)
+    assert_same("run", "whole")
+
+
+@pytest.mark.parametrize("framework", ["Trainer", "Lightning"])
+def test_a_callback_says_why_its_recording_has_failed(framework):
+    callback = getattr(rgcore, f"{framework}Callback")("run", **OPTIONS)
+    assert callback.error is None
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("rgcore.base.journal.Journal.append", side_effect=full):
+        if framework == "Trainer":
+            small_trainer([callback]).train()
+        else:
+            two_optimizer_job([callback], max_epochs=1)
+    assert "No space left on device" in callback.error

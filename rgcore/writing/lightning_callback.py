@@ -1,4 +1,12 @@
-"""A recorder for Lightning's Trainer."""
+"""A recorder for Lightning's Trainer.
+
+A step is a batch in which any optimizer has stepped. Lightning's own `global_step` counts each
+optimizer apart, so with two of them it passes over every other number.
+
+Other callbacks and the module may still change the weights in `on_train_batch_end`. So a step is
+only counted there, and is recorded when the next thing begins: a checkpoint, a validation, the
+epoch's end or a batch. This callback goes first, so that none of those has changed anything yet.
+"""
 
 import importlib.util
 import math
@@ -10,10 +18,10 @@ from typing import Any
 from torch import Tensor
 
 from ..base.extras import require
-from ..base.files import user_path
 from ..sources.pieces import local_values
-from .launches import launch
-from .recorder import Recorder
+from .launches import RecordingCallback
+
+_CHECKPOINT_KEY = "rgcore_step"
 
 
 def _bases() -> tuple[type, ...]:
@@ -27,26 +35,44 @@ def _bases() -> tuple[type, ...]:
 _Callback: Any = type("Callback", _bases(), {})
 
 
-class LightningCallback(_Callback):  # type: ignore[misc]
+class LightningCallback(RecordingCallback, _Callback):  # type: ignore[misc]
     """Records a Lightning job, with its steps, its loss, what it logs, and its restarts.
 
     Keywords are those of `Recorder`.
     """
 
     def __init__(self, out: str | os.PathLike[str], **options: Any) -> None:
-        self._out, self._options = user_path(out), options
-        self._recorder: Recorder | None = None
+        super().__init__(out, **options)
+        self._step = 0
+        self._global_step = 0  # Lightning's count at that step
+        self._is_step_pending = False  # counted, and not yet recorded
         self._losses: list[Tensor] = []  # of the batches of this step
         self._seen: dict[str, Tensor] = {}
 
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
+        """Go on from the checkpoint's count of steps."""
+        self._global_step = checkpoint.get("global_step", 0)
+        self._step = checkpoint.get(_CHECKPOINT_KEY, self._global_step)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Start or continue the recording. Any checkpoint has been loaded by now."""
-        is_automatic = module.automatic_optimization  # or else a batch may be any number of steps
-        last = trainer.estimated_stepping_batches if is_automatic else trainer.max_steps
-        job = {"start": trainer.global_step, "last_step": last if 0 < last < math.inf else None}
-        job["optimizer"] = trainer.optimizers
-        self._recorder, self._losses = launch(module, self._out, job, self._options), []
+        if trainer.global_step != self._global_step:  # the count is of another job
+            self._step = trainer.global_step
+            self._global_step = trainer.global_step
+        self._is_step_pending = False
+        self._losses = []
+        last_step = _last_step(trainer, module)
+        self._launch(
+            module,
+            start=self._step,
+            last_step=last_step if self._step < last_step < math.inf else None,
+            optimizer=trainer.optimizers,
+        )
         self._newly_logged(trainer)
+        if self in trainer.callbacks:
+            # A new list, since Lightning is going through the old one.
+            others = [other for other in trainer.callbacks if other is not self]
+            trainer.callbacks = [self, *others]
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -56,39 +82,65 @@ class LightningCallback(_Callback):  # type: ignore[misc]
         if isinstance(loss, Tensor) and loss.numel() == 1:
             # Lightning has divided it by this, even in an epoch's last step, which may have fewer.
             self._losses.append(loss.detach().float() * trainer.accumulate_grad_batches)
-        if self._recorder and trainer.global_step != self._recorder.steps:
-            losses, self._losses = self._losses, []
-            mean = {"loss": sum(losses) / len(losses)} if losses else {}
-            self._recorder.step(step=trainer.global_step, **self._newly_logged(trainer) | mean)
+        if trainer.global_step != self._global_step:
+            self._step += 1
+            self._global_step = trainer.global_step
+            self._is_step_pending = True
+            self._hold_gradients(module)  # Lightning drops them before a validation
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        """Record the step that has ended."""
+        self._record_pending_step(trainer)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        """Record the step that has ended."""
+        self._record_pending_step(trainer)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         """Add what has been logged since to the latest step's row."""
+        self._record_pending_step(trainer)
         if self._recorder:
             logged = self._newly_logged(trainer)
-            self._recorder.log(**{name: x for name, x in logged.items() if name != "loss"})
+            logged.pop("loss", None)
+            self._recorder.log(**logged)
 
     # The module's own hook for an epoch's end comes after ours, so the next start takes the rest.
-    on_train_epoch_end = on_train_epoch_start = on_validation_end
+    on_train_epoch_end = on_validation_end
+    on_train_epoch_start = on_validation_end
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
-        """Make the recording as safe as the checkpoint."""
+        """Make the recording as safe as the checkpoint, and store the count of steps in that."""
+        self._record_pending_step(trainer)
+        if self._step != self._global_step:
+            is_within_batch = trainer.global_step != self._global_step
+            checkpoint[_CHECKPOINT_KEY] = self._step + 1 if is_within_batch else self._step
         if self._recorder:
             self._recorder.commit()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         """Close the recording."""
         self.on_validation_end(trainer, module)
-        self._close(None)
+        self._seen = {}
+        self._close()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         """Close it as failed or interrupted."""
+        if trainer.world_size == 1:  # other ranks may be anywhere, and a sample needs them all
+            self._record_pending_step(trainer)
+        self._seen = {}
         self._close(exception)
 
-    def _close(self, error: BaseException | None) -> None:
-        recorder, self._recorder = self._recorder, None
-        self._losses, self._seen = [], {}
-        if recorder:
-            recorder.close(error)
+    def _record_pending_step(self, trainer: Any) -> None:
+        if not self._is_step_pending:
+            return
+        self._is_step_pending = False
+        metrics: dict[str, Any] = self._newly_logged(trainer)
+        if self._losses:
+            metrics["loss"] = sum(self._losses) / len(self._losses)
+            self._losses = []
+        if self._step != self._global_step:  # which the names of checkpoints go by
+            metrics["global_step"] = self._global_step
+        self._record_step(self._step, metrics)
 
     def _newly_logged(self, trainer: Any) -> dict[str, Tensor]:
         """Lightning keeps every metric's latest value. One that is logged again is new memory."""
@@ -100,6 +152,17 @@ class LightningCallback(_Callback):  # type: ignore[misc]
         }
         self._seen |= new
         return new
+
+
+def _last_step(trainer: Any, module: Any) -> float:
+    """Where the job will end, if each optimizer steps in each batch. Else it is only a guess.
+
+    A wrong guess costs the last sample its spectra with a lag, and changes no number.
+    """
+    batches = trainer.estimated_stepping_batches
+    if module.automatic_optimization or trainer.max_steps < 0:
+        return batches
+    return min(batches, math.ceil(trainer.max_steps / max(len(trainer.optimizers), 1)))
 
 
 def _is_same_memory(one: Tensor, other: Tensor) -> bool:

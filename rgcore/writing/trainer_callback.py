@@ -1,55 +1,59 @@
-"""A recorder for the Trainer of transformers."""
+"""A recorder for the Trainer of transformers.
 
+A step is recorded after every other callback's `on_step_end`, where some prune or rescale the
+weights. So a sample holds what a checkpoint of that step does.
+"""
+
+import inspect
+import math
 import numbers
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..base.extras import require
-from ..base.files import user_path
-from .launches import launch
-from .recorder import Recorder
+from .launches import RecordingCallback
 
-_Callback: Any = require("transformers", "transformers").TrainerCallback
+_callbacks: Any = require("transformers", "transformers").trainer_callback
 _RENAMED = {"loss": "train_loss", "learning_rate": "lr_model"}
 _NO_METRIC = re.compile(r"^step$|(runtime|per_second|preparation_time|compilation_time)$")
 
 
-class TrainerCallback(_Callback):  # type: ignore[misc]
+class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: ignore[misc]
     """Records a job of transformers' `Trainer`, with its steps, its logs and its restarts.
 
     Keywords are those of `Recorder`.
     """
 
-    def __init__(self, out: str | os.PathLike[str], **options: Any) -> None:
-        self._out, self._options = user_path(out), options
-        self._recorder: Recorder | None = None
+    def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Go to the end of the Trainer's callbacks."""
+        _move_to_end(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Start or continue the recording. Any checkpoint has been loaded by now."""
-        job = {"start": state.global_step, "last_step": state.max_steps}
-        job["optimizer"] = given.get("optimizer")
-        self._recorder = launch(given["model"], self._out, job, self._options)
+        _move_to_end(self)  # `add_callback` may have been called since the Trainer was made
+        self._launch(
+            given["model"],
+            start=state.global_step,
+            last_step=state.max_steps,
+            optimizer=given.get("optimizer"),
+        )
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """Count the step here, since by `on_step_end` the gradients are gone."""
-        if self._recorder:
-            self._recorder.step(step=state.global_step + 1)
+        """Hold on to the gradients, which the Trainer drops before `on_step_end`."""
+        self._hold_gradients(given["model"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Count the step."""
+        self._record_step(state.global_step, {})
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Add the numbers to the step's row."""
         logs: Mapping[str, Any] = given.get("logs") or {}
         if "train_runtime" in logs:  # the closing summary; next, the best model may be loaded
-            self.on_train_end(args, state, control)
+            self._close()
         elif self._recorder:
-            self._recorder.log(
-                **{
-                    _RENAMED.get(name) or re.sub("^eval_", "val_", name): value
-                    for name, value in logs.items()
-                    if isinstance(value, numbers.Real) and not _NO_METRIC.search(name)
-                }
-            )
+            self._recorder.log(**_metrics(logs))
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Make the recording as safe as the checkpoint."""
@@ -58,6 +62,31 @@ class TrainerCallback(_Callback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Close the recording."""
-        recorder, self._recorder = self._recorder, None
-        if recorder:
-            recorder.close()
+        self._close()
+
+
+def _metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers among the Trainer's logs, under rg's names."""
+    metrics = {}
+    for name, value in logs.items():
+        if isinstance(value, numbers.Real) and not _NO_METRIC.search(name):
+            column = _RENAMED.get(name) or re.sub("^eval_", "val_", name)
+            metrics[column] = value
+    # The Trainer leaves out losses that are not finite, and logs 0 if that was all of them.
+    if metrics.get("train_loss") == 0 and not math.isfinite(metrics.get("grad_norm", 0)):
+        metrics["train_loss"] = math.nan
+    return metrics
+
+
+def _move_to_end(callback: TrainerCallback) -> None:
+    """The Trainer hands a callback neither itself nor its list, so that is found on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        handler = frame.f_locals.get("self")
+        if isinstance(handler, _callbacks.CallbackHandler):
+            if callback in handler.callbacks:
+                # A new list, since the handler is going through the old one.
+                others = [other for other in handler.callbacks if other is not callback]
+                handler.callbacks = [*others, callback]
+            return
+        frame = frame.f_back
