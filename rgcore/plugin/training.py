@@ -115,6 +115,14 @@ class Model:
             return getattr(output := self.module(**batch), "loss", output)
         return cross_entropy(self.module(batch[0]), batch[1])
 
+    def loss_terms(self, batch: Batch) -> int:
+        """How many terms `loss` is the mean of: the examples, or such as the labelled tokens.
+
+        Batches are weighted by it, so that dividing a step into batches or ranks changes nothing.
+        """
+        members = batch.values() if isinstance(batch, Mapping) else batch
+        return len(list(members)[-1])
+
     def batches_per_pass(self, batch: Batch) -> int:
         """How many of a step's batches may be joined into one, if that changes only the speed."""
         return 1
@@ -126,8 +134,10 @@ class Model:
         loss = correct = count = 0.0
         for batch in batches:
             if isinstance(batch, Mapping):
-                size = len(next(iter(batch.values())))
-                loss, correct, count = loss + size * float(self.loss(batch)), math.nan, count + size
+                terms = self.loss_terms(batch)
+                loss += terms * float(self.loss(batch))
+                count += terms
+                correct = math.nan
                 continue
             inputs, targets = batch
             logits = self.module(inputs).float()

@@ -67,17 +67,20 @@ class Gradients:
         return self._ranks.reduce(loss, "sum"), norm
 
     def _passes(self, batches: Sequence[Batch]) -> list[tuple[Batch, float]]:
-        """This rank's forward passes, each with its share of the step's examples."""
+        """This rank's forward passes, each with its share of the terms of the step's loss."""
         ranks = self._ranks
-        total = sum(examples(batch) for batch in batches)
+        model = self._experiment.model
         own = batches if ranks.count == 1 else part(batches, ranks.rank, ranks.count)
+        own = [batch for batch in own if model.loss_terms(batch)]
         if not own:
             # An idle rank must still join DDP's sum, so it takes one example with no weight.
-            last_example = part(batches, total - 1, total)[0]
-            return [(last_example, 0.0)]
+            count = sum(examples(batch) for batch in batches)
+            each_example = (part(batches, number, count)[0] for number in range(count))
+            return [(max(each_example, key=model.loss_terms), 0.0)]
 
-        batches_per_pass = self._experiment.model.batches_per_pass(batches[0])
-        return [(batch, examples(batch) / total) for batch in joined(own, batches_per_pass)]
+        total = sum(model.loss_terms(batch) for batch in batches)
+        passes = joined(own, model.batches_per_pass(batches[0]))
+        return [(batch, model.loss_terms(batch) / total) for batch in passes]
 
     def _backward(self, batch: Batch, weight: float, is_last: bool) -> Tensor:
         """Add one pass to `.grad`, and return its share of the loss."""

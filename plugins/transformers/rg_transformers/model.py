@@ -45,6 +45,12 @@ class CausalModel(Model):
         budget = CPU_PASS if self.module.device.type == "cpu" else GPU_PASS
         return max(1, budget // (batch[0].numel() * self._outputs))
 
+    def loss_terms(self, batch: Batch) -> int:
+        """The tokens that are predicted."""
+        if not isinstance(batch, Mapping):
+            return int(batch[1].numel())
+        return int((_targets(batch) != IGNORED).sum())
+
     def loss(self, batch: Batch) -> Tensor:
         """The model's own forward pass adds any further terms, such as a router's."""
         inputs, targets, kept = _unpack(batch)
@@ -108,19 +114,27 @@ def _unpack(batch: Batch) -> tuple[dict[str, Any], Tensor, Tensor | slice]:
     """The module's arguments, each position's next token, and the flat positions that count."""
     if not isinstance(batch, Mapping):
         return {"input_ids": batch[0]}, batch[1].contiguous(), slice(None)
-    inputs = dict(batch)
-    if "input_ids" not in inputs:
-        raise InputError(f"A batch needs input_ids, and this one has {', '.join(inputs)}.")
-    labels, targets = inputs.pop("labels", None), inputs.pop("shift_labels", None)
-    if labels is None:
-        labels = inputs["input_ids"]
-        if (mask := inputs.get("attention_mask")) is not None:  # padding predicts nothing either
-            labels = labels.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), IGNORED)
-    if targets is None:
-        targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
-    if not len(kept := (targets != IGNORED).flatten().nonzero()[:, 0]):
+    targets = _targets(batch)
+    kept = (targets != IGNORED).flatten().nonzero()[:, 0]
+    if not len(kept):
         raise InputError(f"A batch has no token to predict: all of its labels are {IGNORED}.")
+    inputs = {key: value for key, value in batch.items() if key not in ("labels", "shift_labels")}
     return inputs, targets, kept
+
+
+def _targets(batch: Mapping[str, Tensor]) -> Tensor:
+    """Each position's next token, or IGNORED."""
+    if "input_ids" not in batch:
+        raise InputError(f"A batch needs input_ids, and this one has {', '.join(batch)}.")
+    if batch.get("shift_labels") is not None:
+        return batch["shift_labels"]
+    labels = batch.get("labels")
+    if labels is None:
+        labels = batch["input_ids"]
+        mask = batch.get("attention_mask")
+        if mask is not None:  # padding predicts nothing either
+            labels = labels.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), IGNORED)
+    return pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def _mean_loss(logits: Tensor, targets: Tensor, kept: Tensor | slice) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -209,3 +210,39 @@ def test_distilgpt2_has_its_own_loss_and_gradients():
     for (name, found), wanted in zip(ours.parameters().items(), theirs.parameters(), strict=True):
         gradient = found.grad.T if ours.role(name) == "hidden" else found.grad
         assert (gradient - wanted.grad).norm() < 1e-3 * wanted.grad.norm(), name
+
+
+class Answers(rgcore.Dataset):
+    """Four examples, with 0, 1, 4 and 15 tokens to predict."""
+
+    info = DATA
+
+    def batches_per_epoch(self, batch_size):
+        return 4 / batch_size
+
+    def load(self):
+        return {}
+
+    def batches(self, seed, batch_size, start):
+        tokens = torch.randint(257, (4, 16), generator=torch.Generator().manual_seed(0))
+        is_prompt = torch.arange(16) < torch.tensor([[16], [15], [12], [1]])
+        labels = tokens.masked_fill(is_prompt, -100)
+        while True:
+            for inputs, wanted in zip(
+                tokens.split(batch_size), labels.split(batch_size), strict=True
+            ):
+                yield {"input_ids": inputs, "labels": wanted}
+
+    def probe(self, split):
+        return [next(self.batches(0, 4, 0))]
+
+
+def test_accumulation_weighs_each_predicted_token_alike():
+    config = attrs.make_class("Config", [], class_body={"build": lambda _: Answers()})
+    plugins = {"answers": SimpleNamespace(rg_datasets=rgcore.hookimpl(lambda: {"answers": config}))}
+    table = spec({"type": "llama", "config": LLAMA}) | {"data": "answers", "optimizer": "sgd"}
+    weights = []
+    for size in (4, 1):
+        changes = {"train.batch_size": size, "train.accumulate": 4 // size}
+        weights.append(rgcore.run(table, f"run{size}", changes, plugins=plugins).weights())
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
