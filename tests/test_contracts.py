@@ -92,6 +92,30 @@ class DecaysEverything(torch.optim.SGD):
         torch._foreach_mul_(self.param_groups[0]["params"], 0.999)
 
 
+class Wanders(torch.optim.SGD):
+    """Takes small steps in a random direction."""
+
+    sign = 1
+
+    def step(self):
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(self.sign * 1e-5 * torch.randn(parameter.shape, generator=generator))
+
+
+class WandersBack(Wanders):
+    """One of the two lowers the loss by chance."""
+
+    sign = -1
+
+
+@pytest.mark.parametrize("lr", [2e-4, 1e-5])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
+def test_a_sound_optimizer_passes_at_a_low_rate(name, lr):
+    rates = {"lr": lr, "aux_lr": lr} if name == "muon" else {"lr": lr}
+    check("optimizer", {"use": name} | rates)
+
+
 def sink(cls):
     return attrs.make_class("Config", [], class_body={"build": lambda _, folder: cls(folder)})
 
@@ -204,6 +228,9 @@ FAULTS = [
     ("metric", type("M", (rgcore.Metric,), {"of_matrix": lambda *_: {"alpha": 1}})(), "taken"),
     ("metric", type("M", (rgcore.Metric,), {"of_fit": lambda *_: {"gof_p": 1}})(), "gof_p"),
     ("optimizer", optimizer(torch.optim.SGD, maximize=True), "the loss went"),
+    ("optimizer", optimizer(torch.optim.SGD, maximize=True, lr=1e-5), "a cosine of -"),
+    ("optimizer", optimizer(Wanders), "with the way down"),
+    ("optimizer", optimizer(WandersBack), "a cosine of"),
     ("optimizer", optimizer(ScalesGradients), "changed .grad"),
     ("optimizer", optimizer(Forgetful), "resume"),
     ("optimizer", optimizer(DecaysEverything), "no gradient"),

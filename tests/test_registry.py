@@ -1,3 +1,4 @@
+import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -57,3 +58,46 @@ def test_options_are_listed():
         "meaning": "Peak learning rate.",
     }
     assert 'mean "muon"' in refusal("list-plugins", "moun")
+
+
+LAZY = """
+from typing import TYPE_CHECKING
+import rgcore
+
+if TYPE_CHECKING:
+    import only_for_types
+try:
+    import has_a_fallback
+except ImportError:
+    pass
+
+def build():
+    import numpy
+    from absent_library.part import thing
+    rgcore.require("absent_extra", "extra")
+"""
+
+
+def test_a_missing_library_and_a_shared_name_are_listed(tmp_path, monkeypatch):
+    (tmp_path / "lazy_plugin.py").write_text(LAZY)
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = Registry()
+    registry.add("lazy", lambda: importlib.import_module("lazy_plugin"))
+    registry.add("twin", lambda: plugin(null={"a": None}), "first-package")
+    registry.add("twin", lambda: plugin(null={"b": None}), "second-package")
+    registry.add("rival", lambda: plugin(null={"a": None}))
+    registry.add("sound", lambda: plugin(spectrum={"a": None}))
+    monkeypatch.setattr(Registry, "discover", lambda: registry)
+    lazy, first, second, rival, sound = rg_json("list-plugins")
+    assert lazy["status"] == "incomplete"
+    assert lazy["problems"][0].endswith("installed: absent_extra, absent_library.")
+    assert first["status"] == second["status"] == rival["status"] == "clash"
+    assert second["problems"] == ['first-package has a plugin "twin" too.']
+    assert 'write "rival:a"' in rival["problems"][0]
+    assert (sound["status"], sound["problems"]) == ("ok", [])
+    assert "absent_library" in rg("list-plugins").stdout
+
+
+def test_check_finds_what_an_intervention_needs_of_the_analysis(spec):
+    changes = ["--set", "interventions=[trace-log]", "--set", "analysis.spectra=[update-esd]"]
+    assert 'Add "weight-esd" to analysis.spectra' in refusal("check", spec, *changes)

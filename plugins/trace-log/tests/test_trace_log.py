@@ -166,8 +166,10 @@ def test_a_run_follows_its_fits_and_resumes_to_the_same_bits(tmp_path):
     [
         ({"analysis.metrics": []}, 'Add "weightwatcher" to analysis.metrics'),
         ({"analysis.matrices": ["fc1.weight"]}, "reads weight-esd of fc2.weight"),
+        ({"analysis.spectra": ["update-esd"]}, 'Add "weight-esd" to analysis.spectra'),
     ],
 )
 def test_a_missing_setting_is_named(tmp_path, changes, message):
-    with pytest.raises(rgcore.RgError, match=message):
+    with pytest.raises(rgcore.InputError, match=message):
         rgcore.run(SPEC, tmp_path / "run", changes, plugins={"toy": toy})
+    assert not (tmp_path / "run").exists()
