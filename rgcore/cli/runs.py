@@ -142,7 +142,9 @@ def report(folder: Path, as_json: bool) -> None:
     from ..store.folder import RunFolder
     from ..writing.publish import publish
 
-    _conclude(folder, publish(RunFolder.open(folder)), as_json)
+    run = RunFolder.open(folder)
+    run.check_records_present()
+    _conclude(folder, publish(run), as_json)
 
 
 def _conclude(folder: Path, summary: list[dict[str, Any]], as_json: bool) -> None:

@@ -47,6 +47,8 @@ class EventFile(rgcore.Tracker):
         stamp = max(time.time_ns(), max(earlier, default=0) + 1)
         staged.replace(self._claim(f"events.out.tfevents.{stamp}.rg"))
         for file in earlier.values():  # a TensorBoard that loses its file never reads on
+            if file.stat().st_nlink > 1:  # a backup shares it, and keeps its points
+                file.unlink()
             file.write_bytes(b"")
         return held
 
