@@ -9,10 +9,12 @@ import xxhash
 from torch import Tensor
 
 from ..base.errors import RgError
+from ..kernels.attention import first_order_only
 from ..optim import RuleOptimizer
 from ..plugin.training import Batch
 from ..plugin.weights import GRADIENT
 from ..sources.evaluation_point import has_modes as has_modes
+from .attributes import ModelAttributes
 from .device import rng_state, set_rng_state
 from .experiment import Experiment
 from .gradients import Gradients
@@ -31,6 +33,8 @@ class Learner:
         self.monitor = self._new_monitor()
         self._gradients = Gradients(experiment, ranks)
         self._batches: Iterator[Batch] | None = None
+        self._attributes = ModelAttributes(experiment.model)
+        self.lost_attributes: list[str] = []  # of the model, which a resume could not bring back
         # Of each group's scheduled rate, for an optimizer that adapts group["lr"] itself.
         self._rate_scales = [1.0] * len(experiment.groups)
         optimizer: Any = experiment.optimizer
@@ -52,7 +56,8 @@ class Learner:
             if group.get("lr") is not None:
                 group["lr"] = rate
         closure, step = self._closure(batches), Step(self, self.step, batches)
-        loss, norm = self._gradients.compute(batches, self.step)
+        with first_order_only():
+            loss, norm = self._gradients.compute(batches, self.step)
         with torch.no_grad():
             try:
                 if self.monitor.earlier.admits(loss, norm):
@@ -103,6 +108,7 @@ class Learner:
         return {
             "step": self.step,
             "model": experiment.model.module.state_dict(),
+            "model_attributes": self._attributes.state_dict(),
             **saved_optimizer(experiment.optimizer, experiment.parameters),
             "rate_scales": list(self._rate_scales),
             "interventions": [each.state_dict() for each in experiment.interventions],
@@ -114,6 +120,7 @@ class Learner:
         experiment = self.experiment
         self.step, self._batches = state["step"], None
         experiment.model.module.load_state_dict(state["model"])
+        self.lost_attributes = self._attributes.load_state_dict(state.get("model_attributes", {}))
         restore_optimizer(experiment.optimizer, experiment.parameters, state)
         self._rate_scales = state.get("rate_scales", self._rate_scales)
         for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
@@ -155,7 +162,7 @@ class Learner:
         def closure() -> Tensor:
             latest = generator.get_rng_state()
             generator.set_rng_state(first)
-            with _restored(list(module.buffers())):
+            with _restored(list(module.buffers())), first_order_only():
                 loss = self._gradients.compute(batches, self.step)[0]
             generator.set_rng_state(latest)
             return loss

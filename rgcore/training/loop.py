@@ -64,6 +64,7 @@ class Trainer:
         if self.step == 0:
             self._list_skipped()
             self.observer.observe(0)
+        self._announce_lost_attributes()
         # A step's checkpoint comes before its evaluation, so a run that is extended goes on
         # exactly as if it had never had a last step.
         while self._evaluate():
@@ -96,6 +97,15 @@ class Trainer:
         for name, reason in self.experiment.skipped.items():
             note(f"Skipped {name}: {reason}.")
             self.writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
+
+    def _announce_lost_attributes(self) -> None:
+        if self.learner.lost_attributes:
+            self.writer.log.announce(
+                self.step,
+                "resume",
+                f"The checkpoint could not hold {', '.join(self.learner.lost_attributes)}. If "
+                "training depends on that, the weights will differ from an unbroken run's.",
+            )
 
     def _observe(self, step: Step) -> None:
         experiment = self.experiment
