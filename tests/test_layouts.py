@@ -153,8 +153,9 @@ def test_a_tensor_subclass_is_skipped_by_name():
 
     model = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Linear(6, 4, bias=False))
     model[0].weight = nn.Parameter(gaussian(6, 4).as_subclass(Codes))
-    run = rgcore.inspect(model, nulls=[])
-    assert list(run.fits.matrix) == ["1.weight"] and "a Codes" in run.skipped.reason.item()
+    for weights in (model, model.state_dict()):
+        run = rgcore.inspect(weights, nulls=[])
+        assert list(run.fits.matrix) == ["1.weight"] and "a Codes" in run.skipped.reason.item()
 
 
 class Mixture(nn.Module):

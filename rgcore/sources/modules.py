@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ..base.errors import InputError
+from ..plugin.state_dicts import why_unreadable
 from ..plugin.weights import Checkpoint, Index, StoredTensor, dtype_name
 from .pieces import are_spread_alike, is_dtensor
 from .slices import refuse_slices
@@ -152,18 +153,13 @@ def _stored(tensor: Tensor, find: Callable[[], Tensor] | None = None) -> StoredT
 
 
 def _problem(tensor: Tensor) -> str:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return "it holds no data"
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return "it is not a dense tensor"
-    if tensor.ndim == 1 and (hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "ds_shape")):
-        return _FLATTENED
     if is_dtensor(tensor):
         return _problem(tensor._local_tensor)  # type: ignore[attr-defined]
-    for cls in set(type(tensor).__mro__) - set(nn.Parameter.__mro__):
-        if vars(cls).keys() & {"__torch_dispatch__", "__torch_function__"}:
-            return f"it is a {type(tensor).__name__}, which rg cannot read. Make it a plain tensor"
-    return ""
+    problem = why_unreadable(tensor)
+    is_flattened = hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "ds_shape")
+    if not problem and is_flattened and tensor.ndim == 1:
+        return _FLATTENED
+    return problem
 
 
 def _is_sharded(value: Any) -> bool:

@@ -40,8 +40,8 @@ _ENLARGING = re.compile(
 )
 _SHRINKING = re.compile(r"conv|patch|down|stem|reduction|embed", re.I)
 _ASSUMED_ORDINARY = (
-    "its row takes it for an ordinary convolution, though the file does not rule out a transposed "
-    "one. State --layout GLOB=conv or GLOB=conv-transposed"
+    "it may be a transposed convolution, and is read as an ordinary one. Inspect the live module, "
+    "or state --layout GLOB=conv or GLOB=conv-transposed"
 )
 _CONV_OR_TRANSPOSED = (
     "it may be a convolution or a transposed one. Inspect the live module, or state "

@@ -1,8 +1,11 @@
 """Weights that a layer computes from what it stores, as it does in evaluation mode."""
 
+import contextlib
 import copy
 import re
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
 
 import attrs
 import torch
@@ -19,6 +22,18 @@ _UNKNOWN = (
     "a parametrization computes its layer's weight, and a file does not hold its code. "
     "Inspect the live module"
 )
+_GENERATORS = threading.Lock()  # torch's are global, and matrices are read from several threads
+
+
+@contextlib.contextmanager
+def _fixed_random_numbers(device: torch.device) -> Iterator[None]:
+    """A parametrization may draw them even in evaluation mode. The caller's are put back."""
+    gpus = [device] if device.type == "cuda" else []
+    with _GENERATORS, torch.random.fork_rng(gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(0)
+        yield
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -81,9 +96,11 @@ class Parametrized(View):
         own = dict[str, Tensor](self.chain.named_parameters(remove_duplicate=False))
         own |= self.chain.named_buffers(remove_duplicate=False)
         copies = {id(own[name]): dense(view, tensors).clone() for name, view in self.parts}
-        device = next(iter(copies.values())).device.type
-        with torch.no_grad(), torch.autocast(device, enabled=False):
-            weight: Tensor = copy.deepcopy(self.chain, copies).eval().forward()
+        device = next(iter(copies.values())).device
+        chain = copy.deepcopy(self.chain, copies).eval()
+        without_autocast = torch.autocast(device.type, enabled=False)
+        with torch.no_grad(), without_autocast, _fixed_random_numbers(device):
+            weight: Tensor = chain.forward()
         return weight
 
 

@@ -103,7 +103,7 @@ def transposed(inputs, outputs, kernel=3):
         ([transposed(8, 12), nn.BatchNorm2d(12), transposed(12, 6, 4), nn.BatchNorm2d(6)], []),
         ([convolution(4, 8), nn.BatchNorm2d(8), nn.ReLU(), convolution(8, 12)], []),
         ([convolution(4, 8), nn.ReLU(), convolution(8, 12), convolution(12, 12, groups=12)], []),
-        ([convolution(4, 8), convolution(8, 8, groups=4), nn.BatchNorm2d(8)], []),
+        ([nn.Conv2d(4, 8, 3), convolution(8, 8, groups=2), nn.BatchNorm2d(8)], []),
         ([nn.Conv2d(4, 8, 3), transposed(8, 12)], ["1.weight"]),
         ([nn.Conv2d(4, 8, 3), nn.ReLU(), transposed(8, 4)], ["2.weight"]),
         ([transposed(8, 12), nn.ReLU(), nn.Conv2d(12, 4, 3)], ["0.weight"]),

@@ -85,3 +85,14 @@ def test_a_layer_with_hidden_packed_weights_is_listed(rows):
     model = torch.ao.quantization.quantize_dynamic(model, {"0"})
     found = rows(model).are({"1.weight": model[1].weight})
     assert "packed weights" in found.skipped["0._packed_params"]
+
+
+def test_a_random_parametrization_gives_one_matrix_whatever_the_callers_seed(rows):
+    class Noisy(nn.Module):
+        def forward(self, weight):
+            return weight + torch.randn_like(weight)
+
+    layer = nn.utils.parametrize.register_parametrization(nn.Linear(8, 12), "weight", Noisy())
+    first = rows(layer).values("weight")
+    torch.manual_seed(1)
+    assert torch.equal(rows(layer).values("weight"), first)
