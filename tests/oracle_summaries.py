@@ -42,16 +42,36 @@ def present(rows, key):
     return [row[key] for row in rows if row.get(key) is not None]
 
 
+def windows_of(fits, size):
+    """Counted back from the last step, and then cut where a matrix's spectrum has changed."""
+    steps, windows = sorted({row["step"] for row in fits}), []
+    while steps:
+        inside = [x for x in steps[-size:] if 4 * (x - steps[0]) >= 3 * (steps[-1] - steps[0])]
+        steps = steps[: -len(inside)]
+        series = grouped([row for row in fits if row["step"] in inside], "matrix", "spectrum")
+        left = list(series.values())
+        while left:
+            states = [_last_state(rows) for rows in left]
+            windows.insert(0, states)
+            left = [rows[: -len(state)] for rows, state in zip(left, states, strict=True)]
+            left = [rows for rows in left if rows]
+    return windows
+
+
+def _last_state(rows):
+    def is_like_the_last(row):
+        steady = [key for key in ("alpha_hill", "effective_rank") if row.get(key)]
+        ratios = [row[key] / rows[-1][key] for key in steady if rows[-1].get(key)]
+        return row["status"] == rows[-1]["status"] and all(0.8 <= x <= 1.25 for x in ratios)
+
+    return list(itertools.takewhile(is_like_the_last, rows[::-1]))[::-1]
+
+
 def summaries(fits, window):
-    """Windows are counted back from the last sampled step. Step 0 has its own."""
-    steps, verdicts, summary = sorted({row["step"] for row in fits}), [], []
-    trained = [step for step in steps if step > 0]
-    windows = [trained[max(0, end - window) : end] for end in range(len(trained), 0, -window)]
-    for inside in [[0], *reversed(windows)]:
+    verdicts, summary = [], []
+    for series in windows_of(fits, window):
         summary, in_window = [], []
-        for rows in grouped(
-            [r for r in fits if r["step"] in inside], "matrix", "spectrum"
-        ).values():
+        for rows in series:
             row = _describe(rows) | dict.fromkeys(JUDGED)
             row |= {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
             judged = [row | _judged(rows, null) for null in rows[0]["nulls"]] or [row]
@@ -65,8 +85,7 @@ def summaries(fits, window):
 
 def _describe(rows):
     statuses, alphas = [row["status"] for row in rows], present(rows, "alpha")
-    mostly_ok = statuses.count("ok") >= len(rows) / 2
-    status = "ok" if mostly_ok else max(statuses, key=statuses.count)
+    (status,) = set(statuses)
     described = {key: rows[0][key] for key in ("matrix", "spectrum", "type", "block")} | {
         "status": status,
         "reason": [row["reason"] for row in rows if row["status"] == status][-1],

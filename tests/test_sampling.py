@@ -1,7 +1,5 @@
 """Which steps are sampled, what that stores, and how they are pooled."""
 
-import random
-
 import numpy as np
 import plain_spectra as plain
 import pytest
@@ -11,8 +9,7 @@ from support import gaussian, refusal, rg, rg_json, sets, train_toy
 
 import rgcore
 from rgcore.analysis.pipeline import Pipeline
-from rgcore.analysis.sampling import Cadence, Listed, Sampling
-from rgcore.analysis.summary import window_ends
+from rgcore.analysis.sampling import Listed, Sampling
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec
 
@@ -47,22 +44,13 @@ def test_what_is_sampled_and_needed(choice, sampled):
     assert set(filter(sampling.needs, range(41))) == needed
 
 
-def test_a_window_has_ten_samples_at_most_and_spans_a_decade_at_most():
-    assert window_ends([0, 1, 3, 10, 32, 100, 316, 1000], 10) == {0, 3, 32, 1000}
-    rng = random.Random(0)
-    for _ in range(200):  # even samples are simply counted back from the end
-        last = rng.randrange(1, 400)
-        steps = sorted({*Cadence(rng.uniform(0.5, 30)).steps(last), last})
-        assert window_ends([0, *steps], 10) == {0, *steps[::-10]}
-
-
 def test_step_0_has_the_spectra_of_the_first_weights_and_a_window_of_its_own():
     run = train_toy("run", QUICK | {"analysis.spectra": SPECTRA})
     assert list(run.fits.query("step == 0").spectrum) == ["weight-esd"]
     first = plain.weight_esd(run.matrix("fc2.weight", 0))
     np.testing.assert_allclose(run.spectrum("fc2.weight", step=0), first, rtol=1e-5)
     windows = run.verdicts.query("spectrum == 'weight-esd'")
-    assert windows[["first_step", "last_step"]].to_numpy().tolist() == [[0, 0], [4, 12]]
+    assert list(windows.first_step) == list(windows.last_step) == [0, 4, 8, 12]
 
 
 def test_log_spaced_samples_store_what_was_foreseen_and_survive_a_resume(spec):

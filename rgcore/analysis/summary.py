@@ -1,6 +1,7 @@
 """Rows of single steps, condensed over windows of sampled steps."""
 
-from collections import Counter, defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, stdev
 
@@ -8,9 +9,8 @@ from ..base.console import Row
 from ..plugin.analysis import INCONCLUSIVE, Column
 from . import verdicts
 from .rows import FitRow, tail_length
+from .windows import by_series
 
-WINDOW = 10
-MAX_SPAN = 10  # of a window's last step over its first; evenly spaced samples never pass it
 SUMMARY_COLUMNS = (
     *("matrix", "spectrum", "status", "alpha_median", "alpha_mean", "alpha_std", "ks_median"),
     *("n_tail_median", "n_values_median", "decades_median", "tail", "alpha_hill_median"),
@@ -30,21 +30,6 @@ SUMMARY_COLUMNS = (
 Judge = Callable[[Sequence[FitRow], str], Row]
 
 
-def window_ends(steps: Sequence[int], size: int) -> set[int]:
-    """The last step of each window of up to `size` sampled steps, counted from the end.
-
-    Weights of very different ages are not pooled: step 0 is alone, and log-spaced ones are few.
-    """
-    ends: list[int] = []
-    room = 0
-    for step in reversed(steps):
-        if room == 0 or MAX_SPAN * step < ends[-1]:
-            ends.append(step)
-            room = size
-        room -= 1
-    return set(ends)
-
-
 def summarise(
     rows: Iterable[FitRow], followed: Sequence[Column] = (), judge: Judge = verdicts.judge
 ) -> list[Row]:
@@ -52,11 +37,8 @@ def summarise(
 
     Each of the `followed` columns gives NAME_median and NAME_last.
     """
-    series = defaultdict(list)
-    for row in rows:
-        series[row.matrix, row.spectrum].append(row)
     summary: list[Row] = []
-    for members in series.values():
+    for members in by_series(rows):
         blank = dict.fromkeys(SUMMARY_COLUMNS) | _describe(members, [c.name for c in followed])
         nulls = dict.fromkeys(name for row in members for name in row.nulls)
         untested = {"verdict": INCONCLUSIVE, "spectrum_verdict": INCONCLUSIVE}
@@ -73,7 +55,9 @@ def first_nulls(summary: Iterable[Row]) -> list[Row]:
 
 
 def _describe(rows: Sequence[FitRow], followed: Sequence[str]) -> Row:
-    fits, flat = [row.fit for row in rows], [row.flat() for row in rows]
+    fits = [row.fit for row in rows]
+    flat = [row.flat() for row in rows]
+    # Only the windows of a run from 0.3.0 or earlier can hold more than one status.
     statuses = Counter(fit.status for fit in fits)
     others = Counter(fit.status for fit in fits if fit.status != "ok")
     status = "ok" if 2 * statuses["ok"] >= len(rows) else others.most_common()[0][0]
@@ -88,13 +72,17 @@ def _describe(rows: Sequence[FitRow], followed: Sequence[str]) -> Row:
         "n_ok": statuses["ok"],
     }
     for key in ("alpha", "ks", "n_tail", "decades", "alpha_hill", *followed):
-        if present := [row[key] for row in flat if isinstance(row.get(key), int | float)]:
+        present = [row[key] for row in flat if isinstance(row.get(key), int | float)]
+        if any(map(math.isnan, present)):  # which has no place in an order
+            columns[f"{key}_median"] = math.nan
+        elif present:
             columns[f"{key}_median"] = median(present)
     columns["tail"] = tail_length(columns.get("n_tail_median"), columns.get("decades_median"))
     for key in ("alpha", *followed):
         if isinstance(flat[-1].get(key), int | float):
             columns[f"{key}_last"] = flat[-1][key]
-    if alphas := [fit.alpha for fit in fits if fit.alpha is not None]:
+    alphas = [fit.alpha for fit in fits if fit.alpha is not None]
+    if alphas:
         columns["alpha_mean"] = fmean(alphas)
         columns["alpha_std"] = stdev(alphas) if len(alphas) > 1 else None
     return columns

@@ -15,7 +15,8 @@ import numpy as np
 
 from ..analysis import verdicts
 from ..analysis.rows import FitRow, Result, Sample
-from ..analysis.summary import first_nulls, summarise, window_ends
+from ..analysis.summary import first_nulls, summarise
+from ..analysis.windows import split_at_changes, window_ends
 from ..base.console import Row
 from ..base.errors import DamagedError
 from ..base.files import remove_if_empty, safe_name, write_bytes, write_json
@@ -23,8 +24,10 @@ from ..base.journal import Journal
 from ..plugin.analysis import Column, Unavailable
 from ..spec.structure import Table
 from . import legacy, legacy_verdicts
+from .non_finite import non_finite_matrices
 
 TEST_VERSION = 2
+WINDOWS_VERSION = 2
 _UNREADABLE = (FileNotFoundError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile)
 _SPECTRA_FILE = re.compile(r"([0-9]+)\.npz|\.[0-9]+\.npz\.[0-9]+\.tmp")
 
@@ -37,6 +40,7 @@ class AnalysisRecord:
     code: dict[str, str]  # a digest of each plugin that took part, and is not bundled with rg
     columns: list[Column]  # those of the plugins that are summarised
     test: int = TEST_VERSION  # of the test against a null; 1 in releases up to 0.2.0
+    windows: int = WINDOWS_VERSION  # of the rule for windows; 1 in releases up to 0.3.0
 
     def edited(self, code: dict[str, str]) -> dict[str, str]:
         """Those of its digests that these contradict."""
@@ -66,7 +70,9 @@ class StoredAnalysis:
             code.pop(name, None)
         columns = settings.pop("columns", legacy.COLUMNS)
         test = settings.pop("test", 1)
-        return AnalysisRecord(settings, code, [Column(**column) for column in columns], test)
+        windows = settings.pop("windows", 1)
+        followed = [Column(**column) for column in columns]
+        return AnalysisRecord(settings, code, followed, test, windows)
 
     def write_record(self, record: AnalysisRecord) -> None:
         fields = attrs.asdict(record)
@@ -76,6 +82,8 @@ class StoredAnalysis:
     def append(self, step: int, results: Sequence[Result]) -> None:
         if not results:
             return
+        if self.record.windows != WINDOWS_VERSION:  # a run that goes on gets a new summary anyway
+            self.write_record(attrs.evolve(self.record, windows=WINDOWS_VERSION))
         arrays: dict[str, np.ndarray] = {}
         for sample, _ in results:
             if isinstance(sample.values, np.ndarray):
@@ -139,7 +147,27 @@ class StoredAnalysis:
         return summarise(rows, self.record.columns, judge)
 
     def _windows(self, size: int) -> Iterator[list[FitRow]]:
-        ends = window_ends([line["step"] for line in self.journal], size)
+        """The rows that are summarised together, oldest first."""
+        steps = [line["step"] for line in self.journal]
+        if self.record.windows == 1:
+            # A released run keeps the summary that it was published with, unless that hides NaN.
+            for window in self._cut(legacy_verdicts.window_ends(steps, size)):
+                if any(row.fit.status == "non-finite" for row in window):
+                    yield from split_at_changes(window)
+                else:
+                    yield window
+            return
+        latest: list[list[FitRow]] = []  # held back until it is known which two are the last
+        for window in self._cut(window_ends(steps, size)):
+            latest.append(window)
+            if len(latest) > 2:
+                yield from split_at_changes(latest.pop(0))
+        if len(latest) == 2 and size > 1:
+            latest = _with_lacking_spectra(*latest)
+        for window in latest:
+            yield from split_at_changes(window)
+
+    def _cut(self, ends: set[int]) -> Iterator[list[FitRow]]:
         window: list[FitRow] = []
         for step, rows in self.by_step():
             window += rows
@@ -180,6 +208,19 @@ class StoredSpectra:
         """How many independent matrices a draw behaves like, if that is more than one."""
         stored = self._arrays.get(f"{_key(row.matrix, row.spectrum)}/{safe_name(null)}/groups")
         return None if stored is None else float(stored[0])
+
+
+def _with_lacking_spectra(before: list[FitRow], last: list[FitRow]) -> list[list[FitRow]]:
+    """Move into the last window those spectra that only the window before it has.
+
+    A recording that ends unannounced has no update or flow at its last step.
+    """
+    if non_finite_matrices(last):  # an earlier step no longer stands for these weights
+        return [before, last]
+    present = {row.spectrum for row in last}
+    staying = [row for row in before if row.spectrum in present]
+    moving = [row for row in before if row.spectrum not in present]
+    return [staying, last + moving]
 
 
 def _key(matrix: str, spectrum: str) -> str:

@@ -55,3 +55,15 @@ def _shape(tests: Sequence[NullTest], steps: int) -> str:
         return INCONCLUSIVE
     excess = median(distance / math.exp(fmean(logs)) for distance, logs in scattered)
     return _verdict(excess > math.exp(limit), limit)
+
+
+def window_ends(steps: Sequence[int], size: int) -> set[int]:
+    """Up to 0.3.0, a window could reach back to a tenth of its last step."""
+    ends: list[int] = []
+    room = 0
+    for step in reversed(steps):
+        if room == 0 or 10 * step < ends[-1]:
+            ends.append(step)
+            room = size
+        room -= 1
+    return set(ends)

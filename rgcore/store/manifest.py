@@ -106,7 +106,7 @@ class Manifest:
     def new(
         cls, kind: Kind, spec: object, matrices: Iterable[MatrixRef], launch: Launch, **more: Any
     ) -> "Manifest":
-        from ..analysis.summary import WINDOW
+        from ..analysis.windows import WINDOW
 
         more = {"window": WINDOW} | more
         return cls(
