@@ -1,9 +1,8 @@
 """The tables of a comparison. The run is the unit of replication throughout."""
 
 import itertools
-import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,10 +12,11 @@ from ...base.errors import InputError
 from ...plugin.analysis import Column
 from ...spec.draft import flatten
 from ...spec.values import show
-from ...store.recipe import deciding, differences
+from ...store.recipe import differences
 from .contest import Contest
+from .evaluations import SharedEvaluations
 from .gather import CODE, CONTROL, TEST, Member, Trained, complete, ended
-from .intervals import decide, exponential, interval, paired, pairs
+from .intervals import decide, exponential, interval, paired_tests, pairs, withhold_verdict
 from .pooled import pooled_rows
 from .spectral import curve_rows, figure_contrasts, read_figures
 from .target import Arrival, arrival, target_row
@@ -36,30 +36,42 @@ class Comparison:
     """An arm's figures are over its complete runs, and a pair's over the seeds that it shares."""
 
     def __init__(self, arms: dict[str, list[Member]], target: float | None = None) -> None:
-        self.members, self.target = arms, target
+        self.members = arms
+        self.target = target
         self.complete = {name: complete(runs) for name, runs in arms.items() if complete(runs)}
         used = [member for runs in self.complete.values() for member in runs]
         _check_data(used)
         self.seeds = list(dict.fromkeys(member.seed for member in used))
         # The plugins' columns that any of the runs summarises.
         self.columns = list({c.name: c for member in used for c in member.record.columns}.values())
+
+        self.evaluations = SharedEvaluations(arms)
         self._outcomes = {
-            name: {member.seed: outcomes(member) for member in runs}
+            name: {member.seed: outcomes(member, self.evaluations.of(member)) for member in runs}
             for name, runs in self.complete.items()
         }
-        # An arm of one run has no interval, so it cannot lead those that have.
-        self.ranking = sorted(
-            self.complete,
-            key=lambda arm: (len(self.complete[arm]) == 1, fmean(self._values(arm)[SELECTION])),
-        )
-        self.arrivals: dict[str, dict[Any, Arrival]] = {
-            name: {member.seed: arrival(member, target) for member in ended(runs)}
-            for name, runs in arms.items()
-            if target is not None and ended(runs)
+        self._diverged = {
+            name for name, runs in arms.items() if len(ended(runs)) > len(complete(runs))
         }
+        self.ranking = sorted(self.complete, key=self._rank)
+        self.arrivals = {} if target is None else self._arrivals(target)
+
         self.contest = Contest(self._families(), has_target=target is not None)
         entered = [entrant.best.arm for entrant in self.contest.entrants]
         self.followed = self.ranking if len(self.ranking) <= FEW_ARMS else entered[:MAX_FOLLOWED]
+
+    def _rank(self, arm: str) -> tuple[bool, bool, float]:
+        """An arm of one run has no interval, and one that has diverged shows its luckier runs."""
+        mean_loss = fmean(self._values(arm)[SELECTION])
+        return len(self.complete[arm]) == 1, arm in self._diverged, mean_loss
+
+    def _arrivals(self, target: float) -> dict[str, dict[Any, Arrival]]:
+        """By arm, and then by seed."""
+        found: dict[str, dict[Any, Arrival]] = defaultdict(dict)
+        for arm, runs in self.members.items():
+            for member in ended(runs):
+                found[arm][member.seed] = arrival(member, self.evaluations.of(member), target)
+        return dict(found)
 
     def _families(self) -> list[Family]:
         families = defaultdict(list)
@@ -122,16 +134,19 @@ class Comparison:
                 )
 
     def _differences(self) -> Iterator[Row]:
-        specs, codes = {}, {}
+        specs = {}
+        codes = {}
         for arm, runs in self.members.items():
             trained = [member for member in runs if isinstance(member, Trained)]
-            if trained:
-                known = next((member for member in trained if member.pools_spectra), trained[0])
-                analysis = flatten(deciding(known.manifest.spec["analysis"]), "analysis")
-                specs[arm], codes[arm] = analysis | known.recipe, known.code
-                if known.pools_spectra:
-                    codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith(CODE)}
-                    codes[arm][TEST] = str(known.record.test)
+            if not trained:
+                continue
+            known = next((member for member in trained if member.pools_spectra), trained[0])
+            specs[arm] = known.settings
+            codes[arm] = known.code
+            if known.pools_spectra:
+                codes[arm] |= {k: v for k, v in known.analysis.items() if k.startswith(CODE)}
+                codes[arm][TEST] = str(known.record.test)
+
         by_key: dict[str, dict[str, str]] = defaultdict(dict)
         for key in dict.fromkeys(key for spec in specs.values() for key in spec):
             by_key[key] = {arm: show(x[key]) if key in x else "" for arm, x in specs.items()}
@@ -151,20 +166,33 @@ class Comparison:
     def _contrasts(self, figures: Mapping[str, Any]) -> Iterator[Row]:
         """Holm's correction is over the pairs of arms, for each checkpoint and metric."""
         listed, unlisted = pairs(self.ranking)
-        outcome_rows = []
-        for arm, other in listed:
-            if seeds := [s for s in self._outcomes[arm] if s in self._outcomes[other]]:
-                ours, theirs = self._values(arm, seeds), self._values(other, seeds)
-                for key in filter(theirs.__contains__, ours):
-                    label = {"arm": arm, "versus": other, "checkpoint": key[0], "metric": key[1]}
-                    test = paired(list(map(operator.sub, ours[key], theirs[key])))
-                    outcome_rows.append(label | test)
+        outcome_rows = _tested(self._outcome_differences(listed))
         _decide_each_metric(outcome_rows, unlisted)
         for row in outcome_rows:
+            if row["n"] > 1 and self._diverged & {row["arm"], row["versus"]}:
+                withhold_verdict(row)
             yield from self._with_perplexity(row, "_ratio")
-        spectral_rows = list(figure_contrasts(figures, pairs(self.followed)[0]))
+
+        followed_pairs, _ = pairs(self.followed)
+        spectral_rows = figure_contrasts(figures, followed_pairs)
         _decide_each_metric(spectral_rows, 0)
         yield from spectral_rows
+
+    def _outcome_differences(
+        self, listed: Sequence[tuple[str, str]]
+    ) -> Iterator[tuple[Row, list[float]]]:
+        """For each pair and each quantity that both arms have: a label, and the seeds' gaps."""
+        for arm, other in listed:
+            seeds = [seed for seed in self._outcomes[arm] if seed in self._outcomes[other]]
+            if not seeds:
+                continue
+            theirs = self._values(other, seeds)
+            for (checkpoint, metric), ours in self._values(arm, seeds).items():
+                if (checkpoint, metric) in theirs:
+                    label = {"arm": arm, "versus": other}
+                    label |= {"checkpoint": checkpoint, "metric": metric}
+                    matched = zip(ours, theirs[checkpoint, metric], strict=True)
+                    yield label, [own - rival for own, rival in matched]
 
     def _with_perplexity(self, row: Row, suffix: str = "") -> Iterator[Row]:
         yield row
@@ -179,6 +207,12 @@ class Comparison:
             return self.columns
         note(f"The runs of {arm} differ in analysis.drop_largest, so it has no trimmed alpha.")
         return [column for column in self.columns if column.name != TRIMMED_ALPHA.name]
+
+
+def _tested(labelled: Iterable[tuple[Row, list[float]]]) -> list[Row]:
+    listed = list(labelled)
+    tests = paired_tests([sample for _, sample in listed])
+    return [label | test for (label, _), test in zip(listed, tests, strict=True)]
 
 
 def _decide_each_metric(rows: Sequence[Row], unlisted: int) -> None:
@@ -204,9 +238,10 @@ def unequal_lengths(arms: Mapping[str, Sequence[Trained]]) -> str:
     )
 
 
-def outcomes(member: Trained) -> dict[Quantity, float]:
-    """Validation loss alone selects the best checkpoint."""
-    final, best = member.metrics[-1], min(member.metrics, key=lambda row: row["val_loss"])
+def outcomes(member: Trained, evaluations: Sequence[Row]) -> dict[Quantity, float]:
+    """Validation loss alone selects the best checkpoint, from among those evaluations."""
+    final = member.metrics[-1]
+    best = min(evaluations, key=lambda row: row["val_loss"])
     values = {
         (checkpoint, key): value
         for checkpoint, row in (("best", best), ("final", final))

@@ -10,12 +10,22 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ...base.console import Row
-from .intervals import LEVEL, decide, exponential, paired, pairs
-from .target import CLOCKS, Arrival
-from .tuning import Family, Setting, tuned_rows
+import attrs
 
-LOSS = "val_loss"
+from ...base.console import Row
+from .intervals import (
+    LEVEL,
+    Bracket,
+    bracketed_test,
+    decide,
+    exponential,
+    paired_tests,
+    pairs,
+    withhold_verdict,
+)
+from .target import CLOCKS, exactly, log_ratio
+from .tuning import LOSS, Family, Setting, tuned_rows
+
 # What a speed-up is, if the other, this family, or both have a run that never reaches the target.
 AT_LEAST, AT_MOST, UNKNOWN = "at least", "at most", "unknown"
 
@@ -28,24 +38,17 @@ class Contest:
         entrants = [family for family in families if family.candidates]
         if len(entrants) == 1:
             entrants = [Family(each.arm, [each]) for each in entrants[0].settings if each.losses]
-        # One run gives no interval, so it cannot lead those that have.
-        self.entrants = sorted(
-            entrants, key=lambda each: (len(each.best.fresh) < 2, _mean_loss(each.best))
-        )
-        listed, unlisted = pairs(self.entrants)
-        questions = [
-            [row for one, other in listed if (row := _match(one, other, metric))]
-            for metric in (LOSS, *CLOCKS * has_target)
-        ]
-        # Three questions must not triple the chance of a false winner among identical arms. So
-        # none is answered unless some test survives a correction over them all.
-        every = [r["p_chosen"] for rows in questions for r in rows if r["p_chosen"] is not None]
-        floor = min(1.0, min(every, default=1.0) * (len(every) + unlisted * len(questions)))
-        for rows in questions:
-            decide(rows, unlisted, "p_chosen", floor)
-        self.rows = [
-            row if row["metric"] == LOSS else _as_speedup(row) for rows in questions for row in rows
-        ]
+        self.entrants = sorted(entrants, key=_rank)
+
+        # The setting that ends lowest need not be the soonest, so each clock chooses its own.
+        self.racers: dict[str, list[Family]] = {}
+        for clock in CLOCKS if has_target else ():
+            timed = [each for each in self.entrants if each.is_timed_in(clock)]
+            self.racers[clock] = [attrs.evolve(each, metric=clock) for each in timed]
+
+        questions = [_Question(each) for each in (self.entrants, *self.racers.values())]
+        floor = _least_p_over_all(questions)
+        self.rows = [row for question in questions for row in question.decided(floor)]
 
     @functools.cached_property
     def tuned(self) -> list[Row]:
@@ -56,40 +59,108 @@ class Contest:
         """The rows of "val_loss", "steps_speedup" or "seconds_speedup"."""
         return [row for row in self.rows if row["metric"] == metric]
 
+    def soonest(self, clock: str) -> list[Setting]:
+        """The setting with which each entrant races on that clock."""
+        return [family.best for family in self.racers.get(clock, [])]
 
-def _mean_loss(setting: Setting) -> float:
-    return fmean((setting.fresh or setting.losses).values())
+
+def _rank(entrant: Family) -> tuple[bool, bool, float]:
+    """An arm of one run has no interval, and one that has diverged cannot win, so neither leads."""
+    best = entrant.best
+    return len(best.fresh) < 2, best.diverged > 0, fmean((best.fresh or best.losses).values())
 
 
-def _match(one: Family, other: Family, metric: str) -> Row | None:
-    """None if they share no seed, or a run has no record of its seconds."""
-    seeds = [*one.best.losses] if metric == LOSS else [*one.best.arrivals]
-    differences, bounds = _differences(
-        dict.fromkeys(seeds, one.best), dict.fromkeys(seeds, other.best), metric
-    )
-    if not differences:
-        return None
-    test = held_out = paired(differences)
-    bound = UNKNOWN if len(bounds) > 1 else next(iter(bounds), None)
-    if len(one.candidates) > 1 or len(other.candidates) > 1:
-        differences, more = _differences(one.chosen_without, other.chosen_without, metric)
-        held_out = paired(differences) if differences else {"mean": None, "p": None}
-        bounds |= more
-    ahead, behind = (one, other) if test["mean"] < 0 else (other, one)
-    # The best of 3k settings is the best of one of three sets of k, so Bonferroni's bound is 3.
-    budget = max(1.0, len(ahead.candidates) / len(behind.candidates))
-    p = None
-    if test["p"] is not None:
-        # Whoever has failed to reach the target cannot be the sooner.
-        has_failed = (AT_MOST if ahead is one else AT_LEAST) in bounds
-        p = 1.0 if has_failed else _confirmed(min(1.0, budget * test["p"]), test["mean"], held_out)
-    return (
-        {"family": one.name, "versus": other.name, "metric": metric}
-        | {"arm": one.best.arm, "versus_arm": other.best.arm, "bound": bound}
-        | test
-        | {"held_out_mean": held_out["mean"], "held_out_p": held_out["p"]}
-        | {"budget_ratio": budget, "p_chosen": p}
-    )
+@attrs.frozen
+class _Differences:
+    """Seed by seed, in loss or in the log of the time."""
+
+    by_seed: list[Bracket]
+    bounds: set[str]  # that runs which never reach the target put on a speed-up
+
+
+class _Match:
+    """Two families, at their best settings and at those that the other seeds choose."""
+
+    def __init__(self, one: Family, other: Family) -> None:
+        self.one = one
+        self.other = other
+        seeds = [*one.best.scores(one.metric)]
+        ours = dict.fromkeys(seeds, one.best)
+        theirs = dict.fromkeys(seeds, other.best)
+        self.at_best = _differences(ours, theirs, one.metric)
+        self.held_out = self.at_best
+        if len(one.candidates) > 1 or len(other.candidates) > 1:
+            self.held_out = _differences(one.chosen_without, other.chosen_without, one.metric)
+
+    def ahead(self, test: Row) -> Family:
+        return self.one if test["mean"] < 0 else self.other
+
+    def row(self, test: Row, held_out: Row) -> Row:
+        ahead = self.ahead(test)
+        behind = self.other if ahead is self.one else self.one
+        # The best of 3k settings is the best of one of three sets of k, so Bonferroni's bound is 3.
+        budget = max(1.0, len(ahead.candidates) / len(behind.candidates))
+        bound_if_short = AT_MOST if ahead is self.one else AT_LEAST
+        fell_short = bound_if_short in self.at_best.bounds | self.held_out.bounds
+
+        if test["p"] is None:
+            p = None
+        elif fell_short or ahead.best.diverged:
+            p = 1.0
+        else:
+            p = _confirmed(min(1.0, budget * test["p"]), test["mean"], held_out)
+
+        bounds = self.at_best.bounds
+        return {
+            "family": self.one.name,
+            "versus": self.other.name,
+            "metric": self.one.metric,
+            "arm": self.one.best.arm,
+            "versus_arm": self.other.best.arm,
+            "bound": UNKNOWN if len(bounds) > 1 else next(iter(bounds), None),
+            **test,
+            "held_out_mean": held_out["mean"],
+            "held_out_p": held_out["p"],
+            "budget_ratio": budget,
+            "p_chosen": p,
+        }
+
+
+class _Question:
+    """Who is ahead in one metric: a row for each pair of entrants that shares a seed."""
+
+    def __init__(self, entrants: Sequence[Family]) -> None:
+        listed, self.unlisted = pairs(entrants)
+        matches = [_Match(one, other) for one, other in listed]
+        self._matches = [match for match in matches if match.at_best.by_seed]
+
+        samples = [match.at_best.by_seed for match in self._matches]
+        samples += [match.held_out.by_seed for match in self._matches]
+        if entrants and entrants[0].metric in CLOCKS:
+            tests = [bracketed_test(sample) for sample in samples]
+        else:
+            tests = paired_tests([[each.estimate for each in sample] for sample in samples])
+        count = len(self._matches)
+        self.rows = list(map(_Match.row, self._matches, tests[:count], tests[count:]))
+
+    def decided(self, floor: float) -> list[Row]:
+        """The rows as they stand in winners.csv."""
+        decide(self.rows, self.unlisted, "p_chosen", floor)
+        for match, row in zip(self._matches, self.rows, strict=True):
+            if match.ahead(row).best.diverged:
+                withhold_verdict(row)
+        return [row if row["metric"] == LOSS else _as_speedup(row) for row in self.rows]
+
+
+def _least_p_over_all(questions: Sequence[_Question]) -> float:
+    """Three questions must not triple the chance of a false winner among identical arms.
+
+    So none is answered unless some test survives a correction over them all.
+    """
+    rows = [row for question in questions for row in question.rows]
+    p_values = [row["p_chosen"] for row in rows if row["p_chosen"] is not None]
+    count = len(p_values) + sum(question.unlisted for question in questions)
+    return min(1.0, min(p_values, default=1.0) * count)
 
 
 def _confirmed(p: float, mean: float, held_out: Row) -> float:
@@ -101,37 +172,41 @@ def _confirmed(p: float, mean: float, held_out: Row) -> float:
 
 def _differences(
     ours: Mapping[Any, Setting], theirs: Mapping[Any, Setting], metric: str
-) -> tuple[list[float], set[str]]:
-    """Seed by seed, in loss or in the log of the time; and which bounds that puts on a speed-up.
+) -> _Differences:
+    """Each side gives, for a seed, the setting at which that seed is scored.
 
     A run that never reaches the target enters with the time at which it ended.
     """
-    differences, bounds = [], set()
+    found = _Differences([], set())
     for seed, one in ours.items():
         other = theirs.get(seed)
         if other is None or seed in one.chosen_on or seed in other.chosen_on:
             continue
         if metric == LOSS:
             if seed in one.losses and seed in other.losses:
-                differences.append(one.losses[seed] - other.losses[seed])
+                found.by_seed.append(exactly(one.losses[seed] - other.losses[seed]))
         elif seed in one.arrivals and seed in other.arrivals:
-            both: tuple[Arrival, Arrival] = one.arrivals[seed], other.arrivals[seed]
-            first, second = (getattr(each, metric) for each in both)
-            if first is None or second is None:
-                return [], set()
-            differences.append(math.log(first / second))
-            sides = zip((AT_MOST, AT_LEAST), both, strict=True)
-            bounds |= {bound for bound, each in sides if not each.reached}
-    return differences, bounds
+            found.by_seed.append(log_ratio(one.time(seed, metric), other.time(seed, metric)))
+            if not one.arrivals[seed].reached:
+                found.bounds.add(AT_MOST)
+            if not other.arrivals[seed].reached:
+                found.bounds.add(AT_LEAST)
+    return found
 
 
 def _as_speedup(row: Row) -> Row:
     """From the log of the family's time over the other's, to the other's over the family's."""
-    low, high = (None if row[end] is None else -row[end] for end in ("high", "low"))
-    ends = {"mean": -row["mean"], "low": low, "high": high}
-    ends |= {AT_LEAST: {"high": None}, AT_MOST: {"low": None}}.get(row["bound"], {})
-    held_out = None if row["held_out_mean"] is None else math.exp(-row["held_out_mean"])
-    reading = {"lower": "sooner", "higher": "later"}.get(row["reading"], row["reading"])
-    renamed = {"metric": f"{row['metric']}_speedup", "held_out_mean": held_out, "reading": reading}
-    blank = ("mean", "low", "high", "p", "held_out_mean", "held_out_p") * (row["bound"] == UNKNOWN)
-    return exponential(row | ends) | renamed | dict.fromkeys(blank)
+    negated = {"mean": -row["mean"], "low": None, "high": None}
+    if row["n"] > 1 and row["bound"] != AT_MOST:
+        negated["low"] = -row["high"]
+    if row["n"] > 1 and row["bound"] != AT_LEAST:
+        negated["high"] = -row["low"]
+
+    speedup = exponential(row | negated)
+    speedup["metric"] = f"{row['metric']}_speedup"
+    speedup["reading"] = {"lower": "sooner", "higher": "later"}.get(row["reading"], row["reading"])
+    if row["held_out_mean"] is not None:
+        speedup["held_out_mean"] = math.exp(-row["held_out_mean"])
+    if row["bound"] == UNKNOWN:
+        speedup |= dict.fromkeys(("mean", "low", "high", "p", "held_out_mean", "held_out_p"))
+    return speedup

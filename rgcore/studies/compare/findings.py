@@ -12,6 +12,7 @@ from .gather import CODE
 from .intervals import decide, is_detected
 from .panels import Panels
 from .spectral import HILL, LAST, with_own
+from .target import CLOCKS
 from .wording import Tables, some, with_interval
 
 
@@ -38,9 +39,8 @@ def _finding(told: Sequence[str], panel: Panel | None) -> Finding:
 
 
 def _unlike_clocks(comparison: Comparison) -> list[str]:
-    runs = [
-        run for each in comparison.contest.entrants for run in comparison.complete[each.best.arm]
-    ]
+    racing = [setting.arm for clock in CLOCKS for setting in comparison.contest.soonest(clock)]
+    runs = [run for arm in racing for run in comparison.complete[arm]]
     launches = [run.manifest.launch for run in runs]
     told = []
     if len({run.manifest.steps_per_epoch for run in runs}) > 1:
@@ -59,13 +59,9 @@ def _spectrum(comparison: Comparison, tables: Tables, panels: Panels) -> list[Fi
     tests = [
         dict(row)
         for row in tables["contrasts"]
-        if row["checkpoint"] == LAST and row["type"] is None and row["n"] > 1
+        if row["checkpoint"] == LAST and row["type"] is None and row["p"] is not None
         if {row["arm"], row["versus"]} <= entered
     ]
-    for row in tests:
-        # A count, as of traps, can differ by the same in every seed by chance.
-        if row["high"] - row["low"] <= 1e-9 * abs(row["mean"]):
-            row["p"] = 1.0
     decide(tests)
     titles = {column.name: column.title for column in with_own(comparison.columns)}
     detected = sorted(filter(is_detected, tests), key=lambda row: row["p"])
@@ -113,15 +109,22 @@ def _movement(rows: Sequence[Row], subject: str) -> str:
     return f"Between steps {start:,} and {end:,}, the mean {subject} goes {told}."
 
 
+def _name(run: Row) -> str:
+    """Of a row of runs.csv. A recording or a damaged run has no seed."""
+    return str(run["arm"]) if run["seed"] is None else f"{run['arm']} seed {run['seed']}"
+
+
 def caveats(comparison: Comparison, tables: Tables) -> list[str]:
     """Which runs are left out, and what besides their recipes sets the arms apart."""
     told = []
+    if comparison.evaluations.caveat():
+        told.append(comparison.evaluations.caveat())
     left_out = [run for run in tables["runs"] if not run["used"]]
     for status, count in Counter(run["status"] for run in left_out).items():
-        names = some([f"{r['arm']} seed {r['seed']}" for r in left_out if r["status"] == status], 4)
+        names = some([_name(run) for run in left_out if run["status"] == status], 4)
         told.append(f"Not in the figures, being {status} ({count}): {names}.")
     if odd := [run for run in tables["runs"] if run["used"] and run["note"]]:
-        names = some([f"{run['arm']} seed {run['seed']}" for run in odd])
+        names = some([_name(run) for run in odd])
         told.append(f"Not in the spectra's figures, being analysed in another way: {names}.")
     keys = dict.fromkeys(row["key"] for row in tables["differences"])
     if edited := [key for key in keys if key.startswith(CODE)]:

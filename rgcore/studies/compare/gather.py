@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,15 @@ from ...base.console import Row
 from ...base.errors import DamagedError, InputError
 from ...base.files import user_path
 from ...spec.draft import flatten
+from ...spec.structure import Table
 from ...store.analyses import AnalysisRecord
 from ...store.folder import RunFolder
 from ...store.manifest import Manifest
 from ...store.recipe import captured_dtype, deciding, differences, label_of, recipe
 from ..sweep.folder import SweepFolder, chosen_on, named_arm
 
-MAX_DEPTH = 3
+# What shows that a folder was a run, although its manifest is empty or gone.
+_TRACES_OF_A_RUN = ("log/metrics.jsonl", "analysis/1/settings.json")
 UNTRAINED = "not trained by rg"
 CONTROL = "control"  # the part of a data set's identity that arms may differ in
 TEST = "version of the null test"
@@ -67,6 +69,19 @@ class Trained(Member):
         return kept | length | control | manifest.feedback
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """Its recipe and its analysis, with the values that its spec has.
+
+        The recipe holds only that part of the analysis which an intervention has read, so two
+        equal specs would seem to differ there.
+        """
+        spec = self.manifest.spec
+        feedback = self.manifest.feedback
+        training = {key: value for key, value in self.recipe.items() if key not in feedback}
+        analysis = flatten(deciding(spec["analysis"]), "analysis")
+        return analysis | training | {"capture.dtype": captured_dtype(spec["capture"])}
+
+    @property
     def code(self) -> dict[str, str]:
         return {CODE + name: digests for name, digests in self.manifest.code.items()}
 
@@ -94,14 +109,28 @@ def is_rate(key: str) -> bool:
     return key.startswith("optimizer.") and key.endswith((".lr", "_lr"))
 
 
+def method_of(spec: Table, name_of: Callable[[Table], str] = label_of) -> str:
+    """The optimizer and its interventions, as in "adamw+trace-log"."""
+    components = [spec["optimizer"], *spec.get("interventions", [])]
+    return "+".join(map(name_of, components))
+
+
+def full_name(component: Table) -> str:
+    """With its whole import path, since two libraries may each have an AdamW."""
+    return str(component["use"])
+
+
 def find(folders: Sequence[Path]) -> list[Member]:
     """Every run in these folders, once. Only data is read: nothing that a spec names is loaded."""
     members: dict[Path, Member] = {}
     for folder in map(user_path, folders):
-        if not (found := list(_find(folder, MAX_DEPTH))):
+        found = list(_find(folder, visited=set()))
+        if not found:
             state = "holds no run or sweep" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {state}.")
-        members |= {member.run.path: member for member in found if member.run.path not in members}
+        for member in found:
+            member.is_named = member.run.path == folder
+            members.setdefault(member.run.path, member)
     return list(members.values())
 
 
@@ -109,8 +138,7 @@ def gather(members: Iterable[Member], changed_code: bool = False) -> dict[str, l
     """The runs by arm. `changed_code` pools runs although a plugin was edited between them."""
     groups = defaultdict(list)
     for member in members:
-        if member.status != UNTRAINED or member.is_named:
-            groups[_arm_key(member, changed_code)].append(member)
+        groups[_arm_key(member, changed_code)].append(member)
     arms = dict(zip(_names(groups.values()), groups.values(), strict=True))
     for name, runs in arms.items():
         if complete(runs):
@@ -122,28 +150,36 @@ def gather(members: Iterable[Member], changed_code: bool = False) -> dict[str, l
 
 
 def _name_families(arms: dict[str, list[Member]], changed_code: bool) -> None:
-    """A family is a named arm of a sweep, or else an optimizer.
+    """A family is a named arm of a sweep, or else an optimizer with its interventions.
 
     Outside a sweep, only recipes that differ in nothing but their rates are of one family.
     """
     families: dict[object, dict[str, Trained]] = defaultdict(dict)
     for arm, members in arms.items():
         for run in ended(members)[:1]:
-            run.family = run.family or label_of(run.manifest.spec["optimizer"])
-            rest = {key: value for key, value in run.recipe.items() if not is_rate(key)}
-            loose = json.dumps(rest | ({} if changed_code else run.code), sort_keys=True)
-            families[(run.sweep, run.family) if run.sweep else loose][arm] = run
+            families[_family_key(run, changed_code)][arm] = run
 
     def candidates(family: dict[str, Trained]) -> list[str]:
         arm, run = next(iter(family.items()))
+        short = run.family or method_of(run.manifest.spec)
         if run.sweep:
-            return [run.family, f"{run.sweep.name}/{run.family}", f"{run.sweep}/{run.family}"]
-        return [run.family if len(family) > 1 else arm, arm, str(run.run.path)]
+            full = run.family or method_of(run.manifest.spec, full_name)
+            return [short, full, f"{run.sweep.name}/{short}", f"{run.sweep}/{full}"]
+        return [short if len(family) > 1 else arm, arm, arm, str(run.run.path)]
 
     names = distinct(list(map(candidates, families.values())))
     for name, family in zip(names, families.values(), strict=True):
         for member in (member for arm in family for member in arms[arm]):
             member.family = name
+
+
+def _family_key(run: Trained, changed_code: bool) -> object:
+    if run.sweep:
+        return run.sweep, run.family or method_of(run.manifest.spec, full_name)
+    alike = {key: value for key, value in run.recipe.items() if not is_rate(key)}
+    if not changed_code:
+        alike |= run.code
+    return json.dumps(alike, sort_keys=True)
 
 
 def _arm_key(member: Member, changed_code: bool) -> object:
@@ -155,27 +191,42 @@ def _arm_key(member: Member, changed_code: bool) -> object:
     return member.run.path
 
 
-def _find(folder: Path, depth: int) -> Iterator[Member]:
-    if (sweep := SweepFolder(folder)).exists():
-        settings = sweep.record()["settings"]
-        for task in sweep.tasks():
-            member = _read(RunFolder(task.folder))
-            if member.status != "complete" and task.error_file.exists():
-                member.status, member.note = "failed", task.state()["error"]
-            member.seed, member.arm, member.sweep = task.seed, task.arm, folder.resolve()
-            member.family, member.chosen_on = named_arm(settings, task.arm), chosen_on(settings)
-            yield member
-    elif (run := RunFolder(folder)).exists():
-        member = _read(run)
-        member.is_named = depth == MAX_DEPTH
+def _find(folder: Path, visited: set[Path]) -> Iterator[Member]:
+    """At any depth. `visited` keeps a link from leading round in a circle."""
+    if not folder.is_dir() or folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    sweep = SweepFolder(folder)
+    if sweep.exists():
+        yield from _members_of(sweep)
+        return
+    member = _read(RunFolder(folder))
+    if member.status != "missing":
         yield member
-    elif depth and folder.is_dir():
-        for child in sorted(folder.iterdir()):
-            yield from _find(child, depth - 1)
+        return
+    for child in sorted(folder.iterdir()):
+        yield from _find(child, visited)
+
+
+def _members_of(sweep: SweepFolder) -> Iterator[Member]:
+    settings = sweep.record()["settings"]
+    for task in sweep.tasks():
+        member = _read(RunFolder(task.folder))
+        if member.status != "complete" and task.error_file.exists():
+            member.status = "failed"
+            member.note = task.state()["error"]
+        member.seed = task.seed
+        member.arm = task.arm
+        member.sweep = sweep.path.resolve()
+        member.family = named_arm(settings, task.arm)
+        member.chosen_on = chosen_on(settings)
+        yield member
 
 
 def _read(run: RunFolder) -> Member:
     if not run.exists():
+        if any((run.path / name).is_file() for name in _TRACES_OF_A_RUN):
+            return Member(run=run, status="damaged", note="its manifest.json is empty or gone")
         return Member(run=run, status="missing")
     try:
         manifest, metrics = run.manifest(), list(run.read_table("metrics"))

@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+import numpy as np
+
 from ...base.console import Row, cell
 from ...plugin.analysis import Column
-from ...report.figures import Panel, Series, colour
+from ...report.figures import Cells, Panel, Series, colour
 from ...report.page import Finding, Section
 from ...spec.draft import flatten
 from ...store.recipe import deciding
 from .layers import Model, grouped, layer_tables, shared_columns
-from .output import Output
+from .output import Output, printed_table, shortened
 from .spectral import ALPHA, HILL, RunFigures
-from .wording import Tables, some
+from .wording import Tables, cut_title, some
 
-MAX_PANELS = 24
-MAX_LINES = 10
-MAX_PRINTED_ROWS = 30
+MAX_LAYERS_DRAWN = 24
+MAX_LINES = 10  # as many as there are colours
 OTHER = "other"  # the type of a matrix that is in no block
 WEIGHTS = "weight-esd"
 
@@ -36,11 +37,11 @@ def report_models(models: Sequence[Model]) -> Output:
         findings=_findings(models, layers, spectrum, columns),
         caveats=_caveats(models, tables["unmatched"], spectra),
         tables=tables,
-        sections=list(_sections(models, tables, spectrum, columns)),
+        sections=[shortened(each) for each in _sections(models, tables, spectrum, columns)],
         printed={
             "Models": [{k: x for k, x in row.items() if k != "folder"} for row in tables["models"]],
-            f"{spectrum} by layer type": _type_table(types, columns)[:MAX_PRINTED_ROWS],
-            "Not matched": _unmatched_table(listed[:MAX_PRINTED_ROWS]),
+            **printed_table(f"{spectrum} by layer type", _type_table(types, columns)),
+            **printed_table("Not matched", _unmatched_table(listed)),
         },
     )
 
@@ -150,19 +151,32 @@ def _caveats(models: Sequence[Model], unmatched: Sequence[Row], spectra: list[st
 
 
 def _by_type(rows: Sequence[Row], key: str, title: str) -> Panel:
-    """Against depth, with a line to a layer type; for a model without blocks, layer by layer."""
+    """Against depth, for each layer type; for a model without blocks, layer by layer."""
     title = f"{rows[0]['model']}: {title}"
-    placed = sorted((r for r in rows if r["block"] is not None), key=lambda row: row["block"])
-    if len({row["block"] for row in placed}) < 2:
-        rows = sorted(rows, key=lambda row: -abs(row[key]))[:MAX_PANELS]
+    placed = [row for row in rows if row["block"] is not None]
+    placed.sort(key=lambda row: row["block"])
+    blocks = sorted({row["block"] for row in placed})
+    if len(blocks) < 2:
+        title = cut_title(title, MAX_LAYERS_DRAWN, len(rows), "layers")
+        rows = sorted(rows, key=lambda row: -abs(row[key]))[:MAX_LAYERS_DRAWN]
         points = Series("", [row[key] for row in rows], range(len(rows)), "intervals")
         return Panel(title, [points], key, level=0, rows=[row["matrix"] for row in rows])
-    kinds = sorted(grouped(placed, lambda row: row["type"]).items(), key=lambda x: -len(x[1]))
-    series = [
-        Series(kind, [row["block"] for row in own], [row[key] for row in own])
-        for kind, own in sorted(kinds[:MAX_LINES])
-    ]
-    return Panel(title, series, "block", level=0)
+
+    by_type = grouped(placed, lambda row: row["type"] or OTHER)
+    kinds = sorted(by_type)
+    if len(kinds) <= MAX_LINES:
+        series = []
+        for kind in kinds:
+            own = by_type[kind]
+            series.append(Series(kind, [row["block"] for row in own], [row[key] for row in own]))
+        return Panel(title, series, "block", level=0)
+
+    # More lines than colours could not be told apart, so each type gets a row of a map.
+    values = np.full((len(kinds), len(blocks)), np.nan)
+    for index, kind in enumerate(kinds):
+        for block, own in grouped(by_type[kind], lambda row: row["block"]).items():
+            values[index, blocks.index(block)] = _median(own, key)
+    return Panel(title, [], "block", rows=kinds, cells=Cells(blocks, values))
 
 
 def _by_depth(
@@ -212,17 +226,20 @@ def _sections(
         if row.columns.get("block") is not None
     )
     overall = [_by_depth(models, spectrum, column) for column in columns]
-    by_type = [_by_depth(models, spectrum, ALPHA, kind) for kind in list(kinds)[:MAX_PANELS]]
+    by_type = [_by_depth(models, spectrum, ALPHA, kind) for kind in kinds]
+    which = ""
+    if len(models) > MAX_LINES:
+        which = f" Only the first {MAX_LINES} of the {len(models)} models are drawn."
     yield Section(
         "By depth",
-        "Every layer of each model, matched or not: the median in each block, and then alpha for "
-        "each type.",
-        panels=list(filter(None, overall + by_type))[:MAX_PANELS],
+        "Every layer of each model, matched or not: the median in each block." + which,
+        panels=list(filter(None, overall)),
     )
+    yield Section("Alpha by depth, for each type", which, panels=list(filter(None, by_type)))
     yield Section(
         "By step",
-        "Each figure is the mean over a model's matrices.",
-        panels=list(_by_step(models, columns))[:MAX_PANELS],
+        "Each figure is the mean over a model's matrices." + which,
+        panels=list(_by_step(models, columns)),
     )
     yield Section("By type", "Medians over matched layers.", _type_table(tables["types"], columns))
     keys = ["spectrum", "matrix", "type", "block", "distance"]

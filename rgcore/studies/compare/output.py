@@ -12,6 +12,7 @@ from ...base.files import user_path, write_csv, write_json
 from ...base.ledger import Ledger
 from ...report.page import Finding, Section, render
 from ...store import legacy
+from .wording import cut_title
 
 # With the columns that say what a row is about, so that an empty table has a header too.
 TABLES = {
@@ -31,6 +32,9 @@ TABLES = {
     "unmatched": ("model", "versus", "spectrum", "matrix"),
 }
 _ONLY_CSV = ("curves",)  # long, and JSON is slow to write
+MAX_PANELS = 24  # of one section of the page
+MAX_TABLE_ROWS = 2000
+MAX_PRINTED_ROWS = 30
 
 
 @attrs.frozen(kw_only=True)
@@ -68,6 +72,26 @@ class Output:
         for name, rows in self.tables.items():
             write_csv(ledger.folder / f"{name}.csv", rows, TABLES[name])
         page.write(ledger)
+
+
+def shortened(section: Section, most_panels: int = MAX_PANELS) -> Section:
+    """A section that is short enough for the page, and says what it leaves out."""
+    text = section.text
+    if len(section.panels) > most_panels:
+        text += f" Only the first {most_panels} of {len(section.panels)} plots are drawn."
+    if len(section.rows) > MAX_TABLE_ROWS:
+        text += (
+            f" Only the first {MAX_TABLE_ROWS:,} of {len(section.rows):,} rows are listed; the "
+            "CSV files have them all."
+        )
+    panels = section.panels[:most_panels]
+    rows = section.rows[:MAX_TABLE_ROWS]
+    return attrs.evolve(section, text=text.strip(), panels=panels, rows=rows)
+
+
+def printed_table(title: str, rows: list[Row]) -> dict[str, list[Row]]:
+    """An entry of `Output.printed` that fits a screen, with a title that says if it was cut."""
+    return {cut_title(title, MAX_PRINTED_ROWS, len(rows), "rows"): rows[:MAX_PRINTED_ROWS]}
 
 
 def check_out(out: Path) -> Ledger:

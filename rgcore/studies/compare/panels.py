@@ -9,12 +9,11 @@ import attrs
 from ...base.console import Row
 from ...report.figures import GREY, Panel, Series, colour
 from .comparison import Comparison, plugin_metrics
-from .contest import LOSS
 from .gather import is_rate
 from .intervals import interval, interval_keys
 from .spectral import ALPHA, with_own
-from .tuning import Family
-from .wording import Tables
+from .tuning import LOSS, Family
+from .wording import Tables, cut_title
 
 MAX_ARMS_DRAWN = 8
 MAX_FOREST_ROWS = 28
@@ -39,24 +38,30 @@ class Panels:
         leader = self._entered[0]
         rows = [r for r in self._comparison.contest.on(LOSS) if r["arm"] == leader and r["n"] > 1]
         if not rows:
-            return self._curve("val_loss", self._entered[:MAX_ARMS_DRAWN])
+            panel = self._curve("val_loss", self._entered[:MAX_ARMS_DRAWN])
+            title = cut_title("val_loss", MAX_ARMS_DRAWN, len(self._entered), "arms")
+            return attrs.evolve(panel, title=title) if panel else None
+        title = cut_title("lead in best val_loss", MAX_ARMS_DRAWN, len(rows), "rivals")
         rows = rows[:MAX_ARMS_DRAWN]
         series = [
             _bars([row], self._colours[row["versus_arm"]], first=at) for at, row in enumerate(rows)
         ]
-        names, label = [row["versus_arm"] for row in rows], f"{leader} minus each"
-        return Panel("lead in best val_loss", series, label, level=0, rows=names)
+        names = [row["versus_arm"] for row in rows]
+        return Panel(title, series, f"{leader} minus each", level=0, rows=names)
 
     def race(self, target: float) -> Panel | None:
         """The curves of the loss, near the target."""
-        if not (panel := self._curve("val_loss", self._entered[:MAX_ARMS_DRAWN])):
+        racing = [setting.arm for setting in self._comparison.contest.soonest("steps")]
+        panel = self._curve("val_loss", racing[:MAX_ARMS_DRAWN])
+        if not panel:
             return None
         lowest = min(target, *(min(series.y) for series in panel.series))
         ends = max(target, *(min(series.y) for series in panel.series))
         highest = max(max(series.y) for series in panel.series)
         span = max(ends - lowest, (highest - lowest) / 10) or 1.0
         limits = lowest - span / 5, max(ends + span / 5, min(highest, ends + 3 * span))
-        return attrs.evolve(panel, title="val_loss and its target", level=target, y_limits=limits)
+        title = cut_title("val_loss and its target", MAX_ARMS_DRAWN, len(racing), "arms")
+        return attrs.evolve(panel, title=title, level=target, y_limits=limits)
 
     def tuning(self) -> Panel | None:
         """Every family along the key that most of them vary."""
@@ -65,7 +70,8 @@ class Panels:
         if not keys:
             return None
         key = max(keys, key=keys.count)
-        return self._profile(f"loss against {key}", families[:MAX_ARMS_DRAWN], key, bands=False)
+        title = cut_title(f"loss against {key}", MAX_ARMS_DRAWN, len(families), "families")
+        return self._profile(title, families[:MAX_ARMS_DRAWN], key, bands=False)
 
     def profiles(self) -> Iterator[Panel]:
         """Each family along each key that it varies."""
@@ -150,10 +156,11 @@ class Panels:
             for checkpoint in ("best", "final"):
                 wanted = checkpoint, metric
                 rows = [row for row in contrasts if (row["checkpoint"], row["metric"]) == wanted]
-                if rows := rows[:MAX_FOREST_ROWS]:
+                title = cut_title(f"{checkpoint} {metric}", MAX_FOREST_ROWS, len(rows), "pairs")
+                rows = rows[:MAX_FOREST_ROWS]
+                if rows:
                     names = [f"{row['arm']} - {row['versus']}" for row in rows]
-                    series = [_bars(rows, colour(0))]
-                    yield Panel(f"{checkpoint} {metric}", series, "difference", level=0, rows=names)
+                    yield Panel(title, [_bars(rows, colour(0))], "difference", level=0, rows=names)
 
     def last_spectra(self) -> Iterator[Panel]:
         """Each figure at the last step: against depth, or else arm by arm."""

@@ -23,7 +23,8 @@ from ...training.resume import StoredRun
 from ..sweep.folder import CHOSEN_ON, RANK_SEEDS, Record, SweepFolder, earlier_seeds
 from .comparison import unequal_lengths
 from .contest import Contest
-from .gather import Member, Trained, find, gather
+from .evaluations import SharedEvaluations
+from .gather import Member, Trained, find, full_name, gather, method_of
 from .intervals import named_interval
 from .sentences import standing
 from .tuning import Family, Setting, setting_contrasts
@@ -49,10 +50,17 @@ class Trace:
     update_ratios: list[tuple[int, float]]  # the largest since the row before, by step
 
     @classmethod
-    def of(cls, member: Trained) -> "Trace":
-        rows = member.metrics
-        losses = [row["val_loss"] for row in rows if row["val_loss"] is not None]
-        ratios = [(row["step"], row["update_ratio"]) for row in rows if row.get("update_ratio")]
+    def of(cls, member: Trained, evaluations: Sequence[Row]) -> "Trace":
+        """As the run would have been logged with only those evaluations."""
+        steps = {row["step"] for row in evaluations}
+        ratios = []
+        largest = 0.0
+        for row in member.metrics:
+            largest = max(largest, row.get("update_ratio") or 0.0)
+            if row["step"] in steps and largest:
+                ratios.append((row["step"], largest))
+                largest = 0.0
+        losses = [row["val_loss"] for row in evaluations]
         return cls(member.seed, member.status == "diverged", losses, ratios)
 
     @property
@@ -92,9 +100,16 @@ def qualify(
         for member in runs:
             seeded = spec.override({"seed": member.seed}).check(Spec, registry)
             StoredRun(member.run).continuation(seeded, allow_changed_code)
+
+    evaluations = SharedEvaluations(arms)
+    traces = {
+        name: [Trace.of(member, evaluations.of(member)) for member in runs]
+        for name, runs in arms.items()
+    }
+    # An intervention makes another method of an optimizer, with a profile of its own.
     rows = [
-        {"arm": name, "optimizer": runs[0].manifest.spec["optimizer"]["use"]}
-        | judge(list(map(Trace.of, runs)), max_drift, max_jump)
+        {"arm": name, "optimizer": method_of(runs[0].manifest.spec, full_name)}
+        | judge(traces[name], max_drift, max_jump)
         for name, runs in arms.items()
     ]
     rows.sort(
@@ -102,9 +117,11 @@ def qualify(
     )
     families = []
     for optimizer, own in itertools.groupby(rows, key=lambda row: row["optimizer"]):
-        if passed := [row for row in own if row["passed"]]:
+        passed = [row for row in own if row["passed"]]
+        if passed:
             _rank(passed, keep_one=stage == "rank")
-            settings = [_setting(row["arm"], arms[row["arm"]]) for row in passed]
+            names = [row["arm"] for row in passed]
+            settings = [_setting(name, traces[name], arms[name][0].chosen_on) for name in names]
             families.append(Family(optimizer, settings))
     result: dict[str, Any] = {"stage": stage, "candidates": rows, "next_spec": None}
     if stage in NEXT_STAGE:
@@ -137,9 +154,9 @@ def _rank(ordered: list[Row], keep_one: bool) -> None:
             row["reason"] = f"behind {ordered[0]['arm']} on {next(apart, 'order alone')}"
 
 
-def _setting(arm: str, runs: Sequence[Trained]) -> Setting:
-    losses = {trace.seed: min(trace.val_losses) for trace in map(Trace.of, runs)}
-    return Setting(arm, losses, chosen_on=runs[0].chosen_on)
+def _setting(arm: str, traces: Sequence[Trace], chosen_on: frozenset[int]) -> Setting:
+    losses = {trace.seed: min(trace.val_losses) for trace in traces}
+    return Setting(arm, losses, chosen_on=chosen_on)
 
 
 def _test_ranks(rows: Sequence[Row], families: Sequence[Family]) -> None:

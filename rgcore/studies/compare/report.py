@@ -7,15 +7,14 @@ from ...report.page import Section
 from . import wording
 from .comparison import Comparison
 from .findings import caveats, findings
-from .output import Output
+from .gather import UNTRAINED
+from .output import MAX_PRINTED_ROWS, Output, printed_table, shortened
 from .panels import Panels
 from .spectral import LAST, with_own
+from .target import CLOCKS
 from .wording import Tables
 
-MAX_PANELS = 24  # of one section
 MAX_TYPE_PANELS = 14  # alpha and the Hill exponent, for the seven types of a Llama
-MAX_TABLE_ROWS = 2000
-MAX_PRINTED_ROWS = 30
 _INTERVALS = "Intervals are 95% Student-t, and are not corrected."
 
 
@@ -23,14 +22,15 @@ def report_arms(comparison: Comparison) -> Output:
     tables = comparison.tables()
     panels = Panels(comparison, tables)
     seeds = wording.some(list(map(str, comparison.seeds))) if comparison.seeds else "none"
+    trained = [runs for runs in comparison.members.values() if runs[0].status != UNTRAINED]
     return Output(
         title="Comparison",
-        subtitle=f"{len(comparison.members)} arms · seeds {seeds}",
+        subtitle=f"{len(trained)} arms · seeds {seeds}",
         findings=findings(comparison, tables, panels),
         caveats=caveats(comparison, tables),
         tables=tables,
         sections=[
-            section
+            shortened(section)
             for part in (_contest, _spectra, _details)
             for section in part(comparison, tables, panels)
         ],
@@ -44,31 +44,32 @@ def _contest(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
     yield Section(
         "Tuning",
         'Each family at its setting of least mean loss. "held out" scores each seed at the setting '
-        "that the other seeds choose. The rival is the setting that is hardest to tell from the "
-        "best, and Holm's p is of their difference.",
+        "that the other seeds choose. The rival is the runner-up, and Holm's p is of the best "
+        "setting's lead over it.",
         wording.tuned_table(tables),
-        panels=list(panels.profiles())[:MAX_PANELS],
+        panels=list(panels.profiles()),
     )
     yield Section(
         "Winners",
         "Matched by seed. Holm's p allows for the number of pairs and for the choice of each "
         f"family's setting, and only it can name a winner. {_INTERVALS}",
-        wording.winner_table(tables["winners"][:MAX_TABLE_ROWS]),
+        wording.winner_table(tables["winners"]),
     )
     yield Section(
         "Time to the target",
-        "Interpolated between evaluations. Seconds are of training alone. An arm has a mean only "
-        "if all its runs reach the target.",
+        "A mean is interpolated between evaluations, and its interval allows for an arrival "
+        "anywhere between them. Seconds are of training alone. An arm has a mean only if all its "
+        "runs reach the target.",
         wording.target_table(tables, comparison.members),
     )
-    count, drawn = len(comparison.complete), len(panels.drawn)
-    which = f" Of the {count} arms, only the {drawn} that lead the contest are drawn." * (
-        drawn < count
-    )
+    count = len(comparison.complete)
+    which = ""
+    if len(panels.drawn) < count:
+        which = f" Of the {count} arms, the {len(panels.drawn)} that lead the contest are drawn."
     yield Section(
         "Curves",
         f"Means over each arm's seeds, with 95% bands.{which}",
-        panels=list(panels.curves())[:MAX_PANELS],
+        panels=list(panels.curves()),
     )
 
 
@@ -77,29 +78,30 @@ def _spectra(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
     yield Section(
         "Spectra",
         "Each figure is averaged over a run's matrices, and then over the seeds, with 95% bands.",
-        panels=panels.spectral_curves(by_type=False)[:MAX_PANELS],
+        panels=panels.spectral_curves(by_type=False),
     )
     yield Section(
         "Spectral contrasts",
         "At the end of each curve, matched by seed. Holm's p is over the pairs of arms, for one "
         "figure at a time.",
-        wording.contrast_table([row for row in rows if row["type"] is None][:MAX_TABLE_ROWS]),
+        wording.contrast_table([row for row in rows if row["type"] is None]),
     )
-    yield Section(
+    by_type = Section(
         "Spectra by layer type",
         "curves.csv and contrasts.csv have every figure.",
-        wording.contrast_table([row for row in rows if row["type"]][:MAX_TABLE_ROWS]),
-        panels=panels.spectral_curves(by_type=True)[:MAX_TYPE_PANELS],
+        wording.contrast_table([row for row in rows if row["type"]]),
+        panels=panels.spectral_curves(by_type=True),
         folded=True,
     )
+    yield shortened(by_type, MAX_TYPE_PANELS)
     yield Section(
         "Spectra by matrix",
         "At the last sampled step; the dotted line is alpha = 2. Verdicts are of each run's last "
         "window of samples. spectra.csv has every row.",
         wording.spectrum_table(
             [row for row in tables["spectra"] if row["arm"] in panels.drawn], comparison.columns
-        )[:MAX_TABLE_ROWS],
-        panels=list(panels.last_spectra())[:MAX_PANELS],
+        ),
+        panels=list(panels.last_spectra()),
         folded=True,
     )
 
@@ -130,16 +132,19 @@ def _details(comparison: Comparison, tables: Tables, panels: Panels) -> Iterator
 def _printed(comparison: Comparison, tables: Tables) -> dict[str, list[Row]]:
     arms = comparison.followed
     many = len(comparison.members) > wording.MAX_ARMS_AS_COLUMNS
+    racing = [setting.arm for clock in CLOCKS for setting in comparison.contest.soonest(clock)]
+    # The leader's contrasts come first, in case the table is cut.
+    leader = tables["winners"][0]["family"] if tables["winners"] else None
     winners = tables["winners"]
     if len(winners) > MAX_PRINTED_ROWS:
-        winners = [row for row in winners if row["arm"] == winners[0]["arm"]]
+        winners = sorted(winners, key=lambda row: row["family"] != leader)
     figures = with_own(comparison.columns)
     return {
         "Each family at its best": wording.tuned_table(tables),
         "What differs between the specs": [] if many else wording.difference_table(tables),
         "Outcomes": wording.outcome_table(tables, arms, brief=many),
-        "Time to the target": wording.target_table(tables, arms),
-        "Paired contrasts": wording.winner_table(winners[:MAX_PRINTED_ROWS]),
+        "Time to the target": wording.target_table(tables, {*arms, *racing}),
+        **printed_table("Paired contrasts", wording.winner_table(winners)),
         "Spectra, at the end of each curve": wording.figure_table(tables, figures),
         "Runs left out": wording.left_out_table(tables),
     }

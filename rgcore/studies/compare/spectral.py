@@ -9,7 +9,7 @@ from ...base.console import Row, note
 from ...base.errors import DamagedError
 from ...plugin.analysis import Column
 from .gather import Trained
-from .intervals import interval, paired
+from .intervals import interval, paired_tests
 
 ALPHA = Column("alpha", level=2)
 HILL = Column("alpha_hill", "Hill exponent")
@@ -39,7 +39,9 @@ class RunFigures:
         self.means: dict[Place, dict[int, float]] = defaultdict(dict)
         self.last: dict[Place, ByMatrix] = {}
         self.age: dict[Place, int] = {}  # of `last`, in sampled steps before the run's end
+        self.end = 0  # the last sampled step
         for step, rows in by_step:
+            self.end = step
             now: dict[Place, ByMatrix] = defaultdict(dict)
             for row in rows:
                 for name, value in figures_of(row, columns).items():
@@ -51,8 +53,17 @@ class RunFigures:
             self.age = {place: 0 if place in now else self.age[place] + 1 for place in self.last}
 
     def minus(self, other: "RunFigures", place: Place) -> float | None:
-        """The mean over the matrices for which both have the figure, equally near their ends."""
-        if place not in self.age or self.age[place] != other.age.get(place):
+        """The mean over the matrices for which both have the figure, at like moments.
+
+        Runs of one length must have it at the same step. Others need be equally near their ends.
+        """
+        if place not in self.last or place not in other.last:
+            return None
+        if self.end == other.end:
+            are_alike = max(self.means[place]) == max(other.means[place])
+        else:
+            are_alike = self.age[place] == other.age[place]
+        if not are_alike:
             return None
         theirs = other.last[place]
         shared = [x - theirs[name] for name, x in self.last[place].items() if name in theirs]
@@ -96,13 +107,22 @@ def curve_rows(arms: Mapping[str, Mapping[int | None, RunFigures]]) -> Iterator[
 
 def figure_contrasts(
     arms: Mapping[str, Mapping[int | None, RunFigures]], listed: Sequence[tuple[str, str]]
-) -> Iterator[Row]:
+) -> list[Row]:
     """The rows of contrasts.csv for these pairs, before their correction."""
     places = _places(run for runs in arms.values() for run in runs.values())
+    samples = {}
     for arm, other in listed:
         matched = [(run, arms[other][s]) for s, run in arms[arm].items() if s in arms[other]]
         for place in places:
-            by_seed = (ours.minus(theirs, place) for ours, theirs in matched)
-            if differences := [each for each in by_seed if each is not None]:
-                what = {"checkpoint": LAST, "metric": ":".join(filter(None, place))}
-                yield {"arm": arm, "versus": other} | what | paired(differences) | _label(place)
+            by_seed = [ours.minus(theirs, place) for ours, theirs in matched]
+            differences = [each for each in by_seed if each is not None]
+            if differences:
+                samples[arm, other, place] = differences
+
+    rows = []
+    tests = paired_tests(list(samples.values()))
+    for (arm, other, place), test in zip(samples, tests, strict=True):
+        metric = ":".join(filter(None, place))
+        label = {"arm": arm, "versus": other, "checkpoint": LAST, "metric": metric}
+        rows.append(label | test | _label(place))
+    return rows

@@ -1,6 +1,7 @@
 """Families of arms that differ in their settings alone, and the best setting of each."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
@@ -11,10 +12,11 @@ import attrs
 from ...base.console import Row
 from ...spec.values import show
 from .gather import is_rate
-from .intervals import decide, named_interval, paired, pairs
+from .intervals import Bracket, decide, named_interval, paired_tests, pairs
 from .target import Arrival
 
 RATE = "optimizer.lr"
+LOSS = "val_loss"
 
 
 @attrs.frozen(eq=False)
@@ -33,6 +35,18 @@ class Setting:
         """The losses on seeds that took no part in a qualification's choice."""
         return {seed: loss for seed, loss in self.losses.items() if seed not in self.chosen_on}
 
+    def time(self, seed: Any, clock: str) -> Bracket:
+        """When a run reached the target or ended, on a clock that it has a record of."""
+        time = self.arrivals[seed].time(clock)
+        assert time is not None
+        return time
+
+    def scores(self, metric: str) -> Mapping[Any, float]:
+        """By seed, the loss or the log of the time to the target. Less is better."""
+        if metric == LOSS:
+            return self.losses
+        return {seed: math.log(self.time(seed, metric).estimate) for seed in self.arrivals}
+
 
 @attrs.frozen(eq=False)
 class Family:
@@ -40,6 +54,7 @@ class Family:
 
     name: str
     settings: Sequence[Setting]
+    metric: str = LOSS  # what its best setting is chosen by: the loss, "steps" or "seconds"
 
     @functools.cached_property
     def candidates(self) -> list[Setting]:
@@ -47,31 +62,56 @@ class Family:
         scored = [each for each in self.settings if each.losses]
         return [each for each in scored if not each.diverged] or scored
 
+    def is_timed_in(self, clock: str) -> bool:
+        """Whether every run that could be chosen has a record on that clock."""
+        runs = (run for each in self.candidates for run in each.arrivals.values())
+        return all(run.time(clock) is not None for run in runs)
+
+    @functools.cached_property
+    def _scores(self) -> dict[Setting, Mapping[Any, float]]:
+        return {each: each.scores(self.metric) for each in self.candidates}
+
     @functools.cached_property
     def seeds(self) -> list[Any]:
         """Those that choose, which all the candidates have."""
-        first, *others = self.candidates
-        return [seed for seed in first.losses if all(seed in each.losses for each in others)]
+        first, *others = self._scores.values()
+        return [seed for seed in first if all(seed in scores for scores in others)]
+
+    def _ranked_on(self, seeds: Sequence[Any]) -> list[Setting]:
+        """The candidates, best first. With no seeds, each is judged on its own.
+
+        Divergences count first. In a race the runs that never arrive count next, since their
+        times are only lower limits. The mean score decides the rest.
+        """
+
+        def rank(setting: Setting) -> tuple[int, int, float]:
+            scores = self._scores[setting]
+            judged_on = seeds or list(scores)
+            short = 0
+            if self.metric != LOSS:
+                short = sum(not setting.arrivals[seed].reached for seed in judged_on)
+            return setting.diverged, short, fmean([scores[seed] for seed in judged_on])
+
+        return sorted(self.candidates, key=rank)
 
     @functools.cached_property
+    def ranking(self) -> list[Setting]:
+        return self._ranked_on(self.seeds)
+
+    @property
     def best(self) -> Setting:
-        """Of the least mean loss on those seeds; if they share none, each on its own."""
-        seeds = self.seeds
-        return min(
-            self.candidates, key=lambda each: fmean(each.losses[s] for s in seeds or each.losses)
-        )
+        return self.ranking[0]
 
     @functools.cached_property
     def chosen_without(self) -> dict[Any, Setting]:
         """For each seed, the setting that is best on the other seeds."""
-        if len(self.candidates) == 1:
-            return dict.fromkeys([*self.best.losses, *self.best.arrivals], self.best)
-        later = (seed for seed in self.best.losses if self.seeds and seed not in self.seeds)
-        chosen = dict.fromkeys(later, self.best)
-        if len(self.seeds) > 1:
-            sums = {each: sum(map(each.losses.__getitem__, self.seeds)) for each in self.candidates}
-            for seed in self.seeds:
-                chosen[seed] = min(sums, key=lambda each: sums[each] - each.losses[seed])
+        chosen = {}
+        for seed in self._scores[self.best]:
+            others = [other for other in self.seeds if other != seed]
+            if len(self.candidates) == 1:
+                chosen[seed] = self.best
+            elif others:
+                chosen[seed] = self._ranked_on(others)[0]
         return chosen
 
     @property
@@ -128,33 +168,35 @@ def tuned_rows(families: Sequence[Family]) -> Iterator[Row]:
 
 def setting_contrasts(families: Sequence[Family]) -> list[Row]:
     """In loss, between the candidates of each family. One correction covers all the families."""
-    rows, unlisted = [], 0
+    matches = []
+    unlisted = 0
     for family in families:
-        others = (each for each in family.candidates if each is not family.best)
-        listed, more = pairs([family.best, *others])
+        listed, more = pairs(family.ranking)
+        matches += listed
         unlisted += more
-        for one, other in listed:
-            shared = [loss - other.losses[s] for s, loss in one.losses.items() if s in other.losses]
-            test = paired(shared) if shared else {"p": None}
-            rows.append({"arm": one.arm, "versus": other.arm} | test)
+
+    samples = [
+        [loss - other.losses[seed] for seed, loss in one.losses.items() if seed in other.losses]
+        for one, other in matches
+    ]
+    rows = [
+        {"arm": one.arm, "versus": other.arm} | test
+        for (one, other), test in zip(matches, paired_tests(samples), strict=True)
+    ]
     decide(rows, unlisted)
     return rows
 
 
 def _rivals(families: Sequence[Family]) -> dict[str, Row]:
-    """By the best arm of each family, the setting that is hardest to tell from it."""
-    bests, against = {family.best.arm for family in families}, defaultdict(list)
-    for row in setting_contrasts(families):
-        if row["arm"] in bests:
-            against[row["arm"]].append(row)
-    hardest = {
-        arm: max(rows, key=lambda row: (row["reading"] != "lower", row["p"] is None, row["p"] or 0))
-        for arm, rows in against.items()
-    }
-    return {
-        arm: {
-            "rival": row["versus"],
-            "p_holm": 1.0 if row["reading"] == "higher" else row["p_holm"],
-        }
-        for arm, row in hardest.items()
-    }
+    """By the best arm of each family, the runner-up and the test of the best's lead over it."""
+    tests = {(row["arm"], row["versus"]): row for row in setting_contrasts(families)}
+    rivals = {}
+    for family in families:
+        if len(family.ranking) > 1:
+            best, runner_up = family.ranking[:2]
+            test = tests[best.arm, runner_up.arm]
+            # On seeds that the rest of the family lacks, the runner-up may be the one that leads.
+            has_no_lead = test["reading"] == "higher" or best.diverged
+            p = 1.0 if has_no_lead else test["p_holm"]
+            rivals[best.arm] = {"rival": runner_up.arm, "p_holm": p}
+    return rivals

@@ -4,8 +4,9 @@ from collections.abc import Container, Mapping, Sequence
 
 from ...base.console import Row, cell
 from ...plugin.analysis import Column
-from .contest import LOSS, UNKNOWN
+from .contest import UNKNOWN
 from .intervals import interval_keys
+from .tuning import LOSS
 
 Tables = Mapping[str, list[Row]]
 MAX_NAMES = 8
@@ -33,6 +34,11 @@ def some(names: Sequence[str], most: int = MAX_NAMES) -> str:
         names = [*names[:most], f"{len(names) - most} more"]
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def cut_title(title: str, most: int, count: int, things: str) -> str:
+    """The title of a plot or table that has room for only `most` of `count` things."""
+    return title if count <= most else f"{title} ({most} of {count} {things})"
 
 
 def side_by_side(cells: Sequence[tuple[str, str, str]]) -> list[Row]:

@@ -4,10 +4,13 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from typing import IO
 
 from ...base.console import note
 from ...plugin.executors import Task
@@ -15,6 +18,7 @@ from ...training.stopping import stop_on_signals
 from .task import SweepTask
 
 SECONDS_BETWEEN_LOOKS = 0.5
+STDERR = 2  # the file descriptor
 
 
 def run_locally(tasks: Sequence[SweepTask], jobs: int) -> Iterator[tuple[set[Task], set[Task]]]:
@@ -50,10 +54,17 @@ def _usable_cores() -> int:
 
 
 class _Worker:
-    """A process that runs one task after another."""
+    """A process that runs one task after another.
+
+    It may end before a task has opened its log, as when it cannot import the caller's script. So
+    its standard error goes to a file, whose text is moved to the log when the task is over.
+    """
 
     def __init__(self, slot: int, threads: int) -> None:
-        self._arguments, self._interrupted = (slot, threads), False
+        self._arguments = slot, threads
+        self._interrupted = False
+        self._stderr = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115, closed by close()
+        self._log_start = 0  # where this attempt at the task begins in its log, in bytes
         self.task: SweepTask | None = None
         self._spawn()
 
@@ -61,25 +72,55 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a forked child cannot use tensorstore
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, *self._arguments))
-        self.process.start()
+        with _stderr_to(self._stderr):
+            self.process.start()
         theirs.close()
 
     def give(self, task: SweepTask) -> None:
         if not self.process.is_alive():
             self._spawn()
         self.task = task
-        self.pipe.send(task)
+        self._log_start = task.log_file.stat().st_size if task.log_file.is_file() else 0
+        with contextlib.suppress(ConnectionError):  # it has died already, which `collect` reports
+            self.pipe.send(task)
 
     def collect(self) -> None:
-        assert self.task is not None
+        task = self.task
+        assert task is not None
+        self.task = None
         try:
             self.pipe.recv()
         except (EOFError, OSError):
             self.process.join()
+            self._move_stderr_to_log(task)
             if not self._interrupted:
-                code = self.process.exitcode
-                self.task.fail(f"Its process died with status {code}; memory may have run out.")
-        self.task = None
+                task.fail(self._cause_of_death(task))
+        else:
+            self._move_stderr_to_log(task)
+
+    def _move_stderr_to_log(self, task: SweepTask) -> None:
+        self._stderr.seek(0)
+        text = self._stderr.read().decode(errors="replace")
+        self._stderr.seek(0)
+        self._stderr.truncate()
+        with contextlib.suppress(OSError), task.open_log() as log:  # the disk may be full
+            log.write(text)
+
+    def _cause_of_death(self, task: SweepTask) -> str:
+        status = self.process.exitcode
+        assert status is not None
+        if status >= 0:
+            cause = f"Its process exited with status {status}."
+        elif -status == signal.SIGKILL:
+            cause = "Its process was killed, which the system does when memory runs out."
+        else:
+            cause = f"Its process ended on signal {-status} ({signal.strsignal(-status)})."
+
+        written = task.log_file.read_bytes()[self._log_start :] if task.log_file.is_file() else b""
+        lines = written.decode(errors="replace").strip().splitlines()
+        if not lines:
+            return cause
+        return f"{cause} The last line of {task.log_file} is: {lines[-1]}"
 
     def interrupt(self) -> None:
         if self.task and not self._interrupted:
@@ -90,6 +131,20 @@ class _Worker:
     def close(self) -> None:
         self.interrupt()
         self.pipe.close()
+        self._stderr.close()
+
+
+@contextlib.contextmanager
+def _stderr_to(file: IO[bytes]) -> Iterator[None]:
+    """For a child to inherit: multiprocessing has no other way to redirect it from the start."""
+    sys.stderr.flush()
+    own = os.dup(STDERR)
+    os.dup2(file.fileno(), STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(own, STDERR)
+        os.close(own)
 
 
 def _serve(pipe: Connection, slot: int, threads: int) -> None:

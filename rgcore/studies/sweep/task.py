@@ -3,7 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import attrs
 
@@ -38,10 +38,18 @@ class SweepTask:
         """A run can fail before it has a folder to say so in."""
         return self.folder.with_suffix(".error")
 
+    @property
+    def log_file(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    def open_log(self) -> TextIO:
+        """To append to. Each line is written at once, so that a process that dies loses none."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        return self.log_file.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+
     def execute(self, threads: int, slot: int = 0) -> None:
         tune_process()
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with self.folder.with_suffix(".log").open("a") as log, contextlib.redirect_stderr(log):
+        with self.open_log() as log, contextlib.redirect_stderr(log):
             try:
                 self._train(threads, slot)
             except Exception as error:
