@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from oracle_summaries import correct, interval, present, t_test
+from scipy import stats
 
 CLOCKS = ("steps", "seconds")
 
@@ -14,16 +15,50 @@ def _named(column, values):
 
 
 def _arrival(run, target):
-    """Whether it reached the target, and when; or else when it ended."""
-    losses, steps = (present(run["metrics"], key) for key in ("val_loss", "step"))
-    seconds = present(run["timing"], "seconds")
+    """Whether it reached the target; and for each clock, the estimate, its limits and their gap.
+
+    A run that never reached it has the time at which it ended.
+    """
+    losses = present(run["metrics"], "val_loss")
+    steps = present(run["metrics"], "step")
+    clocks = {"steps": steps, "seconds": present(run["timing"], "seconds")}
     under = [at for at, loss in enumerate(losses) if loss <= target]
-    if not under:
-        return {"reached": False, "steps": steps[-1], "seconds": seconds[-1], "seen_at": None}
-    ends = [under[0], under[0] - 1]
-    step = np.interp(target, np.take(losses, ends), np.take(steps, ends))
-    times = {"steps": step, "seconds": np.interp(step, steps, seconds)}
-    return {"reached": True, "seen_at": steps[under[0]]} | times
+    found = {"reached": bool(under)}
+    for clock, times in clocks.items():
+        if not under:
+            found[clock] = np.array([times[-1], times[-1], times[-1], 0])
+            continue
+        ends = [under[0], under[0] - 1]
+        step = np.interp(target, np.take(losses, ends), np.take(steps, ends))
+        earliest = steps[ends[1]] + 1
+        limits = np.interp([max(step, earliest), earliest, steps[ends[0]]], steps, times)
+        found[clock] = np.array([*limits, times[ends[0]] - times[ends[1]]])
+    return found
+
+
+def _between(estimates, lows, highs, least_variance):
+    """From the lower end of the lower limits' interval to the upper end of the upper limits'."""
+    count = len(estimates)
+    low, high = (
+        stats.t(count - 1, np.mean(x), np.sqrt(max(np.var(x, ddof=1), least_variance) / count))
+        for x in (lows, highs)
+    )
+    p = 1
+    if np.mean(lows) > 0:
+        p = 2 * low.cdf(0)
+    if np.mean(highs) < 0:
+        p = 2 * high.sf(0)
+    ends = {"low": low.ppf(0.025), "high": high.ppf(0.975)}
+    return {"mean": np.mean(estimates), "n": count, "p": p} | ends
+
+
+def _race(ours, theirs, clock):
+    """The test of the log of our time over theirs, from the arrivals of matched runs."""
+    estimate, low, high, gap = np.transpose([run[clock] for run in ours])
+    its_estimate, its_low, its_high, its_gap = np.transpose([run[clock] for run in theirs])
+    rounding = np.mean((gap / high) ** 2 + (its_gap / its_high) ** 2) / 12
+    logs = np.log([estimate / its_estimate, low / its_high, high / its_low])
+    return _between(*logs, rounding + 1e-30)
 
 
 class Oracle:
@@ -39,12 +74,19 @@ class Oracle:
         }
         self.arms = {name: [a for a in own if a in self.losses] for name, own in families.items()}
 
-    def choose(self, arms, without=None):
+    def choose(self, arms, without=None, metric="val_loss"):
         """None if no seed is left to choose on."""
         seeds = set.intersection(*(set(self.losses[arm]) for arm in arms)) - {without}
         if len(arms) > 1 and not seeds:
             return None
-        return min(arms, key=lambda arm: sum(self.losses[arm][seed] for seed in seeds))
+        if metric == "val_loss":
+            return min(arms, key=lambda arm: sum(self.losses[arm][seed] for seed in seeds))
+
+        def lateness(arm):
+            runs = [_arrival(self.runs[arm][seed], self.target) for seed in seeds]
+            return -sum(present(runs, "reached")), np.prod([run[metric][0] for run in runs])
+
+        return min(arms, key=lateness)
 
     def differences(self, one, other):
         return [
@@ -66,8 +108,11 @@ class Oracle:
             end = {min(rates): "lowest", max(rates): "highest"}.get(rate) if len(own) > 1 else None
             runs = [run for _, runs in own.values() for run in runs.values()]
             chosen = {seed: self.choose(arms, seed) for seed in self.losses[best]}
-            rivals = [test for test in tests if best in test["pair"]]
-            rival = max(rivals, key=lambda t: 2 if t["p"] is None else t["p"], default=None)
+            rival = None
+            if len(arms) > 1:
+                shared = set.intersection(*(set(self.losses[arm]) for arm in arms))
+                order = sorted(arms, key=lambda arm: sum(self.losses[arm][s] for s in shared))
+                (rival,) = (test for test in tests if set(test["pair"]) == set(order[:2]))
             yield (
                 {"family": family, "arm": best, "at_edge": bool(end), "lr": rate}
                 | {"edge": end and f"optimizer.lr = {rate} is the {end} tried"}
@@ -79,32 +124,27 @@ class Oracle:
                 | {"p_holm": rival and rival["p_holm"]}
             )
 
-    def score(self, arm, seed, metric):
-        """Less is better. Also whether the run fell short of the target."""
+    def test(self, ours, theirs, seeds, metric):
+        """Of each side's arm for each seed. Also, by side, whether a run fell short."""
+        sides = [list(zip(arms, seeds, strict=True)) for arms in (ours, theirs)]
         if metric == "val_loss":
-            return self.losses[arm][seed], False
-        arrival = _arrival(self.runs[arm][seed], self.target)
-        return np.log(arrival[metric]), not arrival["reached"]
+            losses = [[self.losses[arm][seed] for arm, seed in side] for side in sides]
+            return t_test(list(np.subtract(*losses))), [False, False]
+        runs = [[_arrival(self.runs[a][s], self.target) for a, s in side] for side in sides]
+        return _race(*runs, metric), [not all(present(side, "reached")) for side in runs]
 
     def match(self, ours, theirs, metric):
-        arm, other = self.choose(ours), self.choose(theirs)
+        arm, other = (self.choose(arms, metric=metric) for arms in (ours, theirs))
         seeds = [seed for seed in self.losses[arm] if seed in self.losses[other]]
-        plain, held_out = (
-            np.array(
-                [
-                    [self.score(self.choose(arms, s if apart else None), s, metric) for s in seeds]
-                    for arms in (ours, theirs)
-                ]
-            )  # [side, seed, (score, fell short)]
-            for apart in (False, True)
-        )
-        test, check = (t_test(list(x[0, :, 0] - x[1, :, 0])) for x in (plain, held_out))
+        test, short = self.test([arm] * len(seeds), [other] * len(seeds), seeds, metric)
+        held_out = ([self.choose(arms, s, metric) for s in seeds] for arms in (ours, theirs))
+        check, held_out_short = self.test(*held_out, seeds, metric)
         ahead = int(test["mean"] >= 0)
         budget = max(1, (len(ours) / len(theirs)) ** (1 - 2 * ahead))
         p = test["p"] and min(1, test["p"] * budget)
         if p is not None and check["p"] >= 0.05:
             p = max(p, check["p"])
-        fell_short = plain[ahead, :, 1].any() or held_out[ahead, :, 1].any()
+        fell_short = short[ahead] or held_out_short[ahead]
         if p is not None and (fell_short or check["mean"] * test["mean"] <= 0):
             p = 1
         bounds = [[None, "at least"], ["at most", "unknown"]]
@@ -112,7 +152,7 @@ class Oracle:
             "arm": arm,
             "versus_arm": other,
             "metric": metric,
-            "bound": bounds[int(plain[0, :, 1].any())][int(plain[1, :, 1].any())],
+            "bound": bounds[short[0]][short[1]],
             "held_out_mean": check["mean"],
             "held_out_p": check["p"],
             "budget_ratio": budget,
@@ -156,10 +196,17 @@ def contest(families, target=None):
         reached = sum(present(arrivals.values(), "reached"))
         row = {"arm": arm, "target": target, "runs": len(runs), "reached": reached}
         for clock in CLOCKS:
-            row |= _named(clock, present(arrivals.values(), clock) if reached == len(runs) else [])
-            del row[f"{clock}_n"]
+            ends = [None, None, None]
+            if reached == len(runs):
+                *times, gaps = np.transpose(present(arrivals.values(), clock))
+                found = _between(*times, np.mean(gaps**2) / 12)
+                ends = [found["mean"], max(0, found["low"]), found["high"]]
+            row |= dict(zip((clock, f"{clock}_low", f"{clock}_high"), ends, strict=True))
         tables["target"].append(row)
         for seed, found in arrivals.items():
-            found = found if found["reached"] else found | dict.fromkeys(CLOCKS)
-            tables["runs"][arm, seed] = {f"target_{key}": x for key, x in found.items()}
+            cells = {clock: found[clock][0] for clock in CLOCKS}
+            cells |= {"earliest": found["steps"][1], "seen_at": found["steps"][2]}
+            cells = cells if found["reached"] else dict.fromkeys(cells)
+            cells["reached"] = found["reached"]
+            tables["runs"][arm, seed] = {f"target_{key}": x for key, x in cells.items()}
     return tables

@@ -1,33 +1,51 @@
 """How often a comparison's sentences name a winner, on drawn losses. Run it for the tables."""
 
+import math
+
 import numpy as np
 
 from rgcore.studies.compare import sentences
 from rgcore.studies.compare.contest import Contest
-from rgcore.studies.compare.target import Arrival
+from rgcore.studies.compare.target import Arrival, between, exactly
 from rgcore.studies.compare.tuning import Family, Setting
 
 # The loss at five rates, above that at the best, in standard deviations of a run.
 PEAKED, SHALLOW = np.array([40, 10, 0, 10, 40]), np.array([8, 1, 0, 1, 8])
 
 
+def seen_arrival(step, pace, every, horizon=1000):
+    """Of a run that reaches the target at `step`, as evaluations every so many steps show it.
+
+    The estimate is the middle of the gap, however far off that is.
+    """
+    if step > horizon:
+        return Arrival(False, exactly(horizon), exactly(horizon * pace))
+    end = every * math.ceil(step / every)
+    start = end - every
+    return Arrival(
+        True, between(start, end, every, 0.5), between(start * pace, end * pace, every, 0.5)
+    )
+
+
 def drawn(rng, means, seeds, horizon=None):
     """A family for each list of its settings' mean losses. A run's own noise has deviation 1.
 
     With a `horizon`, runs take about 100 steps to a target, whatever their loss, and stop there.
+    They are evaluated at every step, where the tests of a race are at their least cautious.
     """
     luck = 3 * rng.standard_normal(seeds)  # which all arms share, and pairing removes
     families = []
     for number, own in enumerate(means):
         settings = []
         for at, mean in enumerate(own):
-            losses, arrivals = mean + luck + rng.standard_normal(seeds), {}
-            times = 100 * np.exp(0.05 * rng.standard_normal((2, seeds))) if horizon else ((), ())
-            for seed, (steps, pace) in enumerate(zip(*times, strict=True)):
-                reached = min(steps, horizon)
-                arrivals[seed] = Arrival(steps <= horizon, reached, reached * pace)
-            losses = dict(enumerate(losses.tolist()))
-            settings.append(Setting(f"{number}.{at}", losses, arrivals=arrivals))
+            losses = mean + luck + rng.standard_normal(seeds)
+            arrivals = {}
+            if horizon:
+                steps, paces = 100 * np.exp(0.05 * rng.standard_normal((2, seeds)))
+                for seed in range(seeds):
+                    arrivals[seed] = seen_arrival(steps[seed], paces[seed], 1, horizon)
+            by_seed = dict(enumerate(losses.tolist()))
+            settings.append(Setting(f"{number}.{at}", by_seed, arrivals=arrivals))
         families.append(Family(str(number), settings))
     return Contest(families, has_target=bool(horizon))
 

@@ -273,6 +273,30 @@ def test_three_stages():
     assert "fresh seeds" in rg("qualify", "last").stdout
 
 
+def test_an_optimizer_with_an_intervention_is_qualified_apart():
+    record = json.loads(Path("sw/sweep.json").read_text())
+    changes = {"interventions": ["trace-log"], "analysis.matrices": ["fc2.weight"]}
+    arms = {"plain": {}, "corrected": changes}
+    sweep = {"seeds": [1], "stage": "rank", "arms": arms}
+    Path("both.toml").write_text(tomli_w.dumps(record["base"] | {"sweep": sweep}))
+    rg("sweep", "both.toml", "--out", "both", *QUICK)
+    methods = {"muon", "muon+trace-log"}
+    assert {row["family"] for row in rg_json("compare", "both")["tuned"]} == methods
+    assert all(row["passed"] for row in rg_json("qualify", "both")["candidates"])
+    assert set(tomllib.loads(Path("both/replicate.toml").read_text())["sweep"]["arms"]) == methods
+
+
+def test_qualification_gives_no_credit_for_more_evaluations():
+    rewrite(lambda row: {"val_loss": 0.5 if row["step"] == 5 else 1.0, "update_ratio": 0.1})
+    for file in Path("sw").glob("muon,lr=0.02/*/log/metrics.jsonl"):
+        rows = list(Journal(file))
+        assert 5 in [row["step"] for row in rows]
+        file.unlink()
+        Journal(file).append(*(row for row in rows if row["step"] != 5))
+    for row in rg_json("qualify", "sw")["candidates"]:
+        assert (row["passed"], row["mean_best"], row["drift"]) == (True, 1, 0)
+
+
 def test_empty_tables_can_be_read():
     rg("compare", "sw/sgd", "--out", "one")
     tables = {file.stem: pd.read_csv(file) for file in Path("one").glob("*.csv")}

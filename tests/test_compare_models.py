@@ -94,5 +94,19 @@ def test_one_training_run_is_a_model_among_models_and_several_are_arms():
     inspect("runs/best", runs[0].weights())
     (row,) = rg_json("compare", "runs/1", "runs/best", "--out", "out")["layers"]
     assert row["matrix"] == "fc2.weight" and row["distance"] < 1e-6
-    assert len(rg_json("compare", "runs", "--out", "out")["runs"]) == 2
+    listed = rg_json("compare", "runs", "--out", "out")["runs"]
+    assert [run["status"] for run in listed] == ["complete", "complete", "not trained by rg"]
     assert "not trained by rg (1)" in rg("compare", "runs/1", "runs/2", "runs/best").stdout
+
+
+def test_a_plot_by_depth_has_every_layer_type(monkeypatch):
+    kinds = [f"kind_{letter}" for letter in "abcdefghijklmn"]
+    base = {name: x for kind in kinds for name, x in blocks(kind, 2).items()}
+    inspect("a", base)
+    inspect("b", {name: 2 * x if "1.kind_n" in name else x for name, x in base.items()})
+    drawn = {}
+    monkeypatch.setattr("rgcore.report.page.draw", lambda p: drawn.update({p.title: p}) or b"")
+    rg("compare", "a", "b")
+    panel = drawn["b: distance"]
+    assert panel.rows == kinds
+    assert panel.cells.values[-1] == pytest.approx([0, 3]) and not panel.cells.values[:-1].any()

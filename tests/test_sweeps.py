@@ -1,5 +1,7 @@
 import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,3 +81,24 @@ def test_a_signal_stops_the_workers_at_a_checkpoint(study):
     finally:
         process.kill()
     assert [row["status"] for row in rows] == ["interrupted", "missing", "missing", "missing"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_exits_before_its_run_leaves_its_own_message(spec):
+    # A spawned worker imports the caller's script first.
+    Path("launch.py").write_text(
+        "import sys\n"
+        "if __name__ != '__main__':\n"
+        "    print('no such flag', file=sys.stderr)\n"
+        "    sys.exit(2)\n"
+        "from rgcore.cli import main\n"
+        "main()\n"
+    )
+    spec.write_text(spec.read_text() + ARMS)
+    command = [sys.executable, "launch.py", "sweep", spec, "--out", "sw", "--json"]
+    rows = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    assert len(rows) == 4
+    for row in rows:
+        assert row["error"].startswith("Its process exited with status 2.")
+        assert row["error"].endswith("no such flag")
+    assert Path("sw/muon/seed-2.log").read_text() == "no such flag\n"

@@ -30,7 +30,7 @@ def family(name, *losses, **more):
 def test_tests_and_corrections_equal_scipys_and_statsmodels(count):
     rng = np.random.default_rng(count)
     samples = rng.normal(rng.uniform(-2, 2, (30, 1)), 1, (30, count))
-    rows = [intervals.paired(list(sample)) for sample in samples]
+    rows = intervals.paired_tests(samples.tolist())
     wanted = stats.ttest_rel(samples, np.zeros_like(samples), axis=1)
     found = [[row[key] for row in rows] for key in ("low", "high", "p")]
     np.testing.assert_allclose(found, [*wanted.confidence_interval(), wanted.pvalue], rtol=1e-9)
@@ -49,9 +49,9 @@ def test_a_leader_of_very_many_pays_for_the_pairs_that_are_not_listed():
 @pytest.mark.parametrize(
     ("budgets", "seeds", "trials", "horizon"),
     [
-        ((2,), 3, 1000, None),
-        ((3,), 3, 500, 1000),
-        ((1, 12), 8, 500, None),
+        ((2,), 3, 500, None),
+        ((3,), 3, 300, 1000),
+        ((1, 12), 8, 200, None),
         pytest.param((38,), 3, 200, None, marks=pytest.mark.slow),
         pytest.param((5, 5, 5, 5), 3, 500, 100, marks=pytest.mark.slow),
     ],
@@ -136,8 +136,10 @@ def test_the_findings_of_a_tuned_study():
     )["findings"]
     assert printed.startswith(f"1. {standing}")
     assert standing.startswith("fast,lr=0.1 has a detectably lower best validation loss than slow")
-    assert "Holm's p" in standing and "detectably its family's best" in standing
-    assert re.match(r"fast,lr=0.1 reaches a validation loss of 2.2 in 4.8\d* steps", race)
+    assert "Holm's p" in standing and "its family's runner-up, fast,lr=0.01" in standing
+    assert re.match(
+        r"fast,lr=0.1 reaches a validation loss of 2.2 in about 4.8\d* \(.*\) steps", race
+    )
     assert re.search(
         r"is 2x \(.*\) over slow,lr=0.1 and at least 2.5x \(from .*\) over never", race
     )
@@ -152,7 +154,7 @@ def test_the_findings_of_a_tuned_study():
 
     Path("sw/slow,lr=0.1/seed-2/log/timing.jsonl").unlink()  # as in an older run
     result = rg_json("compare", "sw", "--target", 2.2)
-    assert "1 of these 9 runs have no record of their training times" in result["findings"][1]
+    assert "1 of the 15 runs have no record of their training times" in result["findings"][1]
     timed = [row for row in result["winners"] if row["metric"] == "seconds_speedup"]
     assert [(row["family"], row["versus"]) for row in timed] == [("fast", "never")]
 

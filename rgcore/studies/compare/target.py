@@ -42,7 +42,7 @@ class Arrival:
 
 
 def between(start: float, end: float, steps: int, share: float) -> Bracket:
-    """An arrival in the `steps` steps from time `start` to `end`, at about that share of the way."""
+    """An arrival in the `steps` steps from `start` to `end`, at about that share of the way."""
     earliest = min(end, start + (end - start) / steps)  # the end of the first of those steps
     estimate = max(earliest, start + share * (end - start))
     return Bracket(estimate, earliest, end, rounding_variance=(end - start) ** 2 / 12)

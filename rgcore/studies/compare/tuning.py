@@ -89,7 +89,9 @@ class Family:
             judged_on = seeds or list(scores)
             short = 0
             if self.metric != LOSS:
-                short = sum(not setting.arrivals[seed].reached for seed in judged_on)
+                held_out = set(self.seeds) - set(judged_on)
+                runs = [run for seed, run in setting.arrivals.items() if seed not in held_out]
+                short = sum(not run.reached for run in runs)
             return setting.diverged, short, fmean([scores[seed] for seed in judged_on])
 
         return sorted(self.candidates, key=rank)
