@@ -22,13 +22,13 @@ def _rewrite(file, change):
     Journal(file).append(*rows)
 
 
-def make_sweep(final_losses, seeds=SEEDS, **settings):
+def make_sweep(final_losses, seeds=SEEDS, eval_every=3, **settings):
     """Writes sw/ from {family: {rate: a final loss for each seed, or None if it diverges}}.
 
     Returns the arms' names in the same form. A run's loss falls in a straight line, a step takes
     `final loss` seconds, and the effective rank is that loss times ten.
     """
-    changes = {"capture": "none", "train.eval_every": 3, "analysis.nulls": []}
+    changes = {"capture": "none", "train.eval_every": eval_every, "analysis.nulls": []}
     template = train_toy("template", changes | {"analysis.every": 6}).path
     skipped = shutil.ignore_patterns("*.pt", "*.safetensors", "*.html", "*.csv", "plots", "spectra")
     names, arms, folder = {}, {}, SweepFolder(Path("sw"))

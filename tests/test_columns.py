@@ -283,7 +283,8 @@ def test_gpt_runs_and_their_comparison():
 
 
 @pytest.mark.slow
-def test_a_comparison_of_tuned_families_with_a_target():
+@pytest.mark.parametrize("eval_every", [1, 3])
+def test_a_comparison_of_tuned_families_with_a_target(eval_every):
     rng = np.random.default_rng(3)
     ends = {
         "near": {0.01: 1.3, 0.03: 1.0, 0.1: 1.0, 0.3: None},
@@ -298,7 +299,7 @@ def test_a_comparison_of_tuned_families_with_a_target():
     }
     # Without seed 1, the other of these two is the better.
     drawn["near"] |= {0.03: [1.0, 1.02, 1.001], 0.1: [1.021, 0.995, 1.012]}
-    names = make_sweep(drawn)
+    names = make_sweep(drawn, eval_every=eval_every)
     rg("compare", "sw", "--target", 1.52)
     families = {
         family: {arm: (lr, {s: read_run(arm, s) for s in SEEDS}) for lr, arm in own.items()}
@@ -323,7 +324,8 @@ def test_a_comparison_of_tuned_families_with_a_target():
     check(Path("sw/comparison"), tables | tuning)
     winners = tuning["winners"]
     assert set(present(winners, "bound")) == {"at least", "unknown"}
-    assert {"lower", "sooner", "no detectable difference"} <= set(present(winners, "reading"))
+    assert {"lower", "no detectable difference"} <= set(present(winners, "reading"))
+    assert ("sooner" in present(winners, "reading")) == (eval_every == 1)
     assert any(row["held_out_mean"] != pytest.approx(row["mean"]) for row in winners)
     assert {0, 3} < set(present(tuning["target"], "reached"))
     assert any(row["p"] < 0.05 <= row["p_holm"] for row in tables["contrasts"])

@@ -275,7 +275,7 @@ def test_three_stages():
 
 def test_an_optimizer_with_an_intervention_is_qualified_apart():
     record = json.loads(Path("sw/sweep.json").read_text())
-    changes = {"interventions": ["trace-log"], "analysis.matrices": ["fc2.weight"]}
+    changes = {"interventions": ["trace-log"], "analysis.matrices": ["*"]}
     arms = {"plain": {}, "corrected": changes}
     sweep = {"seeds": [1], "stage": "rank", "arms": arms}
     Path("both.toml").write_text(tomli_w.dumps(record["base"] | {"sweep": sweep}))

@@ -99,6 +99,15 @@ def test_one_training_run_is_a_model_among_models_and_several_are_arms():
     assert "not trained by rg (1)" in rg("compare", "runs/1", "runs/2", "runs/best").stdout
 
 
+def test_a_model_that_is_not_finite_is_the_first_finding():
+    base = blocks("up", 2)
+    broken = base | {"h.1.up.weight": torch.full((20, 30), torch.nan)}
+    inspect("series", base, broken)
+    result = rg_json("compare", "series")
+    assert "went non-finite" in result["findings"][0] and "h.1.up.weight" in result["findings"][0]
+    assert [row["status"] for row in result["models"]] == ["complete", "non-finite"]
+
+
 def test_a_plot_by_depth_has_every_layer_type(monkeypatch):
     kinds = [f"kind_{letter}" for letter in "abcdefghijklmn"]
     base = {name: x for kind in kinds for name, x in blocks(kind, 2).items()}

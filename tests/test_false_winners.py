@@ -132,6 +132,14 @@ def test_an_arm_that_diverges_is_not_the_winner(rates):
         assert row["mean"] == pytest.approx(1, abs=0.01)  # the sound arm comes first
 
 
+def test_a_run_whose_loss_is_not_finite_has_diverged():
+    make_sweep({"a": {0.1: around(1, 0)}, "b": {0.2: around(2, 1)}})
+    set_losses("a/seed-1", {0: 3, 3: 2, 6: 1.5, 9: 1, 12: float("nan")})
+    result = rg_json("compare", "sw", "--target", 2.5)
+    assert result["runs"][0]["status"] == "diverged"
+    assert result["winners"][0]["reading"] == "runs diverged: no winner"
+
+
 def test_the_rival_is_the_runner_up_also_on_one_seed():
     settings = [Setting(str(loss), {1: loss}) for loss in (9.0, 1.0, 1.1, 5.0)]
     assert Contest([Family("a", settings)]).tuned[0]["rival"] == "1.1"
@@ -155,15 +163,22 @@ def test_every_run_in_a_folder_is_listed():
         shutil.copytree(f"sw/a/seed-{seed}", Path("all", place))
     Path("all/empty/manifest.json").write_text("")
     Path("all/gone/manifest.json").unlink()
+    shutil.copytree("sw/a/seed-2", "all/near/set-aside/1")  # which is no further seed
     Path("all/v/circle").symlink_to(Path("all").resolve())
     runs = rg_json("compare", "all", "--out", "out")["runs"]
     statuses = {Path(run["folder"]).name: run["status"] for run in runs}
     assert len(runs) == 4
-    assert statuses == dict(near="complete", deep="complete", empty="damaged", gone="damaged")
+    assert statuses == {
+        "near": "complete",
+        "deep": "complete",
+        "empty": "damaged",
+        "gone": "damaged",
+    }
 
 
 def test_an_intervention_that_reads_fits_makes_no_other_difference():
     changes = {"train.steps": 3, "analysis.nulls": [], "analysis.every": 1}
+    changes["analysis.matrices"] = ["*"]
     train_toy("a", changes)
     assert train_toy("b", changes | {"interventions": ["trace-log"]}).manifest["feedback"]
     keys = {row["key"] for row in rg_json("compare", "a", "b")["differences"]}

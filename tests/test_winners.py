@@ -141,7 +141,7 @@ def test_the_findings_of_a_tuned_study():
         r"fast,lr=0.1 reaches a validation loss of 2.2 in about 4.8\d* \(.*\) steps", race
     )
     assert re.search(
-        r"is 2x \(.*\) over slow,lr=0.1 and at least 2.5x \(from .*\) over never", race
+        r"is 2.08x \(.*\) over slow,lr=0.1 and at least 2.5x \(from .*\) over never", race
     )
     assert "never reach it: 3 of 3 of never." in race
     assert "grid for slow (optimizer.lr = 0.1 is the highest tried), so" in tuning

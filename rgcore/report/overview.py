@@ -155,12 +155,13 @@ class Overview:
 
 def trend_score(values: np.ndarray) -> float:
     """Spearman's correlation with their order, in standard deviations of a random order's."""
+    from scipy import stats  # slow to load, so not at the top
+
     values = values[np.isfinite(values)]
-    ordered = np.sort(values)
-    ranks = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-    if len(set(ranks)) < 2:
+    if len(set(values)) < 2:
         return 0.0
-    return float(np.corrcoef(np.arange(len(values)), ranks)[0, 1] * np.sqrt(len(values) - 1))
+    correlation = stats.spearmanr(np.arange(len(values)), values).statistic
+    return float(correlation * np.sqrt(len(values) - 1))
 
 
 def _went(start: float, end: float) -> str:

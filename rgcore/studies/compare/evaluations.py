@@ -7,7 +7,7 @@ more often is caught under a target sooner. So all runs are scored on equally ma
 from collections.abc import Mapping, Sequence
 
 from ...base.console import Row
-from .gather import Member, Trained, complete
+from .gather import Member, Trained, complete, has_finite_loss
 
 
 class SharedEvaluations:
@@ -47,7 +47,7 @@ class SharedEvaluations:
 
 
 def _evaluated(run: Trained) -> list[Row]:
-    return [row for row in run.metrics if row["val_loss"] is not None]
+    return [row for row in run.metrics if has_finite_loss(row)]
 
 
 def _thinned(steps_by_length: Mapping[int, set[int]]) -> dict[int, set[int]]:

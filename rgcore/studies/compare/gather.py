@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -192,7 +193,10 @@ def _arm_key(member: Member, changed_code: bool) -> object:
 
 
 def _find(folder: Path, visited: set[Path]) -> Iterator[Member]:
-    """At any depth. `visited` keeps a link from leading round in a circle."""
+    """At any depth, but not within a run, which may hold earlier copies that were set aside.
+
+    `visited` keeps a link from leading round in a circle.
+    """
     if not folder.is_dir() or folder.resolve() in visited:
         return
     visited.add(folder.resolve())
@@ -234,13 +238,24 @@ def _read(run: RunFolder) -> Member:
         return Member(run=run, status="damaged", note=str(error))
     if manifest.kind != "training":
         return Member(run=run, status=UNTRAINED)
-    seed, status = manifest.spec["seed"], run.status(manifest)
+    seed = manifest.spec["seed"]
+    status = run.status(manifest)
     member = Trained(run=run, status=status, seed=seed, manifest=manifest, metrics=metrics)
+    unsound = [row["step"] for row in metrics if not has_finite_loss(row)]
     if member.status != "complete":
         member.note = manifest.error or f"at step {manifest.step:,}"
     elif not metrics or metrics[-1]["step"] != manifest.steps:
-        member.status, member.note = "damaged", "its metrics stop short of its last step"
+        member.status = "damaged"
+        member.note = "its metrics stop short of its last step"
+    elif unsound:
+        member.status = "diverged"
+        member.note = f"its validation loss is not finite at step {unsound[0]:,}"
     return member
+
+
+def has_finite_loss(row: Row) -> bool:
+    """Of a row of metrics. Earlier releases stored NaN as a blank."""
+    return row["val_loss"] is not None and math.isfinite(row["val_loss"])
 
 
 def _names(groups: Iterable[list[Member]]) -> list[str]:

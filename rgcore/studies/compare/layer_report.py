@@ -16,6 +16,7 @@ from .output import Output, printed_table, shortened
 from .spectral import ALPHA, HILL, RunFigures
 from .wording import Tables, cut_title, some
 
+MAX_FINDINGS = 4
 MAX_LAYERS_DRAWN = 24
 MAX_LINES = 10  # as many as there are colours
 OTHER = "other"  # the type of a matrix that is in no block
@@ -31,10 +32,11 @@ def report_models(models: Sequence[Model]) -> Output:
     types = [row for row in types if row["figure"] in (ALPHA.name, HILL.name)]
     listed = [row for row in tables["unmatched"] if row["spectrum"] in spectra]
     base, *others = (model.name for model in models)
+    findings = _non_finite(models) + _findings(models, layers, spectrum, columns)
     return Output(
         title=f"{some(others, 3)} against {base}",
         subtitle="Layer by layer. There is one model on each side, so no difference is tested.",
-        findings=_findings(models, layers, spectrum, columns),
+        findings=findings[:MAX_FINDINGS],
         caveats=_caveats(models, tables["unmatched"], spectra),
         tables=tables,
         sections=[shortened(each) for each in _sections(models, tables, spectrum, columns)],
@@ -44,6 +46,16 @@ def report_models(models: Sequence[Model]) -> Output:
             **printed_table("Not matched", _unmatched_table(listed)),
         },
     )
+
+
+def _non_finite(models: Sequence[Model]) -> list[Finding]:
+    """This comes first, since the other findings are only of the layers that are still finite."""
+    unsound = {model.name: model.non_finite for model in models if model.non_finite}
+    if not unsound:
+        return []
+    text = f"{some(list(unsound))} went non-finite, so only finite layers can be compared."
+    detail = " ".join(f"{name}: {found.sentence}" for name, found in unsound.items())
+    return [Finding(text, None, detail)]
 
 
 def _findings(

@@ -17,6 +17,7 @@ from ...report.layer_types import type_names
 from ...store.analyses import StoredAnalysis, StoredSpectra
 from ...store.folder import RunFolder
 from ...store.manifest import Manifest
+from ...store.non_finite import NonFinite, find_non_finite
 from .gather import UNTRAINED, Member, Trained, distinct
 from .spectral import figures_of, with_own
 
@@ -55,6 +56,16 @@ class Model:
     @functools.cached_property
     def spectra(self) -> StoredSpectra:
         return self.analysis.spectra(self.step)
+
+    @functools.cached_property
+    def non_finite(self) -> NonFinite | None:
+        """What has gone NaN or infinite by this step, and has stayed so."""
+        found = find_non_finite(self.run, self.analysis)
+        if found is None or not found.lasts:
+            return None
+        # A loss may have gone wrong after the last sample, which no later model covers.
+        is_latest = self.step == max(step for step, _ in self.analysis.by_step())
+        return found if is_latest or found.step <= self.step else None
 
     @functools.cached_property
     def skipped(self) -> dict[str, str]:
@@ -160,11 +171,14 @@ def layer_tables(models: Sequence[Model]) -> dict[str, list[Row]]:
 
 def _describe(model: Model) -> Row:
     matrices = {name for rows in model.fits.values() for name in rows}
-    return (
-        {"model": model.name, "kind": model.manifest.kind, "step": model.step}
-        | {"status": model.run.status(model.manifest), "matrices": len(matrices)}
-        | {"folder": str(model.run.path)}
-    )
+    return {
+        "model": model.name,
+        "kind": model.manifest.kind,
+        "step": model.step,
+        "status": "non-finite" if model.non_finite else model.run.status(model.manifest),
+        "matrices": len(matrices),
+        "folder": str(model.run.path),
+    }
 
 
 def _layer(model: Model, ours: FitRow, base: Model, theirs: FitRow, columns: list[Column]) -> Row:
