@@ -158,12 +158,14 @@ def interval(values):
 
 
 def t_test(differences):
-    """scipy's. Where it has no p-value, since nothing differs at all, rg gives 1."""
+    """scipy's. Differences that are all 0 have a p of 1, and other equal ones have no test."""
     row = interval(differences)
     if row["n"] == 1:
         return row | {"p": None}
-    if len(set(differences)) == 1:
-        return row | {"p": float(differences[0] == 0)}
+    if not any(differences):
+        return row | {"p": 1}
+    if np.allclose(differences, differences[0], rtol=1e-10, atol=0):
+        return row | {"low": None, "high": None, "p": None}
     return row | {"p": stats.ttest_1samp(differences, 0).pvalue}
 
 
@@ -173,7 +175,8 @@ def correct(rows, key="p", floor=0):
     with mock.patch("gc.collect"):  # which would take statsmodels a tenth of a second a call
         corrected = multipletests([row[key] for row in tested], method="holm")[1] if tested else []
     for row in rows:
-        row |= {"p_holm": None, "reading": "one seed: no interval"}
+        reading = "one seed: no interval" if row["n"] == 1 else "the same in every seed: no test"
+        row |= {"p_holm": None, "reading": reading}
     for row, p in zip(tested, np.maximum(corrected, floor), strict=True):
         side = "lower" if row["mean"] < 0 else "higher"
         row |= {"p_holm": p, "reading": side if p < 0.05 else "no detectable difference"}
