@@ -233,6 +233,30 @@ def test_two_writers_of_the_list_lose_no_name():
     assert len(listed(".")) == 30
 
 
+@pytest.mark.parametrize(
+    ("gone", "table"), [("log/metrics.jsonl", "metrics.csv"), ("analysis/1/fits.jsonl", "fits.csv")]
+)
+def test_a_table_stays_if_its_record_is_gone(spec, gone, table):
+    train = ("run", spec, "--out", "run", *QUICK)
+    rg(*train, *sets("train.max_steps=2"))
+    Path("run", gone).unlink()
+    before = contents("run")
+    for arguments in (("report", "run"), ("analyze", "run"), (*train, "--resume")):
+        assert f"{table} is the only copy" in refusal(*arguments, status=1)
+    assert contents("run") == before
+    Path("run", table).rename("kept.csv")
+    rg("report", "run")
+
+
+def test_an_analysis_goes_only_if_the_new_one_has_all_its_spectra(spec):
+    rg("run", spec, "--out", "run", *QUICK)
+    rg("analyze", "run", *sets("analysis.drop_largest=1"))
+    assert os.listdir("run/analysis") == ["2"]
+    Path("run/captures/fc2.weight/c.6.0.0").write_bytes(b"cut")
+    rg("analyze", "run", "--skip-damaged")
+    assert sorted(os.listdir("run/analysis")) == ["2", "3"]
+
+
 def test_a_carriage_return_stays_in_its_cell():
     rgcore.inspect({"a\rb": gaussian(9, 12), "c": gaussian(9, 13)}, out="run")
     assert list(pd.read_csv("run/fits.csv").matrix) == ["a\rb", "c"]

@@ -7,6 +7,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from kills import fingerprint
 from support import plugin, refusal, rg, rg_json, sets, train_toy, write_digits
@@ -133,6 +134,9 @@ def test_a_refit_does_not_pass_off_stale_spectra(spec, edit_plugin):
     rg("analyze", "stored", *refit)
     for run in (stored, rgcore.run(spec, "resumed", changes, resume=True)):
         assert run.spectrum("fc1.weight", "scaled") == pytest.approx(first**2)
+        # No code can make the earlier spectra any more, so they stay.
+        with np.load(run.path / "analysis/1/spectra/6.npz") as earlier:
+            assert earlier["fc1.weight/scaled"] == pytest.approx(first)
     for _ in range(2):
         assert "The code of editable has changed" in rg("analyze", "bare", *refit).stderr
 

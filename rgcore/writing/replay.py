@@ -1,6 +1,5 @@
 """Analyses a run again, from its captures where it has them and else from its stored spectra."""
 
-import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
@@ -36,16 +35,29 @@ def analyze_run(
     run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False, asked: Table | None = None
 ) -> list[Row]:
     """The `rg analyze` command. Returns the summary. `asked` is the analysis of an `rg run`."""
+    run.check_records_present()
     spec = attrs.evolve(spec, trackers=())
     writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
-    with contextlib.suppress(BusyError), writer.claimed():
-        writer.manifest = run.manifest()
+    try:
+        return _analyze_in_place(writer, skip_damaged, asked)
+    except BusyError:
+        return _analyze_live_run(writer, skip_damaged)
+
+
+def _analyze_in_place(writer: RunWriter, skip_damaged: bool, asked: Table | None) -> list[Row]:
+    with writer.claimed():
+        writer.manifest = writer.folder.manifest()
         writer.manifest.launch_analysis = asked or writer.manifest.launch_analysis
         replace_analysis(writer, skip_damaged=skip_damaged)
-        return publish(run)
+        return publish(writer.folder)
+
+
+def _analyze_live_run(writer: RunWriter, skip_damaged: bool) -> list[Row]:
+    """The run has another writer, so the analysis is built elsewhere, and only published here."""
+    run = writer.folder
     writer.manifest = run.manifest()
     with tempfile.TemporaryDirectory() as scratch:
-        beside = RunWriter(RunFolder(scratch), spec, writer.pipeline)
+        beside = RunWriter(RunFolder(scratch), writer.spec, writer.pipeline)
         with beside.claimed():
             _Replay(writer, skip_damaged).write(beside, 1)
         summary = publish(run, beside.results)
@@ -60,8 +72,10 @@ def replace_analysis(
 
     A row that the run has neither weights nor spectra for is refused, unless `allow_gaps`.
     """
-    run, manifest = writer.folder, writer.manifest
-    earlier, number = run.analyses(manifest.analysis), manifest.analysis + 1
+    run = writer.folder
+    manifest = writer.manifest
+    earlier = run.analyses(manifest.analysis)
+    number = manifest.analysis + 1
     try:
         _Replay(writer, skip_damaged).write(writer, number, allow_gaps)
     except BaseException:
@@ -75,9 +89,15 @@ def replace_analysis(
         run.write_spec(manifest.spec)  # otherwise it would no longer give these weights
     with run.publishing():
         for old_number, old in earlier.items():
-            # Others may hold the only copy of some spectra, so they stay.
-            if _same_spectra(old, writer) and not skip_damaged:
+            if _is_superseded(old, writer):
                 run.remove_analysis(old_number)
+
+
+def _is_superseded(old: StoredAnalysis, writer: RunWriter) -> bool:
+    """Whether all of `old` can be made again from the analysis that `writer` has just stored."""
+    new = writer.results
+    same_code = old.record.test == new.record.test and not old.record.edited(new.record.code)
+    return _same_spectra(old, writer) and same_code and old.sampled() <= new.sampled()
 
 
 def _same_spectra(stored: StoredAnalysis, writer: RunWriter) -> bool:
