@@ -16,8 +16,8 @@ from .device import rng_state, set_rng_state
 def preserved(model: Model, device: torch.device, *, parameters: bool) -> Iterator[None]:
     """Puts back the layers' attributes, modes, hooks and buffers, and the random generators.
 
-    With `parameters`, it also puts back those and their gradients, which takes a copy of both on
-    the CPU. What happens inside an object that a layer holds is not undone.
+    With `parameters`, it also puts back those, their gradients and the `Model`'s own attributes.
+    That takes a copy on the CPU. What happens inside another object that a layer holds stays.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(set_rng_state, rng_state(device), device)
@@ -30,17 +30,22 @@ def preserved(model: Model, device: torch.device, *, parameters: bool) -> Iterat
                     _keep_contents(undo, value)
                 elif isinstance(value, Tensor) and value.is_leaf:
                     tensors[id(value)] = value
+                elif isinstance(value, torch.Generator):
+                    undo.callback(value.set_state, value.get_state())
         for tensor in tensors.values():
             _keep_values(undo, tensor)
         if parameters:
+            _keep_contents(undo, vars(model))
             for parameter in model.module.parameters():
                 _keep_parameter(undo, parameter)
         yield
 
 
 def _keep_contents(undo: contextlib.ExitStack, container: Any) -> None:
-    if type(container).__module__ in ("builtins", "collections"):  # others may be immutable
-        undo.callback(_refill, container, copy.copy(container))
+    if type(container).__module__ not in ("builtins", "collections"):  # it may be immutable
+        return
+    contents = copy.copy(container) if container else ()  # most are a layer's empty dicts of hooks
+    undo.callback(_refill, container, contents)
 
 
 def _refill(container: Any, contents: Any) -> None:

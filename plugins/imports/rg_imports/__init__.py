@@ -5,7 +5,7 @@ from typing import Any
 
 import rgcore
 
-RG_API_VERSION = (1, 2)
+RG_API_VERSION = (1, 3)
 
 
 @rgcore.hookimpl

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 2**36
 
-RG_API_VERSION = (1, 2)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen(kw_only=True)

@@ -21,12 +21,14 @@ class Watch:
     def __init__(self, layer: Layer) -> None:
         self.layer, self._forward = layer, layer.module.forward
         self.is_on_trial = self.has_passed_trial = False
-        self._largest: Tensor | None = None
+        # On the layer, so that it is undone with the rest after a spectrum's own forward pass.
+        layer.module.largest_logits = None
         layer.module.forward = torch.compiler.disable(self._watched)
 
     def take(self) -> Tensor:
         """[heads], since the last call; -inf if the layer has not run."""
-        largest, self._largest = self._largest, None
+        largest: Tensor | None = self.layer.module.largest_logits
+        self.layer.module.largest_logits = None
         if largest is None:
             device = next(self.layer.module.parameters()).device
             return torch.full((self.layer.heads,), -math.inf, device=device)
@@ -38,7 +40,8 @@ class Watch:
         if not (self.layer.module.training and torch.is_grad_enabled()):
             return self._forward(*args, **kwargs)
         output, largest = self._run(args, kwargs)
-        self._largest = largest if self._largest is None else self._largest.maximum(largest)
+        earlier = self.layer.module.largest_logits
+        self.layer.module.largest_logits = largest if earlier is None else earlier.maximum(largest)
         return output
 
     def _run(self, args: Any, kwargs: Any) -> tuple[Any, Tensor]:

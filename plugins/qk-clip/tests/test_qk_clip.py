@@ -39,6 +39,24 @@ def clip(model, **options):
     return rgcore.choose("intervention", table).build(model)
 
 
+@attrs.frozen
+class Probing:
+    """A spectrum whose own forward pass is not one of training's."""
+
+    def build(self):
+        class Probe(rgcore.Spectrum):
+            reads = "probe"
+
+            def publish(self, step):
+                with torch.enable_grad():
+                    step.model.loss(tokens(99, examples=64))
+
+            def compute(self, pair):
+                return pair.after.singular_values
+
+        return Probe()
+
+
 def take_step(model, clipper, batches, reduce=lambda tensor, how: tensor, between=lambda: None):
     """A step whose optimizer does not move. Returns the logged rows."""
     rows = []
@@ -227,21 +245,24 @@ def test_a_run_stays_near_the_threshold_and_resumes_to_the_same_bits(tmp_path):
         RG_API_VERSION=1, rg_datasets=rgcore.hookimpl(lambda: {"random": TokensConfig})
     )
 
-    def run(name, threshold, steps):
+    def run(name, threshold, steps, spectra=()):
         spec = {
             "data": "random",
             "model": {"use": "gpt", "width": WIDTH, "heads": HEADS, "blocks": 2},
             "optimizer": {"use": "muon", "lr": 0.1},
             "interventions": [{"use": "qk-clip", "threshold": threshold, "log_every": 3}],
             "capture": "none",
-            "analysis": {"spectra": []},
+            "analysis": {"spectra": list(spectra), "every": 3, "matrices": ["*0.attn.q*"]},
             "train": {"steps": 12, "max_steps": steps, "batch_size": 4, "accumulate": 2},
         }
         return rgcore.run(spec, tmp_path / name, resume=True, plugins={"random": plugin})
 
+    plugin.rg_spectra = rgcore.hookimpl(lambda: {"probing": Probing})
     run("parts", 0.1, 5)
     whole, parts, free = run("whole", 0.1, 12), run("parts", 0.1, 12), run("free", 1e30, 12)
     torch.testing.assert_close(parts.weights(), whole.weights(), rtol=0, atol=0)
+    probed = run("probed", 0.1, 12, ["probing"])
+    torch.testing.assert_close(probed.weights(), whole.weights(), rtol=0, atol=0)
     assert parts.table("qk_clip").equals(whole.table("qk_clip"))
     assert list(parts.table("events").event).count("qk-clip") == 1
     largest = whole.metrics.max_attention_logit.iloc[-1]

@@ -7,7 +7,7 @@ import attrs
 import rgcore
 from rgcore import option
 
-RG_API_VERSION = (1, 2)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen(kw_only=True)
