@@ -45,7 +45,8 @@ def check_followed(titles, runs, drawn):
     for name, title in titles.items():
         for run in runs:
             (row,) = pd.read_csv(run.path / "summary.csv").to_dict("records")
-            assert row[f"{name}_median"] == pytest.approx(run.fits.query("step > 0")[name].median())
+            window = run.fits[run.fits.step >= row["first_step"]]
+            assert row[f"{name}_median"] == pytest.approx(window[name].median())
             assert row[f"{name}_last"] == pytest.approx(run.fits[name].iloc[-1])
         mean = np.mean([run.fits[name].iloc[-1] for run in runs])
         assert compared[f"{name}_low"] < compared[name] == pytest.approx(mean)

@@ -30,7 +30,7 @@ def test_weights_that_go_nan_under_a_loss_that_hides_it(capsys):
     assert "has diverged" in capsys.readouterr().err
     run = rgcore.open_run("run")
     assert (run.status, set(run.summary.status)) == ("diverged", {"non-finite"})
-    sentence = "The model is not finite. At step 30, weight holds NaN or infinity."
+    sentence = "The latest results are not finite. At step 30, weight holds NaN or infinity."
     assert first_note("run") == sentence
     assert "loss is 0" not in Path("run/report.html").read_text()
     assert rg("report", "run").output.startswith(sentence)
@@ -64,7 +64,7 @@ def test_an_inspection_says_it_before_its_tables():
         weights = {"a.weight": gaussian(16, 24, seed=step), "b.weight": factor * gaussian(16, 24)}
         save_file(weights, f"step-{step}.safetensors")
     lines = rg("inspect", ".", "--null", "none", "--out", "run").output.splitlines()
-    sentence = "The model is not finite. At step 2, b.weight holds NaN or infinity."
+    sentence = "The latest results are not finite. At step 2, b.weight holds NaN or infinity."
     assert lines[:2] == ["Warning: at step 2, b.weight holds NaN or infinity.", sentence]
     assert first_note("run") == sentence
     assert any(line.startswith("3 of 6 spectra are not finite.") for line in lines)

@@ -45,7 +45,7 @@ def about_loss(metrics: Sequence[Row], panels: Sequence[Panel]) -> Finding | Non
 def about_non_finite(step: int, panels: Sequence[Panel]) -> Finding:
     """In place of all other findings, which would read as if the model were sound."""
     return Finding(
-        f"The results from step {step:,} on are not those of a working model.",
+        f"From step {step:,} on, the weights or a loss are NaN or infinite.",
         _loss_panel(panels),
         "The plots and tables below show what was still finite.",
     )

@@ -59,7 +59,7 @@ def find_non_finite(run: "RunFolder", stored: "StoredAnalysis | None" = None) ->
         sentence = f"At step {first.first_step:,}, {first.what}. Later values are finite."
         return NonFinite(first.first_step, False, sentence)
     facts = [f"At step {spell.first_step:,}, {spell.what}." for spell in lasting]
-    sentence = " ".join(["The model is not finite.", *facts])
+    sentence = " ".join(["The latest results are not finite.", *facts])
     return NonFinite(lasting[0].first_step, True, sentence)
 
 

@@ -83,7 +83,10 @@ class Inspection:
 
         def on_done(each: Measurement, results: list[Result]) -> None:
             nonlocal done, count
-            done, count = done + _work(each), count + 1
+            done += _work(each)
+            count += 1
+            # The checkpoint's other matrices may take an hour yet.
+            writer.warnings.see_fits(each.step, [row for _, row in results])
             advance(done, f"{count:,} of {len(fresh):,} matrices")
             unfinished.add(results)
 
