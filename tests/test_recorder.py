@@ -137,8 +137,6 @@ def test_bad_arguments_raise_at_once_and_change_nothing():
         ("whole", {}, "resume=True"),
         ("whole", {"resume": True, "overwrite": True}, "cannot go with"),
         ("whole", {"resume": True, "seed": 1}, "seed: was 1337"),
-        ("whole", {"resume": True, "start": 0}, "is complete"),
-        ("whole", {"resume": True, "layouts": {"0.weight": "skip"}}, "other matrices"),
         ("training", {"resume": True}, "not a recording"),
         ("file/run", {}, "Not a directory"),
         ("run", {"last_step": 2.5}, "whole number"),

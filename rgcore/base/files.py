@@ -72,6 +72,17 @@ def unshare(path: Path) -> None:
             shutil.copyfileobj(shared, private)
 
 
+def link_or_copy(source: Path, target: Path, *, link: bool = True) -> None:
+    """Make a new file with the same contents: a hard link, if allowed and possible."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if link:
+        with contextlib.suppress(OSError):  # another disk, or a file system without links
+            os.link(source, target)
+            return
+    with source.open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
     """After any crash, the file is as it was or holds all of this."""
     with replacing(path) as file:

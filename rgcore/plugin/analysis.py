@@ -61,6 +61,15 @@ class Sink(ABC):
         Files that the sink did not write must stay.
         """
 
+    def copy_to(self, other: Sink) -> None:
+        """Give every step to an empty sink with the same options, as when a run is set aside.
+
+        A sink that never changes a file in place can do this faster, with hard links.
+        """
+        for step, names in self.contents().items():
+            other.append(step, {name: self.read(step, name) for name in names})
+        other.commit()
+
     def close(self) -> None:
         """Commit, and let go of what it holds."""
         self.commit()

@@ -1,5 +1,6 @@
 """What each rank works out for itself before a recording starts. It writes nothing."""
 
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from ..analysis.pipeline import Pipeline
 from ..analysis.pool import CPU
 from ..analysis.sampling import Sampling
 from ..base.errors import InputError
-from ..kernels.devices import analysis_gpus
+from ..kernels.devices import analysis_gpus, gpu_of
 from ..plugin.registry import Registry
 from ..plugin.weights import GRADIENT
 from ..sources.layouts import Layouts
-from ..sources.modules import live_checkpoint
+from ..sources.modules import live_checkpoint, saved_tensors
 from ..spec.structure import unstructure
 from ..store.folder import RunFolder
 from ..store.manifest import Launch, Manifest, digest
@@ -68,10 +69,8 @@ class Preparation:
                 )
         sampling = attrs.evolve(Sampling.of(pipeline, None, None), last=last)
         self.plan = CapturePlan.of(spec.capture, pipeline, sampling, found.matrices)
-        device = next((parameter.device for parameter in model.parameters()), CPU)
-        # A rank whose weights are offloaded keeps to its own GPU as well.
-        home = torch.device("cuda") if team.size > 1 and device.type != "cuda" else device
-        self.gpus = analysis_gpus(spec.analysis.device, home)
+        device = device_of(model)
+        analysis_gpus(spec.analysis.device, device)  # which refuses a device that is not there
         self.replica_digest = self.weights.replica_digest() if team.size > 1 else 0
         rows = [(matrix.name, matrix.shape) for matrix in found.matrices.values()]
         tables = [deciding(unstructure(spec.analysis)), unstructure(spec.capture)]
@@ -82,5 +81,29 @@ class Preparation:
             manifest = Manifest.new("recording", spec, found.matrices.values(), launch, steps=last)
             if given.layouts or given.split:
                 manifest.sources = [reading.source(found.checkpoint)]
-            writer = RunWriter(RunFolder(given.out), spec, pipeline, home)
-            self.recording = Recording(writer, self.plan, manifest, given.room)
+            writer = RunWriter(RunFolder(given.out), spec, pipeline, device)
+            self.recording = Recording(writer, self.plan, manifest, self.settings, given.room)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """A GPU, if any of its parameters is on one."""
+    return gpu_of(model) or next((each.device for each in model.parameters()), CPU)
+
+
+class AddedParameters:
+    """Finds the matrices that a model has gained, as with a new head or an adapter."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        tensors = saved_tensors(model)
+        self._names = set(tensors)
+        # Pruning and parametrisations give a known parameter a new name.
+        self._known = weakref.WeakValueDictionary({id(each): each for each in tensors.values()})
+
+    def names(self) -> list[str]:
+        return [
+            name
+            for name, tensor in saved_tensors(self._model).items()
+            if isinstance(tensor, nn.Parameter) and tensor.ndim >= 2
+            if name not in self._names and id(tensor) not in self._known
+        ]

@@ -31,10 +31,10 @@ class Recorder:
     Use it in a `with` block, and call `step()` after each `optimizer.step()`. Bad arguments raise
     `InputError`. Any other failure stops the recording with a warning, and the job goes on.
 
-    `resume` continues the folder, or starts it. `start` is the step that the model is at now, and
-    `last_step` the one that the job will end at. Given the `optimizer`, 16-bit weights are read
-    from its float32 masters. `capture` is a [capture] table, or "none". `layouts` and `split` are
-    as for `inspect`. Other keywords are those of [analysis].
+    `resume` continues this job's recording, and sets another job's aside. `start` is the step that
+    the model is at now, and `last_step` the one that the job will end at. Given the `optimizer`,
+    16-bit weights are read from its float32 masters. `capture` is a [capture] table, or "none".
+    `layouts` and `split` are as for `inspect`. Other keywords are those of [analysis].
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        """The number of the latest step. After a resume, at first the last one in the folder."""
+        """The number of the latest step. After a resume, at first the one the job seems to be at."""
         return self._steps
 
     @property
@@ -94,16 +94,19 @@ class Recorder:
     def step(self, step: int | None = None, **metrics: Any) -> None:
         """Count one update. Keywords become columns of metrics.csv.
 
-        `step` is the job's own count. What was recorded from that step on is wound back.
+        `step` is the job's own count. If it goes back, what was recorded is set aside first.
         """
         number = self._steps + 1 if step is None else _step_number("step", step)
-        row, self._steps = self._checked(metrics), number
-        if (work := self._work) is None:
+        row = self._checked(metrics)
+        self._steps = number
+        work = self._work
+        if work is None:
             return
         with self._contained():
             if work.needs_placing(number):
                 with default_settings():
-                    work.place(number, is_counted=step is not None)
+                    number = work.place(number, is_counted=step is not None)
+                self._steps = number
             if work.advance(number, row):
                 with default_settings():
                     work.observe()

@@ -4,24 +4,30 @@ import contextlib
 import errno
 import time
 from collections.abc import Sequence
+from platform import machine
 
 import attrs
+import torch
 
-from ..analysis.rows import Result
-from ..base.console import Row
+from ..base.console import Row, note
 from ..base.errors import InputError, describe, explain
 from ..base.journal import Journal
 from ..sources.live import Snapshot
 from ..store.manifest import Manifest
 from ..store.recipe import differences
+from . import restarts
 from .capture_plan import CapturePlan
+from .fingerprints import DIGESTS, Fingerprint, stored_fingerprints
+from .keeper import Keeper
 from .metric_rows import UNLOGGED, MetricRows
 from .recorded_weights import RecordedWeights
 from .recorder_defaults import Settings
+from .repetition import FINISHED, unlogged_rows
 from .replay import replace_analysis
+from .restarts import Job, Restart
+from .share import Analysed
 from .writer import RunWriter, status_after
 
-DIGESTS = "digests.jsonl"
 SECONDS_BETWEEN_COMMITS = 30
 _BAD_PATH = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT),
@@ -33,65 +39,165 @@ _BAD_PATH = (
 class Findings:
     """What one rank has made of its share of the matrices at one step."""
 
-    digest: int
-    results: list[Result]
-    missing: set[str]  # the spectra whose earlier step was not held
+    fingerprint: Fingerprint
+    analysed: Analysed
     without_master: set[str]
 
 
 class Recording:
-    """In this order: `claim`, `open`, the steps, and `finish` or `release`."""
+    """In this order: `claim`; `begin` or `restart`; the steps; and `finish` or `release`."""
 
     metrics: MetricRows
 
     def __init__(
-        self, writer: RunWriter, plan: CapturePlan, manifest: Manifest, room: float
+        self,
+        writer: RunWriter,
+        plan: CapturePlan,
+        manifest: Manifest,
+        settings: Settings,
+        room: float,
     ) -> None:
         """`manifest` is that of a new run, and `room` the bytes that captures may take."""
-        self.writer, self._sampling, self._new = writer, plan.sampling, manifest
+        self.writer = writer
         self.weights = RecordedWeights(writer, plan, room)
+        self.is_open = False
+        self.step = 0
+        self.last_sampled = -1
+        self._sampling = plan.sampling
+        self._new = manifest
+        self._settings = settings
         self._digests = Journal(writer.folder.path / DIGESTS)
-        self._opened, self._committed_at = contextlib.ExitStack(), time.monotonic()
+        self._keeper = Keeper(writer)
+        self._opened = contextlib.ExitStack()
+        self._committed_at = time.monotonic()
         self._stored: Manifest | None = None  # of the earlier launch
         self._has_advanced = False
         self._announced: set[str] = set()
-        self.is_open = False
-        self.step, self.last_sampled = 0, -1
+        self._listed: set[str] = set()  # the tensors that were added along the way
 
-    def claim(self, overwrite: bool, resume: bool, start: int | None) -> bool:
+    def claim(self, overwrite: bool, resume: bool) -> bool:
         """Whether there is a recording to go on with. It changes none of its files."""
-        folder, advice = self.writer.folder, "Pass resume=True to continue it, or overwrite=True."
+        folder = self.writer.folder
+        advice = "Pass resume=True to continue it, or overwrite=True."
         try:
             self._opened.enter_context(self.writer.claimed(None if overwrite or resume else advice))
         except OSError as error:
             raise explain(error) if error.errno in _BAD_PATH else error from None
         folder.ledger.check([DIGESTS, UNLOGGED])
-        if resume and folder.exists():
-            stored = folder.manifest()
-            if objection := _objection(stored, self._new, start):
-                raise InputError(
-                    f"{folder.path} cannot be continued: {objection}\n"
-                    "Choose another folder, or replace it with overwrite=True."
-                )
-            self._stored = stored if folder.analyses(stored.analysis) else None
-        return self._stored is not None
+        if not (resume and folder.exists()):
+            return False
 
-    def open(self, settings: Settings, first: Snapshot) -> int:
-        """Returns the last step that the folder has anything of."""
-        writer = self.writer
-        if self._stored:
-            self._reopen(self._stored)
+        stored = folder.manifest()
+        objection = _objection(stored, self._new)
+        if objection:
+            raise InputError(
+                f"{folder.path} cannot be continued: {objection}\n"
+                "Choose another folder, or replace it with overwrite=True."
+            )
+        folder.check_record_links()
+        if not folder.analyses(stored.analysis):  # its launch died before it had recorded anything
+            return False
+        self._stored = stored
+        self.step = max(
+            stored.step,
+            _last_step(folder.analysis(stored.analysis).journal),
+            _last_step(folder.table("metrics")),
+            *unlogged_rows(folder),
+        )
+        return True
+
+    def begin(self, first: Snapshot) -> None:
+        """Start from nothing. `first` are weights with which to try that the folder works."""
+        self._stored = None
+        self.step = 0
+        self.writer.begin(self._new, lambda trial: self.weights.rehearse(trial, first))
+        for notice in self._settings.notices:
+            self.writer.log.announce(0, "defaults", notice)
+        self._open()
+        self._keeper.list_copies(0)
+
+    def presumed_step(self, opening: Fingerprint) -> int:
+        """Where a resumed job seems to be, before it has taken a step."""
+        return restarts.step_of(self._fingerprints(), opening) or self.step
+
+    def decide(self, job: Job) -> Restart:
+        assert self._stored
+        was = {(matrix.name, matrix.shape) for matrix in self._stored.matrices}
+        now = {(matrix.name, matrix.shape) for matrix in self._new.matrices}
+        if was != now:
+            cause = f"The job's model has other matrices, such as {min(was ^ now)[0]}"
+            return restarts.anew(job, cause)
+        return restarts.decide(self._fingerprints(), self.step, job)
+
+    def ends_at(self, job: Job, restart: Restart) -> bool:
+        """Whether a job that takes no step has the weights of the recording's last one."""
+        if restart.step != self.step:
+            return False
+        is_unchanged = job.current.digest == job.opening.digest
+        return restart.has_opening and is_unchanged
+
+    def restart(self, restart: Restart, job: Job, first: Snapshot) -> None:
+        """Carry out the decision. Whatever it would lose is set aside first."""
+        assert self._stored
+        is_finished = self._stored.status in FINISHED
+        if restart.continues:
+            # A job that merely goes on from the end will have final weights of its own.
+            loses = restart.step < self.step or (is_finished and not restart.is_verified)
+            shared_step = restart.step
+            is_false_start = not is_finished
         else:
-            writer.begin(self._new, lambda trial: self.weights.rehearse(trial, first))
-            for notice in settings.notices:
-                writer.log.announce(0, "defaults", notice)
-        for name, reason in settings.skipped.items():
+            loses = True
+            shared_step = -1
+            # A count that starts again with each launch makes chapters, and each must stay.
+            is_chapter = restarts.builds_on(self._fingerprints(), job.current)
+            is_false_start = not (is_finished or is_chapter)
+        if loses:
+            self._keeper.keep(restart.cause, self.step, shared_step, is_false_start)
+
+        if restart.continues:
+            self._reopen(self._stored)
+            self._open()
+            self.rewind(restart.step)
+            if restart.has_opening and _last_step(self._digests) < restart.step:
+                self._digests.append({"step": restart.step} | job.opening.to_record())
+        else:
+            self.begin(first)
+            self.step = max(restart.step, 0)
+        self._keeper.bound(self.step)
+        if restart.doubt:
+            self.writer.log.announce(self.step, "restart", restart.doubt)
+
+    def go_back(self, last: int) -> None:
+        """The running job has counted back, as after a rollback or at the start of an epoch."""
+        if last + 1 == self.step:
+            message = "The job has counted this step twice. The later weights and metrics are kept."
+            self.announce_once(self.step, "repeated-step", message)
+        else:
+            self.metrics.commit(self.step)
+            self.writer.commit()
+            cause = f"The job's count has gone back to step {last + 1}"
+            self._keeper.keep(cause, self.step, last or -1, is_false_start=False)
+        # A count that starts again at 1 seldom comes with the weights of step 0.
+        self.rewind(last if last or self.step == 1 else -1)
+
+    def _fingerprints(self) -> dict[int, Fingerprint]:
+        """A bare digest, as 0.3.0 wrote them, says nothing once other matrices are analysed."""
+        assert self._stored
+        recorded = stored_fingerprints(self.writer.folder)
+        if self._stored.spec["analysis"]["matrices"] == list(
+            self._new.spec["analysis"]["matrices"]
+        ):
+            return recorded
+        return {step: each for step, each in recorded.items() if each.entries}
+
+    def _open(self) -> None:
+        writer = self.writer
+        for name, reason in self._settings.skipped.items():
             writer.log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
         writer.folder.ledger.claim(DIGESTS)
-        self.metrics, self.is_open = MetricRows(writer), True
+        self.metrics = MetricRows(writer)
         self._opened.callback(self.metrics.close)
-        self.step = max(writer.manifest.step, self.metrics.last_step)
-        return self.step
+        self.is_open = True
 
     def _reopen(self, stored: Manifest) -> None:
         writer, new, folder = self.writer, self._new, self.writer.folder
@@ -105,11 +211,6 @@ class Recording:
         writer.reopen(new, {x: len(folder.table(x)) for x in folder.tables() if x != "skipped"})
         if not is_same:
             replace_analysis(writer, allow_gaps=True)
-
-    def has_digest(self, step: int, digests: Sequence[int | None]) -> bool:
-        """Whether the ranks' digests are of the weights that were recorded at that step."""
-        recorded = {line["step"]: line["digest"] for line in self._digests}
-        return None not in digests and recorded.get(step) == _joined(digests)
 
     def rewind(self, last: int) -> None:
         """Forget all that is later than that step. What the defaults have left out stays listed."""
@@ -128,6 +229,7 @@ class Recording:
             writer.reopen(attrs.evolve(writer.manifest, step=last, seconds=seconds), counts)
         self.step, self.last_sampled = max(last, 0), _last_step(writer.results.journal)
         writer.save_manifest(step=self.step)
+        self._keeper.list_copies(self.step)
 
     def advance(self, step: int, row: Row) -> None:
         """The job has taken that step."""
@@ -152,15 +254,41 @@ class Recording:
 
     def store(self, step: int, findings: Sequence[Findings | None]) -> None:
         """A step is stored whole or not at all. A rank that has failed has no findings."""
-        if len(found := [each for each in findings if each]) < len(findings):
+        found = [each for each in findings if each]
+        if len(found) < len(findings):
             return
         self.step = step
         self.weights.commit(step)
-        if results := [result for each in found for result in each.results]:
+        results = [result for each in found for result in each.analysed.results]
+        if results:
             self.writer.pool.add_finished(step, results)
             self.last_sampled = step
-        self._digests.append({"step": step, "digest": _joined([each.digest for each in found])})
-        if missing := sorted({label for each in found for label in each.missing}):
+        fingerprint = Fingerprint.joined(each.fingerprint for each in found)
+        self._digests.append({"step": step} | fingerprint.to_record())
+        self._announce_gaps(step, found)
+        self.commit()
+
+    def list_added(self, step: int, names: Sequence[str]) -> None:
+        """Name the tensors that the model has gained since the recorder was made."""
+        new = [name for name in names if name not in self._listed]
+        self._listed.update(new)
+        reason = "it was added to the model after the recording had begun"
+        for name in new:
+            self.writer.log.add("skipped", {"step": step, "tensor": name, "reason": reason})
+        if new:
+            message = f"The model has gained {_some(new)}, which this recording leaves out."
+            self.writer.log.announce(step, "added", message)
+
+    def moved_to(self, device: torch.device) -> None:
+        """A recorder may be made before the model goes to its device."""
+        manifest = self.writer.manifest
+        if manifest.launch.device != str(device):
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else machine()
+            manifest.launch = attrs.evolve(manifest.launch, device=str(device), device_name=name)
+
+    def _announce_gaps(self, step: int, found: Sequence[Findings]) -> None:
+        missing = sorted({label for each in found for label in each.analysed.missing})
+        if missing:
             self.announce_once(
                 step,
                 "no-earlier-step",
@@ -168,11 +296,17 @@ class Recording:
                 "weights. That happens at a last step that last_step= did not foretell, where "
                 "steps are passed over, and after a restart without captures.",
             )
-        if step and (coarse := sorted({name for each in found for name in each.without_master})):
-            more = f" or for {len(coarse) - 1:,} more" * (len(coarse) > 1)
-            message = f"No float32 master was found for {coarse[0]}{more}; 16 bits are recorded."
+        coarse = sorted({name for each in found for name in each.without_master})
+        if step and coarse:
+            message = f"No float32 master was found for {_some(coarse)}; 16 bits are recorded."
             self.announce_once(step, "no-master", message)
-        self.commit()
+        off_gpu = [name for each in found for name in each.analysed.off_gpu]
+        if off_gpu:
+            message = (
+                f"The job leaves too little of its GPU's memory to analyse {_some(off_gpu)} there. "
+                "Such matrices are analysed on the CPU, which takes longer."
+            )
+            self.announce_once(step, "gpu-memory", message)
 
     def announce_once(self, step: int, event: str, message: str) -> None:
         if event not in self._announced:
@@ -184,17 +318,31 @@ class Recording:
         self.metrics.commit(self.step)
         self.writer.commit()
         self.writer.save_manifest(step=self.step)
+        self._keeper.review_passed(self.step)
         self._committed_at = time.monotonic()
 
     def finish(self, error: BaseException | None) -> None:
         """Write the tables and the report, and let go of the folder."""
-        manifest, self.is_open = self.writer.manifest, False
+        manifest = self.writer.manifest
+        self.is_open = False
         with self._opened:
             self.writer.folder.lease.check()
             self.metrics.finish()
-            manifest.step, manifest.error = self.step, describe(error) if error else None
-            manifest.steps = manifest.steps if error else self.step or None
-            self.writer.finish(status_after(error) if error else "complete")
+            self.writer.commit()
+            self._keeper.review_at_end(self.step, has_ended=error is None)
+            manifest.step = self.step
+            if error:
+                manifest.error = describe(error)
+                self.writer.finish(status_after(error))
+            else:
+                manifest.error = None
+                manifest.steps = self.step or None
+                self.writer.finish("complete")
+
+    def leave_unchanged(self) -> None:
+        """Let go of a folder whose job has ended without a step."""
+        note(f"The job took no step, so the recording in {self.writer.folder.path} is unchanged.")
+        self._opened.close()
 
     def release(self, error: BaseException) -> None:
         """Let go of a folder whose files may be torn, so that only a resume may add to them."""
@@ -202,18 +350,13 @@ class Recording:
         self._opened.__exit__(type(error), error, None)
 
 
-def _objection(stored: Manifest, new: Manifest, start: int | None) -> str | None:
+def _objection(stored: Manifest, new: Manifest) -> str | None:
     def fixed(manifest: Manifest) -> dict[str, object]:
         capture = {f"capture.{key}": manifest.spec["capture"].get(key) for key in ("use", "dtype")}
         return {"seed": manifest.spec["seed"]} | capture
 
     if stored.kind != "recording":
         return f"it holds a run of the kind {stored.kind}, not a recording."
-    if start == 0 and stored.status == "complete" and stored.step:
-        return "its recording is complete, and this job starts from step 0."
-    was, now = ({(m.name, m.shape) for m in each.matrices} for each in (stored, new))
-    if was != now:
-        return f"it is of a model with other matrices, such as {min(was ^ now)[0]}."
     changes = differences(fixed(stored), fixed(new))
     return "\n".join(["it was made with other settings.", *changes]) if changes else None
 
@@ -222,8 +365,10 @@ def _is_notice(table: str, row: Row) -> bool:
     return table == "events" and row["event"] == "defaults"
 
 
-def _joined(digests: Sequence[int | None]) -> str:
-    return f"{sum(filter(None, digests)) % 2**64:016x}"
+def _some(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} and {len(names) - 1:,} more"
 
 
 def _last_step(journal: Journal) -> int:

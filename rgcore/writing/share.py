@@ -4,22 +4,26 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import attrs
 import torch
 
 from ..analysis.pipeline import Pipeline
-from ..analysis.pool import MAX_ENTRIES_AT_ONCE, AnalysisPool, Job
+from ..analysis.pool import JOBS_ON_A_GPU, MAX_ENTRIES_AT_ONCE, AnalysisPool, Job
 from ..analysis.rows import Result, Sample
 from ..base.errors import describe
+from ..kernels import devices
 from ..plugin.analysis import Unavailable
 from ..plugin.weights import GRADIENT, MatrixRef
 from ..sources.captured import Captured
 from ..sources.live import Snapshot
 from ..sources.source import Measurement, measurements
+from .fingerprints import Fingerprint
 from .recorder_defaults import work_of
-from .team_weights import digest_of
 
 # The job needs the memory, so however many cores there are, few large matrices are worked at once.
-JOBS_AT_ONCE, FEW_ENTRIES = 2, 2**22
+JOBS_AT_ONCE = 2
+FEW_ENTRIES = 2**22
+GPU_BYTES_PER_ENTRY = 48  # of a matrix under analysis: about six float64 arrays of its size
 
 
 def divide(matrices: Sequence[MatrixRef], count: int) -> list[list[MatrixRef]]:
@@ -35,35 +39,71 @@ def names_of(matrices: Sequence[MatrixRef]) -> list[str]:
     return [name for matrix in matrices for name in matrix.captured_as]
 
 
+@attrs.frozen
+class Analysed:
+    """What has come of a share at one step."""
+
+    results: list[Result] = attrs.Factory(list)
+    missing: set[str] = attrs.Factory(set)  # the spectra that lack their earlier step
+    off_gpu: list[str] = attrs.Factory(list)  # the matrices that the GPU had no room for
+
+
 class Share:
     """Keeps its matrices' copies for as long as a lag needs them, and analyses them."""
 
     def __init__(
-        self, matrices: Sequence[MatrixRef], pipeline: Pipeline, gpus: Sequence[torch.device]
+        self, matrices: Sequence[MatrixRef], pipeline: Pipeline, tensors_on_all_ranks: int
     ) -> None:
-        self.matrices, self._pipeline, self._gpus = matrices, pipeline, gpus
+        self.matrices = matrices
         self.kept: dict[int, Snapshot] = {}
+        self._pipeline = pipeline
+        self._tensors_on_all_ranks = tensors_on_all_ranks
 
     def keep(self, step: int, copies: Snapshot) -> None:
         gradients = (matrix.published_as(GRADIENT) for matrix in self.matrices)
         own = (*names_of(self.matrices), *gradients)
         self.kept[step] = {name: copies[name] for name in own if name in copies}
 
-    def digest(self, copies: Snapshot) -> int:
-        return digest_of((name, copies[name]) for name in names_of(self.matrices))
+    def fingerprint(self, copies: Snapshot) -> Fingerprint:
+        own = {name: copies[name] for name in names_of(self.matrices)}
+        return Fingerprint.of(own, self._tensors_on_all_ranks)
 
-    def analyse(self, step: int) -> tuple[list[Result], set[str]]:
-        """Also gives the spectra that lack their earlier step."""
-        kept, results = self.kept, list[Result]()
+    def analyse(self, step: int, home: torch.device) -> Analysed:
+        """`home` is the device that the model is on now."""
+        kept = self.kept
         source = Captured(range(step + 1), self.matrices, kept, lambda at, name: kept[at][name])
         found = list(measurements(source, self._pipeline, step))
-        jobs = [Job(x.matrix.entries, functools.partial(_samples, x)) for x in found if x.earlier]
+        missing = {label for each in found for label in each.missing}
+        due = [each for each in found if each.earlier]
+
+        gpus = devices.analysis_gpus(self._pipeline.settings.device, home)
+        if not gpus:
+            return Analysed(self._run(step, due, []), missing)
+        largest = min(map(_free_memory, gpus)) // (JOBS_ON_A_GPU * GPU_BYTES_PER_ENTRY)
+        fitting = [each for each in due if each.matrix.entries <= largest]
+        too_large = [each for each in due if each.matrix.entries > largest]
+        results = self._run(step, fitting, gpus) + self._run(step, too_large, [])
+        order = {each.matrix.name: place for place, each in enumerate(due)}
+        results.sort(key=lambda result: order[result[0].matrix])
+        return Analysed(results, missing, [each.matrix.name for each in too_large])
+
+    def _run(
+        self, step: int, due: Sequence[Measurement], gpus: Sequence[torch.device]
+    ) -> list[Result]:
+        results: list[Result] = []
+        jobs = [Job(each.matrix.entries, functools.partial(_samples, each)) for each in due]
         largest = max((job.entries for job in jobs), default=0)
         room = min(max(JOBS_AT_ONCE * largest, FEW_ENTRIES), MAX_ENTRIES_AT_ONCE)
-        with AnalysisPool(self._pipeline, lambda _, x: results.extend(x), self._gpus, room) as pool:
+        with AnalysisPool(self._pipeline, lambda _, rows: results.extend(rows), gpus, room) as pool:
             pool.submit(step, jobs)
             pool.drain()
-        return results, {label for each in found for label in each.missing}
+        return results
+
+
+def _free_memory(gpu: torch.device) -> int:
+    """In bytes. Between two steps, what torch has cached for the job's activations is free too."""
+    unclaimed, _ = torch.cuda.mem_get_info(gpu)
+    return unclaimed + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
 def _samples(each: Measurement, device: torch.device) -> list[Sample]:

@@ -15,9 +15,11 @@ from ..base.errors import InputError
 from ..base.stopwatch import Stopwatch
 from ..plugin.weights import GRADIENT
 from ..sources.live import LiveWeights, Snapshot
-from .preparation import Arguments, Preparation
+from .fingerprints import Fingerprint
+from .preparation import AddedParameters, Arguments, Preparation, device_of
 from .recording import Findings, Recording
-from .share import Share, divide, names_of
+from .restarts import Job, Restart
+from .share import Analysed, Share, divide, names_of
 from .team import PATIENCE_FOR_WORK, Team
 
 T = TypeVar("T")
@@ -27,39 +29,57 @@ _NOT_STEP_ZERO = (
 )
 
 
+@attrs.define
+class _Waiting:
+    """A job that has found a recording in its folder, until its first step. See restarts.py."""
+
+    start: int | None
+    opening: Snapshot  # the weights when the recorder was made
+    fingerprint: Fingerprint  # of them
+    row: Row = attrs.Factory(dict)  # what it has logged meanwhile
+
+
 class Teamwork:
     """In this order: `open`, the steps, and `finish`. After any error, `abandon`."""
 
     def __init__(self, team: Team) -> None:
-        self.team, self.steps = team, 0
+        self.team = team
+        self.steps = 0
         self._recording: Recording | None = None  # the leader's
+        self._waiting: _Waiting | None = None
         self._is_folder_sound = True
-        self._opening: Snapshot | None = None  # of a resumed job, until it tells its step
-        self._is_start_assumed = self._is_sampled = False
+        self._is_start_assumed = False
+        self._is_sampled = False
 
     def open(self, given: Arguments) -> None:
         team = self.team
         ready = team.attempt(Preparation, team, given)
         team.settle("the start")
         assert ready is not None
-        self._recording, self._weights, self._plan = ready.recording, ready.weights, ready.plan
+        self._model = given.model
+        self._added = AddedParameters(given.model)
+        self._recording = ready.recording
+        self._weights = ready.weights
+        self._plan = ready.plan
         self._stopwatch = ready.recording.writer.stopwatch if ready.recording else Stopwatch()
         self._share_out(ready)
-        start = given.start
-        is_resumed = self._ask(Recording.claim, given.overwrite, given.resume, start)
+        has_recording = self._ask(Recording.claim, given.overwrite, given.resume)
         team.settle("the claim")
-        opening = self._copy(with_captures=not (is_resumed and start), with_gradients=False)
+        opening = self._copy(with_captures=True, with_gradients=False)
         team.settle("the first copy", PATIENCE_FOR_WORK)
-        self.steps = self._ask(Recording.open, ready.settings, opening) or 0
-        team.settle("the opening")
-        if is_resumed and start is None:
-            self._opening = opening
+
+        if has_recording:
+            fingerprint = self._fingerprint(opening)
+            presumed = self._ask(Recording.presumed_step, fingerprint)
+            team.settle("the opening")
+            self.steps = (presumed or 0) if given.start is None else given.start
+            self._waiting = _Waiting(given.start, opening, fingerprint)
             return
-        self.steps, self._is_start_assumed = start or 0, start is None
-        if is_resumed:
-            self._resume(self.steps, opening)
-        else:
-            self._record(self.steps, opening, self._plan.sampling.samples(self.steps))
+        self._lead(Recording.begin, opening)
+        team.settle("the opening", PATIENCE_FOR_WORK)
+        self.steps = given.start or 0
+        self._is_start_assumed = given.start is None
+        self._record(self.steps, opening, self._plan.sampling.samples(self.steps))
 
     def _share_out(self, ready: Preparation) -> None:
         team = self.team
@@ -75,27 +95,39 @@ class Teamwork:
             )
         shares = divide(self._plan.analysed, team.size if are_replicas else 1)
         self._shares = {member: share for member, share in enumerate(shares) if share or not member}
-        self._share = Share(self._shares.get(team.member, []), ready.pipeline, ready.gpus)
+        tensors = len(names_of(self._plan.analysed))
+        self._share = Share(self._shares.get(team.member, []), ready.pipeline, tensors)
 
     def needs_placing(self, step: int) -> bool:
         """Whether that step does anything else than follow the last."""
         return (
-            self._opening is not None or step <= self.steps or (self._is_start_assumed and step > 1)
+            self._waiting is not None or step <= self.steps or (self._is_start_assumed and step > 1)
         )
 
-    def place(self, step: int, is_counted: bool) -> None:
-        """Make it the next step. `is_counted` says that the number is the job's own."""
+    def place(self, step: int, is_counted: bool) -> int:
+        """Prepare for that step, and return its number, which a restart may have corrected.
+
+        `is_counted` says that the number is the job's own.
+        """
         self.team.settle(f"a restart at step {step}")
-        last, self.steps = step - 1, step - 1
-        if self._opening is not None:
-            self._resume_unstated(last, trusts_captures=is_counted)
-        elif self._is_start_assumed and last > 0:
+        if self._waiting:
+            job, restart = self._decide(self._waiting, step if is_counted else None)
+            self._restart(self._waiting, job, restart)
+            return step if is_counted else self.steps + 1
+
+        last = step - 1
+        if self._is_start_assumed:
             self._share.kept = {}
             self._lead(Recording.rewind, -1)
-            self._lead(Recording.announce_once, step, "start", _NOT_STEP_ZERO)
+            if last > 0:
+                self._lead(Recording.announce_once, step, "start", _NOT_STEP_ZERO)
         else:
-            self._wind_back(last)
+            self._lead(Recording.go_back, last)
+            if last == 0 and self.steps > 1:  # it has dropped step 0 too
+                self._share.kept = {}
             self._restore(last)
+        self.steps = last
+        return step
 
     def advance(self, step: int, row: Row) -> bool:
         """Count the step. Returns whether to `observe` it."""
@@ -107,10 +139,14 @@ class Teamwork:
         return self._is_sampled or sampling.needs(step) or self._plan.stores(step)
 
     def log(self, row: Row) -> None:
-        self._lead(lambda recording: recording.metrics.add(self.steps, row))
+        if self._waiting:
+            self._waiting.row |= row
+        else:
+            self._lead(lambda recording: recording.metrics.add(self.steps, row))
 
     def commit(self) -> None:
-        self._lead(Recording.commit)
+        if not self._waiting:
+            self._lead(Recording.commit)
 
     def observe(self) -> None:
         self.team.settle(f"step {self.steps}")
@@ -119,20 +155,26 @@ class Teamwork:
         self._record(self.steps, copies, self._is_sampled)
 
     def finish(self) -> None:
-        self.team.settle(f"the end, at step {self.steps}")
-        # A resumed job that took no step may hold any weights.
-        if self._opening is None or self._resume_unstated(self.steps, trusts_captures=False):
-            sampling = attrs.evolve(self._plan.sampling, last=self.steps)
-            self._plan = attrs.evolve(self._plan, sampling=sampling)
-            self._is_sampled = sampling.samples(self.steps)
-            if self._ask(lambda recording: recording.last_sampled) != self.steps:
-                self.observe()
-            self._share.kept = {}
-            self._weights.in_turn([0], self._save_final)
-        self.team.settle("the final weights", PATIENCE_FOR_WORK)
-        self._lead(Recording.finish, None)
-        self.team.settle("the report", PATIENCE_FOR_WORK)
-        self.team.leave()
+        team = self.team
+        team.settle(f"the end, at step {self.steps}")
+        if self._waiting and not self._take_up_without_a_step(self._waiting):
+            self._lead(Recording.leave_unchanged)
+        else:
+            self._record_the_end()
+            team.settle("the final weights", PATIENCE_FOR_WORK)
+            self._lead(Recording.finish, None)
+        team.settle("the report", PATIENCE_FOR_WORK)
+        team.leave()
+
+    def _record_the_end(self) -> None:
+        sampling = attrs.evolve(self._plan.sampling, last=self.steps)
+        self._plan = attrs.evolve(self._plan, sampling=sampling)
+        self._is_sampled = sampling.samples(self.steps)
+        if self._ask(lambda recording: recording.last_sampled) != self.steps:
+            self.observe()
+        self._share.kept = {}
+        self._lead(self._note_the_model)
+        self._weights.in_turn([0], self._save_final)
 
     def abandon(self, error: BaseException, is_the_jobs: bool) -> None:
         """End it without a word to the other ranks, which may be anywhere."""
@@ -141,42 +183,66 @@ class Teamwork:
             return
         try:
             if recording.is_open and self._is_folder_sound:
-                if is_the_jobs and self._opening is None and not self._weights.is_sharded:
+                if is_the_jobs and self._waiting is None and not self._weights.is_sharded:
                     self._save_final()
                 recording.finish(error)
         finally:
             with contextlib.suppress(OSError):
                 recording.release(error)
 
-    def _resume_unstated(self, last: int, trusts_captures: bool) -> bool:
-        """Returns whether the opening copy is of that step. A job may have loaded others since."""
-        opening, self._opening = self._opening or {}, None
-        digests = self.team.gather(self.team.attempt(self._share.digest, opening))
-        if last == 0 or self._ask(Recording.has_digest, last, digests):
-            self._resume(last, opening)
-            return True
-        self._wind_back(last)
-        if trusts_captures:
-            self._restore(last)
-        return False
+    def _decide(self, waiting: _Waiting, next_step: int | None) -> tuple[Job, Restart]:
+        current = self._copy(with_captures=False, with_gradients=False)
+        job = Job(
+            start=waiting.start,
+            next_step=next_step,
+            opening=waiting.fingerprint,
+            current=self._fingerprint(current),
+        )
+        restart = self._ask(Recording.decide, job)
+        self.team.settle("the restart", PATIENCE_FOR_WORK)
+        assert restart is not None
+        return job, restart
 
-    def _resume(self, last: int, weights: Snapshot) -> None:
-        if last == 0:  # the job has started afresh, perhaps from other weights
-            self._wind_back(-1)
-            self._record(0, weights, self._plan.sampling.samples(0))
-            return
-        self._wind_back(last)
-        if self._plan.sampling.needed_after(last, last):
-            self._share.keep(last, weights)
-        self._restore(last)
+    def _take_up_without_a_step(self, waiting: _Waiting) -> bool:
+        """Whether the job has something to add: the end of the recording, or a row of metrics."""
+        job, restart = self._decide(waiting, None)
+        has_row = bool(waiting.row) and waiting.start is not None
+        has_more = self._ask(
+            lambda recording: restart.continues and (has_row or recording.ends_at(job, restart))
+        )
+        if has_more:
+            self._restart(waiting, job, restart)
+        return bool(has_more)
 
-    def _wind_back(self, last: int) -> None:
-        self._share.kept = {at: kept for at, kept in self._share.kept.items() if at <= last}
-        self._lead(Recording.rewind, last)
+    def _restart(self, waiting: _Waiting, job: Job, restart: Restart) -> None:
+        self._lead(Recording.restart, restart, job, waiting.opening)
+        self.team.settle("the setting aside", PATIENCE_FOR_WORK)
+        self._waiting = None
+        self.steps = restart.step
+        sampling = self._plan.sampling
+        if restart.continues:
+            if restart.has_opening and sampling.needed_after(self.steps, self.steps):
+                self._share.keep(self.steps, waiting.opening)
+            self._restore(self.steps)
+        elif restart.has_opening:
+            self._record(self.steps, waiting.opening, sampling.samples(self.steps))
+        if self.steps >= 0:
+            self.log(waiting.row)
+
+    def _fingerprint(self, copies: Snapshot) -> Fingerprint:
+        """Only the leader's is of the whole model."""
+        own = self.team.attempt(self._share.fingerprint, copies)
+        return Fingerprint.joined(filter(None, self.team.gather(own, PATIENCE_FOR_WORK)))
+
+    def _note_the_model(self, recording: Recording) -> None:
+        recording.list_added(self.steps, self._added.names())
+        recording.moved_to(device_of(self._model))
 
     def _restore(self, last: int) -> None:
         """From the captures, the earlier steps that later samples need."""
-        team, needs = self.team, self._plan.sampling.needed_after
+        team = self.team
+        needs = self._plan.sampling.needed_after
+        self._share.kept = {at: kept for at, kept in self._share.kept.items() if at <= last}
         captured = self._ask(lambda recording: sorted(recording.weights.steps)) or []
         for at in (at for at in captured if needs(at, last) and at not in self._share.kept):
             own: Snapshot | None = None
@@ -203,12 +269,14 @@ class Teamwork:
             return self._weights.in_turn(self._shares, read) or {}
 
     def _record(self, step: int, copies: Snapshot, is_sampled: bool) -> None:
-        team, share, needs = self.team, self._share, self._plan.sampling.needed_after
+        team = self.team
+        share = self._share
+        needs = self._plan.sampling.needed_after
 
         def findings() -> Findings:
             share.keep(step, copies)
-            results, missing = share.analyse(step) if is_sampled else ([], set())
-            return Findings(share.digest(copies), results, missing, self._weights.without_master)
+            analysed = share.analyse(step, device_of(self._model)) if is_sampled else Analysed()
+            return Findings(share.fingerprint(copies), analysed, self._weights.without_master)
 
         if is_sampled or self._plan.stores(step):
             with self._stopwatch.phase("capture"):
@@ -216,6 +284,7 @@ class Teamwork:
         with self._stopwatch.phase("analysis"):
             found = team.gather(team.attempt(findings), PATIENCE_FOR_WORK)
         share.kept = {at: kept for at, kept in share.kept.items() if needs(at, step)}
+        self._lead(self._note_the_model)
         self._lead(Recording.store, step, found)
         team.settle(f"the end of step {step}", PATIENCE_FOR_WORK)
 

@@ -137,6 +137,21 @@ class ZarrSink(Sink):
             if _metadata(self._folder / "zarr.json") == _GROUP:
                 (self._folder / "zarr.json").unlink()
 
+    def copy_to(self, other: Sink) -> None:
+        """Chunks are written once, so the two can share them by hard links."""
+        assert isinstance(other, ZarrSink)
+        steps = self.contents()
+        write_bytes(other._folder / "zarr.json", json.dumps(_GROUP).encode())
+        for array in filter(_is_our_array, self._folder.glob("*/zarr.json")):
+            target = other._folder / array.parent.name
+            write_bytes(target / "zarr.json", array.read_bytes())
+            for file in array.parent.iterdir():
+                found = _CHUNK.fullmatch(file.name)
+                if found and int(found[1]) in steps:
+                    _link_or_copy(file, target / file.name)
+            sync_folder(target)
+        other._index.append(*self._index)
+
     def close(self) -> None:
         self.commit()
         if self._last_step is not None:
@@ -208,6 +223,13 @@ class ZarrSink(Sink):
         if shape and (self._folder / safe_name(name) / "zarr.json").exists():
             shape = None  # a resumed run's array has its own length
         return tensorstore.open(spec, shape=shape, **mode).result()
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        write_bytes(target, source.read_bytes())
 
 
 def _metadata(file: Path) -> Any:

@@ -1,0 +1,160 @@
+"""Decides what a job does with the recording that it finds in its folder. It touches no file.
+
+A recorder with `resume=True` is in one of two states:
+
+    WAITING     It holds the folder and has changed nothing. A job that ends here, perhaps on a
+                mistyped path, leaves the recording as it was.
+    RECORDING   The job has taken a step, and so has shown where it is.
+
+The first step leads from one to the other, in one of two ways:
+
+    continue    The weights are the recording's own, as far as its fingerprints can tell. It is
+                wound back to the job's step, and goes on.
+    begin anew  The job starts from step 0, or its weights are another job's.
+
+Either way, what would be lost is first set aside; `set_aside.py` has the rest of that story.
+"""
+
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from .fingerprints import Fingerprint
+
+_HOW_TO_TELL = "Load the checkpoint before you make the recorder, and pass start= or step(step=N)."
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """What a job has shown of itself."""
+
+    start: int | None  # as given to the recorder
+    next_step: int | None  # as given to its first `step`
+    opening: Fingerprint  # of the weights when the recorder was made
+    current: Fingerprint  # after that first step; a checkpoint may have been loaded in between
+
+
+@attrs.frozen(kw_only=True)
+class Restart:
+    """The decision."""
+
+    step: int  # that the job was at before its first step; -1 if it counts that one as 0
+    continues: bool
+    has_opening: bool = False  # the weights that the recorder was made with are of `step`
+    is_verified: bool = False  # they are also the very ones that were recorded there
+    cause: str  # of setting anything aside, in words for the user
+    doubt: str | None = None  # what the fingerprints could not tell
+
+
+def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
+    """`recorded` are the recording's fingerprints, and `end` is its last step."""
+    step = stated_step(job)
+    if step is None:
+        return _without_a_count(recorded, end, job)
+    if step <= 0:
+        return anew(job, "The job has started from step 0")
+    if step in recorded and recorded[step].matches(job.opening):
+        return _verified(step)
+    if _is_contradicted(recorded.get(step), job):
+        return anew(job, f"The job's weights are not those that were recorded at step {step}")
+    is_related = _is_related(recorded, step, job.current)
+    if is_related is False:
+        return anew(job, f"The job's weights are unrelated to those recorded near step {step}")
+    doubt = None
+    if is_related is None:
+        doubt = "The recording goes on, though rg cannot tell whether this job is the same one."
+    has_opening = step == job.start and step not in recorded
+    return Restart(
+        step=step, continues=True, has_opening=has_opening, cause=went_back(step), doubt=doubt
+    )
+
+
+def stated_step(job: Job) -> int | None:
+    """The step that the job says it was at. Its count may jump ahead from `start`."""
+    if job.next_step is None:
+        return job.start
+    if job.start is None:
+        return job.next_step - 1
+    return min(job.start, job.next_step - 1)
+
+
+def step_of(recorded: Mapping[int, Fingerprint], weights: Fingerprint) -> int | None:
+    """The latest step at which these weights were recorded."""
+    steps = [step for step, each in recorded.items() if each.digest == weights.digest]
+    if not steps:
+        steps = [step for step, each in recorded.items() if each.matches(weights)]
+    return max(steps, default=None)
+
+
+def anew(job: Job, cause: str, doubt: str | None = None) -> Restart:
+    step = stated_step(job) or 0
+    has_opening = step in (0, job.start)
+    return Restart(step=step, continues=False, has_opening=has_opening, cause=cause, doubt=doubt)
+
+
+def went_back(step: int) -> str:
+    return f"The job has gone on from step {step}"
+
+
+def builds_on(recorded: Mapping[int, Fingerprint], weights: Fingerprint) -> bool:
+    """Whether the weights come from later in the recording, whatever the job's count says."""
+    distances = [each.distance(weights) for each in recorded.values()]
+    return len(distances) > 1 and min(distances[1:]) < distances[0] / 2
+
+
+def _verified(step: int) -> Restart:
+    return Restart(
+        step=step, continues=True, has_opening=True, is_verified=True, cause=went_back(step)
+    )
+
+
+def _is_contradicted(recorded: Fingerprint | None, job: Job) -> bool:
+    """Given that the opening weights differ from the recorded ones of the job's step."""
+    if recorded is None:
+        return False
+    distance = recorded.distance(job.current)
+    if distance == math.inf:
+        return job.start is not None
+    # A job that loaded its checkpoint after it made the recorder is now one step from that.
+    return job.opening.distance(job.current) <= distance
+
+
+def _is_related(
+    recorded: Mapping[int, Fingerprint], step: int, weights: Fingerprint
+) -> bool | None:
+    """By the samples on either side. Over a longer time, training can erase any likeness."""
+    before = max((at for at in recorded if step / 2 <= at <= step), default=None)
+    after = min((at for at in recorded if step < at <= 2 * step), default=None)
+    answers = [recorded[at].is_related(weights) for at in (before, after) if at is not None]
+    if True in answers:
+        return True
+    if False in answers:
+        return False
+    # A likeness still counts, however distant the sample.
+    nearest = min(recorded, key=lambda at: abs(at - step), default=None)
+    if nearest is not None and recorded[nearest].is_related(weights):
+        return True
+    return None
+
+
+def _without_a_count(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
+    """The job calls `step()` with no number, so only its weights can say where it is."""
+    step = step_of(recorded, job.opening)
+    if step:
+        return _verified(step)
+    distances = {at: each.distance(job.current) for at, each in recorded.items()}
+    nearest = min(distances, key=distances.__getitem__, default=0)
+    # A job that is really at its start is by now near steps 1 and 2 as well.
+    has_loaded = nearest > 2 and distances[nearest] < job.opening.distance(job.current) / 2
+    if step == 0 and not has_loaded:
+        return anew(job, "The job has started from step 0")
+    if recorded and all(each.is_related(job.current) is False for each in recorded.values()):
+        return anew(job, "The job's weights are unrelated to those that were recorded")
+    is_near_the_end = distances.get(max(recorded, default=0), 0) <= distances.get(nearest, 0)
+    if is_near_the_end and (has_loaded or end not in recorded):
+        doubt = f"rg cannot tell which step the job is at, and counts on from {end}. {_HOW_TO_TELL}"
+        return Restart(step=end, continues=True, cause=went_back(end), doubt=doubt)
+    doubt = f"rg cannot tell which step the job is at, and counts from 0. {_HOW_TO_TELL}"
+    restart = anew(job, f"The job's weights are not those of step {end}", doubt)
+    return attrs.evolve(restart, has_opening=not has_loaded)
