@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import attrs
 
+from ..base.errors import DamagedError
+
 if TYPE_CHECKING:
     from numpy import ndarray
     from numpy.random import Generator
@@ -67,7 +69,11 @@ class Sink(ABC):
         A sink that never changes a file in place can do this faster, with hard links.
         """
         for step, names in self.contents().items():
-            other.append(step, {name: self.read(step, name) for name in names})
+            try:
+                tensors = {name: self.read(step, name) for name in names}
+            except DamagedError:  # it is lost already
+                continue
+            other.append(step, tensors)
         other.commit()
 
     def close(self) -> None:

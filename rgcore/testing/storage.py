@@ -50,6 +50,11 @@ def check_sink(chosen: Component) -> None:
         _check_whole(chosen.build(folder), steps, "After a commit")
         expect(list(folder.parent.iterdir()) == [folder], "It wrote outside its folder.")
 
+        copied = Path(scratch, "copy")
+        copy = chosen.build(copied)
+        chosen.build(folder).copy_to(copy)
+        copy.close()
+
         resumed = chosen.build(folder)
         resumed.forget_after(1)
         expect(
@@ -59,6 +64,8 @@ def check_sink(chosen: Component) -> None:
         resumed.close()
         expect(set(chosen.build(folder).contents()) == {0, 1, 5}, "A resumed append is not listed.")
         _check_whole(chosen.build(folder), {0: 0, 1: 1, 5: 99}, "After a resume")
+        expect(set(chosen.build(copied).contents()) == set(steps), "A copy lacks some steps.")
+        _check_whole(chosen.build(copied), steps, "In a copy from before the resume")
         _check_damage(chosen, folder, {0: 0, 1: 1, 5: 99})
 
 

@@ -16,6 +16,7 @@ from ..base.console import Row
 from ..base.errors import InputError
 from ..base.files import write_bytes
 from ..sources.pieces import is_dtensor
+from ..store.folder import RunFolder
 from .writer import RunWriter
 
 UNLOGGED = "unlogged.jsonl"
@@ -55,6 +56,21 @@ def _metric(key: str, value: Any) -> Any:
     return value
 
 
+def unlogged_rows(run: RunFolder) -> dict[int, Row]:
+    """By step, the rows that a killed recorder had not yet put in the log."""
+    path = run.path / UNLOGGED
+    if not path.exists():
+        return {}
+    last_logged = (run.table("metrics").last() or {"step": -1})["step"]
+    rows: dict[int, Row] = {}
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # a line that a kill has torn
+            row = json.loads(line)
+            if row["step"] > last_logged:
+                rows.setdefault(row["step"], {}).update(row)
+    return rows
+
+
 class MetricRows:
     """Joins each step's metrics into one row, which enters the log once a later step has begun.
 
@@ -65,13 +81,9 @@ class MetricRows:
     def __init__(self, writer: RunWriter) -> None:
         self._writer, self._path = writer, writer.folder.claim_file(UNLOGGED)
         self._in_flight: deque[Row] = deque()
-        self._rows: dict[int, Row] = {}
+        self._rows = unlogged_rows(writer.folder)
         self._file: IO[str] | None = None
         self._written_at, self._logged = time.monotonic(), self._last_logged()
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with contextlib.suppress(ValueError):  # a line that a kill has torn
-                if (row := json.loads(line))["step"] > self._logged:
-                    self._rows.setdefault(row["step"], {}).update(row)
         self._restart_file()
 
     @property

@@ -18,6 +18,7 @@ from ..store.folder import RunFolder
 from ..store.run import Run
 from .capture_plan import LARGE_CAPTURE
 from .metric_rows import checked_metrics
+from .missing_run import MissingRun
 from .preparation import Arguments
 from .recorder_defaults import Request
 from .team import meet
@@ -60,6 +61,7 @@ class Recorder:
         self._path, self._is_closed = user_path(out), False
         self._work: Teamwork | None = None
         self._error: str | None = None
+        self._has_written = False  # whether the folder holds this job's recording
         start = None if start is None else _step_number("start", start)
         self._steps = start or 0
         given = Arguments(
@@ -83,7 +85,7 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        """The number of the latest step. After a resume, at first the one the job seems to be at."""
+        """The number of the latest step. After a resume, at first where the job seems to be."""
         return self._steps
 
     @property
@@ -137,7 +139,10 @@ class Recorder:
         elif work := self._work:
             with self._contained(), default_settings():
                 work.finish()
+                self._has_written = work.has_written
                 self._work = None
+        if self._error and not self._has_written:
+            return MissingRun(self._path, self._error)
         return Run(RunFolder(self._path))
 
     def __enter__(self) -> Self:
@@ -171,7 +176,10 @@ class Recorder:
                 raise
 
     def _abandon(self, error: BaseException, is_the_jobs: bool) -> None:
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
+        if work:
+            self._has_written = work.has_written
         try:
             if work:
                 with default_settings():

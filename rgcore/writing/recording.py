@@ -19,10 +19,10 @@ from . import restarts
 from .capture_plan import CapturePlan
 from .fingerprints import DIGESTS, Fingerprint, stored_fingerprints
 from .keeper import Keeper
-from .metric_rows import UNLOGGED, MetricRows
+from .metric_rows import UNLOGGED, MetricRows, unlogged_rows
 from .recorded_weights import RecordedWeights
 from .recorder_defaults import Settings
-from .repetition import FINISHED, unlogged_rows
+from .repetition import FINISHED
 from .replay import replace_analysis
 from .restarts import Job, Restart
 from .share import Analysed
@@ -239,7 +239,7 @@ class Recording:
         self.step = step
         self.metrics.add(step, row)
         if time.monotonic() - self._committed_at > SECONDS_BETWEEN_COMMITS:
-            self.commit()
+            self.commit(wait=False)
 
     def _go_on(self, step: int) -> None:
         writer, end = self.writer, self._stored and self._stored.steps
@@ -313,9 +313,10 @@ class Recording:
             self._announced.add(event)
             self.writer.log.announce(step, event, message)
 
-    def commit(self) -> None:
+    def commit(self, wait: bool = True) -> None:
+        """Without `wait`, metrics that are still on the GPU are left for the next time."""
         self.writer.folder.lease.check()
-        self.metrics.commit(self.step)
+        self.metrics.commit(self.step, wait=wait)
         self.writer.commit()
         self.writer.save_manifest(step=self.step)
         self._keeper.review_passed(self.step)

@@ -4,18 +4,16 @@ A finished recording counts as repeated only to the last bit. An unfinished one 
 rounding, because a GPU does not add up its numbers in the same order twice.
 """
 
-import contextlib
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..base.console import Row, finite_json
+from ..base.console import Row
 from ..store.folder import RunFolder
 from ..store.run import Run
 from .fingerprints import stored_fingerprints
-from .metric_rows import UNLOGGED
+from .metric_rows import unlogged_rows
 
 FINISHED = ("complete", "diverged")  # the statuses of a job that came to its own end
 WEIGHT_TOLERANCE = 0.01  # of how far the weights have moved since the restart
@@ -66,10 +64,10 @@ def _same_metrics(new: RunFolder, old: RunFolder, exactly: bool) -> bool:
         if row.get("step") != theirs["step"] or not row.keys() >= theirs.keys():
             return False
         if exactly:
-            is_same = all(row[name] == theirs[name] for name in theirs)
+            is_same = all(_is_close(row[name], theirs[name], 0) for name in theirs)
         else:  # other columns, such as timings, differ from one launch to the next
-            losses = list(filter(_is_loss, theirs))
-            is_same = all(_is_close(row[name], theirs[name]) for name in losses or theirs)
+            names = list(filter(_is_loss, theirs)) or list(theirs)
+            is_same = all(_is_close(row[name], theirs[name], LOSS_TOLERANCE) for name in names)
         if not is_same:
             return False
     return True
@@ -87,30 +85,16 @@ def _same_samples(new: RunFolder, old: RunFolder) -> bool:
     return lacking <= {last} and uncaptured <= {last}
 
 
-def unlogged_rows(run: RunFolder) -> dict[int, Row]:
-    """By step, the rows that a killed recorder had not yet put in the log."""
-    path = run.path / UNLOGGED
-    if not path.exists():
-        return {}
-    last_logged = (run.table("metrics").last() or {"step": -1})["step"]
-    rows: dict[int, Row] = {}
-    for line in path.read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # a line that a kill has torn
-            row = json.loads(line)
-            if row["step"] > last_logged:
-                rows.setdefault(row["step"], {}).update(row)
-    return rows
-
-
 def _metrics(run: RunFolder) -> Iterator[Row]:
-    return itertools.chain(run.read_table("metrics"), map(finite_json, unlogged_rows(run).values()))
+    return itertools.chain(run.read_table("metrics"), unlogged_rows(run).values())
 
 
 def _is_loss(column: str) -> bool:
     return "loss" in column.lower()
 
 
-def _is_close(one: Any, other: Any) -> bool:
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, float) and isinstance(other, float):
-        return math.isclose(one, other, rel_tol=LOSS_TOLERANCE)
+        are_nan = math.isnan(one) and math.isnan(other)
+        return are_nan or math.isclose(one, other, rel_tol=tolerance)
     return bool(one == other)

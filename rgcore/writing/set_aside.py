@@ -27,7 +27,8 @@ from ..base.links import refuse_links
 from ..store.captures import open_sink
 from ..store.folder import RunFolder
 from .fingerprints import DIGESTS, stored_fingerprints
-from .repetition import FINISHED, repeats, unlogged_rows
+from .metric_rows import unlogged_rows
+from .repetition import FINISHED, repeats
 
 SET_ASIDE = "set-aside"
 LABEL = "set-aside.json"

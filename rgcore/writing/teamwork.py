@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from ..base.console import Row, note
+from ..base.console import Row
 from ..base.errors import InputError
 from ..base.stopwatch import Stopwatch
 from ..plugin.weights import GRADIENT
@@ -45,6 +45,7 @@ class Teamwork:
     def __init__(self, team: Team) -> None:
         self.team = team
         self.steps = 0
+        self.has_written = False  # whether the folder holds this job's recording
         self._recording: Recording | None = None  # the leader's
         self._waiting: _Waiting | None = None
         self._is_folder_sound = True
@@ -77,9 +78,17 @@ class Teamwork:
             return
         self._lead(Recording.begin, opening)
         team.settle("the opening", PATIENCE_FOR_WORK)
-        self.steps = given.start or 0
+        self._take_folder(given.start or 0)
         self._is_start_assumed = given.start is None
         self._record(self.steps, opening, self._plan.sampling.samples(self.steps))
+
+    def _take_folder(self, step: int) -> None:
+        self.steps = step
+        self.has_written = True
+        if not self._are_replicas:
+            first = self.team.ranks[0]
+            message = f"The ranks hold different weights, so those of rank {first} are recorded."
+            self._lead(Recording.announce_once, max(step, 0), "ranks", message)
 
     def _share_out(self, ready: Preparation) -> None:
         team = self.team
@@ -89,10 +98,7 @@ class Teamwork:
                 "same, or give each different one a folder of its own."
             )
         are_replicas = team.broadcast(len(set(team.gather(ready.replica_digest))) == 1)
-        if team.leads and not are_replicas:
-            note(
-                f"The ranks hold different weights, so those of rank {team.ranks[0]} are recorded."
-            )
+        self._are_replicas = are_replicas
         shares = divide(self._plan.analysed, team.size if are_replicas else 1)
         self._shares = {member: share for member, share in enumerate(shares) if share or not member}
         tensors = len(names_of(self._plan.analysed))
@@ -218,7 +224,7 @@ class Teamwork:
         self._lead(Recording.restart, restart, job, waiting.opening)
         self.team.settle("the setting aside", PATIENCE_FOR_WORK)
         self._waiting = None
-        self.steps = restart.step
+        self._take_folder(restart.step)
         sampling = self._plan.sampling
         if restart.continues:
             if restart.has_opening and sampling.needed_after(self.steps, self.steps):
