@@ -1,5 +1,7 @@
 """Small deterministic jobs for the tests of the recorder, and a way to compare their folders."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import torch
@@ -10,8 +12,12 @@ import rgcore
 CHEAP = {"null_draws": 1, "metrics": ["weightwatcher"]}
 
 
-def network():
-    torch.manual_seed(0)
+class Killed(Exception):
+    """Ends a job before its time."""
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(20, 25), nn.Tanh(), nn.Linear(25, 17), nn.Linear(17, 15))
 
 
@@ -19,18 +25,18 @@ def batch(step):
     return torch.randn(64, 20, generator=torch.Generator().manual_seed(step))
 
 
-def take_step(model, step):
+def take_step(model, step, rate=0.5):
     """Plain SGD has no state, so the weights are all that a restart needs."""
     model.zero_grad()
     (loss := model(batch(step)).square().mean()).backward()
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter -= 0.5 * parameter.grad
+            parameter -= rate * parameter.grad
     return loss.detach()
 
 
-def trained(steps):
-    model = network()
+def trained(steps, seed=0):
+    model = network(seed)
     for step in range(1, steps + 1):
         take_step(model, step)
     return model
@@ -39,6 +45,18 @@ def trained(steps):
 def train(recorder, model, first, last):
     for step in range(first, last + 1):
         recorder.step(step=step, loss=take_step(model, step))
+
+
+def light_recorder(model, out="run", **options):
+    """One that resumes, and analyses next to nothing."""
+    light = {"every": 4, "matrices": "2.weight", "spectra": ["weight-esd"], "nulls": []}
+    return rgcore.Recorder(model, out, resume=True, metrics=[], **light | options)
+
+
+def aside(out="run"):
+    """The recordings that are set aside there, oldest first."""
+    places = sorted(Path(out).glob("set-aside/[0-9]*"), key=lambda place: int(place.name))
+    return [rgcore.open_run(place) for place in places]
 
 
 def steps_of(run, spectrum):

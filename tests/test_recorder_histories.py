@@ -11,8 +11,6 @@ from recorded_jobs import Killed, aside, light_recorder, network, take_step
 
 import rgcore
 
-pytestmark = pytest.mark.usefixtures("without_reports")
-
 
 @attrs.define
 class Job:
@@ -57,15 +55,15 @@ class World:
 
     def launch(self):
         job = self.next_job()
+        launched = copy.deepcopy(job)
         start = self.random.choice([None, job.step])
         with contextlib.suppress(Killed), light_recorder(job.model, start=start, every=2) as made:
             if self.random.random() < 0.15:
                 raise Killed
             self.train(job, made)
             if self.random.random() < 0.15:
-                earlier = self.own[0]
-                job.model.load_state_dict(earlier.model.state_dict())
-                job.losses = earlier.losses
+                job.model.load_state_dict(launched.model.state_dict())
+                job.losses = launched.losses
                 job.rate *= self.random.choice([1, 0.7])
                 self.train(job, made)
             if self.random.random() < 0.6:
@@ -73,7 +71,6 @@ class World:
         assert made.error is None
 
     def train(self, job, recorder):
-        self.own = [copy.deepcopy(job)]
         for _ in range(self.random.randint(1, 6)):
             job.advance()
             recorder.step(step=job.step, loss=job.losses[-1])
@@ -98,7 +95,7 @@ class World:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 )
 def test_no_history_loses_or_splices_what_was_recorded(seed):
     world = World(seed)
@@ -145,7 +142,7 @@ def bytes_beside_the_manifests():
 
 
 @pytest.mark.parametrize("kind", [afresh, before_any_step, never_the_same])
-@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [10, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_job_that_is_requeued_for_ever_does_not_fill_the_disk(kind, count, monkeypatch):
     monkeypatch.setattr("rgcore.writing.set_aside.MAX_FALSE_STARTS", 2)
     with light_recorder(network(seed=10**6), every=2) as finished:

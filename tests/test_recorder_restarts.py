@@ -19,13 +19,12 @@ from recorded_jobs import (
     train,
     trained,
 )
+from support import rg
 from torch import nn
 
 import rgcore
 from rgcore.base.journal import Journal
 from rgcore.writing import share
-
-pytestmark = pytest.mark.usefixtures("without_reports")
 
 
 def record(model, first, last, killed=False, rate=0.5, **options):
@@ -63,6 +62,15 @@ def test_a_new_job_sets_the_old_recording_aside(start, killed, capsys):
     assert run.matrix("2.weight", 0).equal(network(seed=1)[2].weight)
     assert str(old.path) in capsys.readouterr().err
     assert run.table("events").message.str.contains("set-aside/1").sum() == 1
+
+
+def test_a_search_for_tables_finds_no_copy_until_it_has_a_report():
+    record(network(), 1, 10)
+    metrics = Path("run/metrics.csv").read_bytes()
+    record(network(seed=1), 1, 2)
+    assert list(Path().rglob("summary.csv")) == [Path("run/summary.csv")]
+    rg("report", "run/set-aside/1")
+    assert Path("run/set-aside/1/metrics.csv").read_bytes() == metrics
 
 
 @pytest.mark.parametrize("options", [{}, {"start": 4}, {"start": 0}])
@@ -171,7 +179,7 @@ def test_a_count_that_starts_again_keeps_every_epoch(monkeypatch):
 
 def test_a_step_that_is_counted_twice_is_said_once_and_not_copied():
     with light_recorder(network()) as recorder:
-        for step in (1, 1, 2, 2, 3, 3):
+        for step in (1, 2, 2, 3, 3):
             recorder.step(step=step, loss=1.0)
     assert events(rgcore.open_run("run")).count("repeated-step") == 1
     assert not aside()

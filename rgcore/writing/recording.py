@@ -149,7 +149,7 @@ class Recording:
             loses = True
             shared_step = -1
             # A count that starts again with each launch makes chapters, and each must stay.
-            is_chapter = restarts.builds_on(self._fingerprints(), job.current)
+            is_chapter = restarts.is_next_chapter(self._fingerprints(), job, restart)
             is_false_start = not (is_finished or is_chapter)
         if loses:
             self._keeper.keep(restart.cause, self.step, shared_step, is_false_start)
@@ -170,15 +170,17 @@ class Recording:
     def go_back(self, last: int) -> None:
         """The running job has counted back, as after a rollback or at the start of an epoch."""
         if last + 1 == self.step:
-            message = "The job has counted this step twice. The later weights and metrics are kept."
+            self.rewind(last)
+            message = f"The job has counted step {last + 1} twice. The later values are kept."
             self.announce_once(self.step, "repeated-step", message)
-        else:
-            self.metrics.commit(self.step)
-            self.writer.commit()
-            cause = f"The job's count has gone back to step {last + 1}"
-            self._keeper.keep(cause, self.step, last or -1, is_false_start=False)
+            return
+        self.metrics.commit(self.step)
+        self.writer.commit()
         # A count that starts again at 1 seldom comes with the weights of step 0.
-        self.rewind(last if last or self.step == 1 else -1)
+        shared_step = last if last > 0 else -1
+        cause = f"The job's count has gone back to step {last + 1}"
+        self._keeper.keep(cause, self.step, shared_step, is_false_start=False)
+        self.rewind(shared_step)
 
     def _fingerprints(self) -> dict[int, Fingerprint]:
         """A bare digest, as 0.3.0 wrote them, says nothing once other matrices are analysed."""

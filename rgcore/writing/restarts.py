@@ -56,9 +56,9 @@ def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
         return anew(job, "The job has started from step 0")
     if step in recorded and recorded[step].matches(job.opening):
         return _verified(step)
-    if _is_contradicted(recorded.get(step), job):
+    if step in recorded and _is_contradicted(recorded, step, job):
         return anew(job, f"The job's weights are not those that were recorded at step {step}")
-    is_related = _is_related(recorded, step, job.current)
+    is_related = _is_related(recorded, end, step, job.current)
     if is_related is False:
         return anew(job, f"The job's weights are unrelated to those recorded near step {step}")
     doubt = None
@@ -97,8 +97,17 @@ def went_back(step: int) -> str:
     return f"The job has gone on from step {step}"
 
 
-def builds_on(recorded: Mapping[int, Fingerprint], weights: Fingerprint) -> bool:
-    """Whether the weights come from later in the recording, whatever the job's count says."""
+def is_next_chapter(recorded: Mapping[int, Fingerprint], job: Job, restart: Restart) -> bool:
+    """Whether the job trains on from the recording's weights, though its count starts again."""
+    if _are_trained(recorded, job.current):
+        return True
+    if restart.step > 0 or 0 in recorded:
+        return False
+    return any(each.is_related(job.current) for each in recorded.values())
+
+
+def _are_trained(recorded: Mapping[int, Fingerprint], weights: Fingerprint) -> bool:
+    """Whether they are much nearer to some later sample than to the first."""
     distances = [each.distance(weights) for each in recorded.values()]
     return len(distances) > 1 and min(distances[1:]) < distances[0] / 2
 
@@ -109,32 +118,33 @@ def _verified(step: int) -> Restart:
     )
 
 
-def _is_contradicted(recorded: Fingerprint | None, job: Job) -> bool:
-    """Given that the opening weights differ from the recorded ones of the job's step."""
-    if recorded is None:
-        return False
-    distance = recorded.distance(job.current)
+def _is_contradicted(recorded: Mapping[int, Fingerprint], step: int, job: Job) -> bool:
+    """Given that the opening weights are not those recorded at the job's step.
+
+    They mean nothing if the job has loaded its checkpoint only after making the recorder. Then they
+    were untrained, and the job is now much nearer to the recording than to them.
+    """
+    distance = recorded[step].distance(job.current)
     if distance == math.inf:
         return job.start is not None
-    # A job that loaded its checkpoint after it made the recorder is now one step from that.
-    return job.opening.distance(job.current) <= distance
+    return _are_trained(recorded, job.opening) or job.opening.distance(job.current) <= distance
 
 
 def _is_related(
-    recorded: Mapping[int, Fingerprint], step: int, weights: Fingerprint
+    recorded: Mapping[int, Fingerprint], end: int, step: int, weights: Fingerprint
 ) -> bool | None:
-    """By the samples on either side. Over a longer time, training can erase any likeness."""
-    before = max((at for at in recorded if step / 2 <= at <= step), default=None)
-    after = min((at for at in recorded if step < at <= 2 * step), default=None)
-    answers = [recorded[at].is_related(weights) for at in (before, after) if at is not None]
-    if True in answers:
+    """By the samples on either side of the step. None if they cannot tell."""
+    before = max((at for at in recorded if at <= step), default=None)
+    after = min((at for at in recorded if at > step), default=None)
+    answers = {at: recorded[at].is_related(weights) for at in (before, after) if at is not None}
+    if any(answers.values()):
         return True
-    if False in answers:
-        return False
-    # A likeness still counts, however distant the sample.
-    nearest = min(recorded, key=lambda at: abs(at - step), default=None)
-    if nearest is not None and recorded[nearest].is_related(weights):
-        return True
+    # Over a long time, training can erase any likeness. So a distant sample is no reason to break
+    # off a recording that the job would carry on without a gap.
+    is_seamless = before is not None and step <= end
+    for at, answer in answers.items():
+        if answer is False and (step / 2 <= at <= 2 * step or not is_seamless):
+            return False
     return None
 
 
