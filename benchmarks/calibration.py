@@ -3,7 +3,7 @@
 The test's constants were set on smaller sides of 32, 40, 48, 64, 96, 100, 150, 160 and 300. The
 figures are reported on other seeds, and but for 32 x 32 on other shapes. One constant, the peak's
 scatter with few draws, was added after these shapes had raised false alarms with seeds from 1000.
-The spacing at the edge, the peak's degrees of freedom and the count of blocks were set on 8 x 64,
+The spacing at the edge, the degrees of freedom and the count of blocks were set on 8 x 64,
 16 x 64, 40 x 160 and squares of 32, 40, 64, 100 and 160, with seeds 1 and 2.
 """
 
@@ -37,7 +37,7 @@ WINDOW_SHAPES = {(32, 32): 12, (56, 112): 12, (144, 144): 8, (200, 400): 4}
 BLOCK_SHAPES = {(48, 48): 100, (120, 240): 50, (336, 336): 50, (768, 768): 5}
 ADAPTER_SHAPES = {(192, 192): 50, (128, 640): 50}
 ADAPTER_RANKS = (8, 16, 32, 64)
-FAR_TAIL_SHAPES = ((24, 24), (28, 90), (50, 50), (60, 130))
+FAR_TAIL_SHAPES = ((20, 20), (26, 80), (44, 44), (70, 120))
 FAR_TAIL_COUNT = 20_000
 VERDICTS = {"exponent": ("p", "verdict"), "shape": ("spectrum_p", "spectrum_verdict")}
 SPECTRA = ("weight-esd", "update-esd", "log-flow", "core-flow", "grassmann-angles")
@@ -274,9 +274,8 @@ def far_tail(repeat):
     pipeline = default_pipeline(null_draws=1)
 
     def noise(rng):
-        # Half are Gaussian, on which the test is least cautious.
-        kind = rng.choice([gaussian, gaussian, gaussian, heavy_tailed, pruned, scaled])
-        return [kind(tuple(rng.choice(FAR_TAIL_SHAPES)), rng).astype(np.float32)]
+        # The test is least cautious on Gaussian entries, so other kinds would only dilute them.
+        return [gaussian(tuple(rng.choice(FAR_TAIL_SHAPES)), rng).astype(np.float32)]
 
     rows = trials(pipeline, noise, FAR_TAIL_COUNT * repeat)
     for level in (1e-2, 1e-3, 1e-4):

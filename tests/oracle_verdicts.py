@@ -14,7 +14,7 @@ EDGE_FACTORS, PEAK_FACTOR_OF_ONE_DRAW = {"concentration": 1.1, "peak": 1.2}, 0.5
 SHARES = dict.fromkeys(DEPTHS, 1 / 3) | dict.fromkeys(SHAPES, 1 / 6) | {"peak": 1 / 2}
 LEVEL, NEGLIGIBLE, NEGLIGIBLE_TILT, MAX_SCATTER = 0.01, 0.01, 1e-3, 0.4
 MODEL_DRAWS, FREEDOM, MIN_VALUES = 10, 60, 8
-PEAK_FREEDOM = 20
+PEAK_FREEDOM, FREEDOM_OF_A_SPACING = 20, 5
 
 
 def statistic(name, logs):
@@ -88,7 +88,9 @@ def _one_statistic(name, steps, two_sided, groups):
     if name == "peak":
         p = stats.t.sf((shift - negligible) / scatter, PEAK_FREEDOM)
     else:
-        p = 2 * stats.t.sf((abs(shift) - negligible) / scatter, FREEDOM)
+        spacings = min(len(draws) * max(len(own) // 8, 4) for own, draws in steps)
+        freedom = min(FREEDOM, FREEDOM_OF_A_SPACING * spacings)
+        p = 2 * stats.t.sf((abs(shift) - negligible) / scatter, freedom)
     return {"expected": expected, "shift": shift, "scatter": scatter, "p": p / SHARES[name]}
 
 

@@ -41,13 +41,26 @@ def test_a_draw_whose_top_values_lie_close_raises_no_alarm():
     assert min(worst) > 1e-5 and np.median(worst) > 1e-4
 
 
+def test_small_p_of_the_exponent_are_rare_with_few_values_and_one_draw():
+    noise = np.random.default_rng(0).standard_normal((1000, 16, 40))
+    spectra = np.linalg.eigvalsh(noise @ noise.transpose(0, 2, 1))
+    tests = [null_test(each, [each], [], False) for each in spectra]
+    # Each spectrum against each other one: a million comparisons of Hill's exponent.
+    hills = np.array([test.observed[:3] for test in tests])
+    scatters = np.array([test.scatter[:3] for test in tests]) * 2**0.5
+    t = (np.abs(hills[:, None] - hills) - 0.01) / scatters
+    for level in (1e-3, 1e-4):
+        limits = stats.t.isf(level / 6, tests[0].freedom[:3])
+        assert (t > limits).any(2).mean() < level
+
+
 def test_a_test_that_release_0_3_stored_keeps_its_p():
     null = np.linspace(1, 2, 64)
     test = null_test(np.append(null[:-1], 2.2), [null], [], False)
     shift = test.observed[steady.PEAK] - test.expected[steady.PEAK]
     t = (shift - 0.01) / (test.scatter[steady.PEAK] * 2**0.5)
     assert judged(test)["spectrum_p"] == pytest.approx(2 * stats.t.sf(t, 20))
-    stored = attrs.evolve(test, peak_freedom=None)
+    stored = attrs.evolve(test, freedom=None)
     assert judged(stored)["spectrum_p"] == pytest.approx(2 * stats.t.sf(t, 60))
 
 

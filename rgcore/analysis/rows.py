@@ -73,7 +73,7 @@ class NullTest:
     expected: list[float] | None = None  # the draws' mean
     variance: list[float] | None = None  # among the draws
     scatter: list[float] | None = None  # of one spectrum, by the model of chance
-    peak_freedom: int | None = None  # of the t distribution that the peak is held against
+    freedom: list[int] | None = None  # of the t distribution that each is held against
 
 
 @attrs.frozen

@@ -25,6 +25,7 @@ NEGLIGIBLE_TILT = 1e-3  # likewise, of the values in a tail against its foot
 MAX_SCATTER = 0.4  # a test that would miss a fourfold difference cannot say "same"
 MODEL_DRAWS = 10  # how many draws the modelled scatter counts for, beside the measured one
 FREEDOM = 60  # of Student's t, which allows for the error of the scatter itself
+FREEDOM_OF_A_SPACING = 5  # fewer, where only a few of the draws' spacings show the scatter
 PEAK_FREEDOM = 20  # fewer, since the largest value has Tracy and Widom's long upper tail
 # Below the first p, a spectrum differs even among a thousand matrices of noise. Above the second,
 # it is well short of differing even alone.
@@ -86,7 +87,7 @@ def null_test(
         expected=drawn.mean(0).tolist(),
         variance=drawn.var(0).tolist(),
         scatter=scatter.tolist(),
-        peak_freedom=PEAK_FREEDOM,
+        freedom=_freedom(count, n),
     )
 
 
@@ -182,13 +183,20 @@ def _null_alpha(tests: Sequence[NullTest]) -> Row:
     return {f"null_alpha_{name}": 1 + math.exp(end) for name, end in ends.items()}
 
 
+def _freedom(values: int, draws: int) -> list[int]:
+    """For each statistic. The shortest tail of Hill's exponent sets it for all but the peak."""
+    spacings = draws * max(values // max(steady.HILL_DEPTHS), 4)
+    freedom = [min(FREEDOM, FREEDOM_OF_A_SPACING * spacings)] * len(_WEIGHTS)
+    freedom[steady.PEAK] = PEAK_FREEDOM
+    return freedom
+
+
 def _compare(tests: Sequence[NullTest]) -> _Comparison:
     expected = np.median([test.expected for test in tests], axis=0)
     shifts = np.median([np.subtract(test.observed or (), test.expected or ()) for test in tests], 0)
     scatter = _scatter(tests)
-    freedom = np.full(len(shifts), FREEDOM)
-    # Tests that release 0.3.0 stored have no such number, and keep the p that they had.
-    freedom[steady.PEAK] = min(test.peak_freedom or FREEDOM for test in tests)
+    # Tests that release 0.3.0 stored have no such numbers, and keep the p that they had.
+    freedom = np.min([test.freedom or [FREEDOM] * len(shifts) for test in tests], axis=0)
     return _Comparison(expected, shifts, scatter, _p_values(shifts, expected, scatter, freedom))
 
 
