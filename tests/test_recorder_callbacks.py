@@ -118,7 +118,26 @@ def test_a_trainers_loss_that_is_not_a_number_is_not_recorded_as_zero():
     trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)], scale=float("nan"))
     trainer.train()
     assert trainer.state.log_history[0]["loss"] == 0
-    assert rgcore.open_run("run").metrics.train_loss.isna().all()
+    losses = rgcore.open_run("run").metrics.train_loss
+    assert len(losses) == 5 and np.isnan(losses.to_numpy(float, na_value=np.nan)).all()
+
+
+def test_the_best_model_is_not_recorded_even_if_it_is_loaded_before_the_closing_log():
+    """As transformers 5.0 does."""
+    trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)])
+    trainer.args.load_best_model_at_end = True
+    log = trainer.log
+
+    def load_and_log(logs, *more):
+        if "train_runtime" in logs:
+            trainer.model.load_state_dict(network().state_dict(prefix="network."))
+        log(logs, *more)
+
+    trainer.log = load_and_log
+    trainer.train()
+    last = load_file("job/checkpoint-5/model.safetensors")
+    assert not trainer.model.network[0].weight.equal(last["network.0.weight"])
+    torch.testing.assert_close(rgcore.open_run("run").weights(), last, rtol=0, atol=0)
 
 
 def two_optimizer_job(callbacks, checkpoint=None, **limits):

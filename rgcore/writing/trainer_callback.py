@@ -11,6 +11,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from ..base.extras import require
 from .launches import RecordingCallback
 
@@ -25,6 +27,8 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
     Keywords are those of `Recorder`.
     """
 
+    _load_hook: RemovableHandle | None = None
+
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Go to the end of the Trainer's callbacks."""
         _move_to_end(self)
@@ -32,6 +36,7 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Start or continue the recording. Any checkpoint has been loaded by now."""
         _move_to_end(self)  # `add_callback` may have been called since the Trainer was made
+        self._remove_load_hook()
         self._launch(
             given["model"],
             start=state.global_step,
@@ -46,6 +51,18 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Count the step."""
         self._record_step(state.global_step, {})
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """If the job is ending, see that the recording closes before the best model is loaded.
+
+        No event marks that moment: some releases of transformers load it before their closing log.
+        """
+        is_ending = control.should_training_stop and self._recorder is not None
+        if is_ending and args.load_best_model_at_end and self._load_hook is None:
+            model = given["model"]
+            self._load_hook = model.register_load_state_dict_pre_hook(lambda *_: self._close())
+
+    on_evaluate = on_epoch_end  # early stopping decides there
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Add the numbers to the step's row."""
@@ -62,7 +79,13 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Close the recording."""
+        self._remove_load_hook()
         self._close()
+
+    def _remove_load_hook(self) -> None:
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
 
 
 def _metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
