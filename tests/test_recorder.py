@@ -254,3 +254,17 @@ def test_a_tracker_holds_each_step_once_after_a_restart():
         points |= {tag: [x.step for x in shown.Scalars(tag)] for tag in shown.Tags()["scalars"]}
     assert points["loss"] == list(range(1, 11))
     assert points["weight-esd.alpha/2.weight"] == [0, 4, 8, 10]
+
+
+def test_a_recording_that_could_not_begin_gives_a_run_that_says_why(monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "mkdir", full)
+    recorder = rgcore.Recorder(network(), "run", **CHEAP)
+    recorder.step(loss=1)
+    run = recorder.close()
+    assert run.status == "failed" and "No space left" in recorder.error
+    for read in (lambda: run.fits, lambda: run.manifest, lambda: run.captured_steps, run.weights):
+        with pytest.raises(rgcore.RgError, match=r"Nothing was recorded.*No space left"):
+            read()

@@ -170,6 +170,16 @@ def test_a_restart_from_an_older_checkpoint_sends_each_step_once(is_start_given)
     assert len({file.name for file in logs()}) == 1
 
 
+def test_a_recording_that_begins_anew_is_another_run():
+    for loss in (1, 2):
+        with recorder(resume=True) as recording:
+            for step in range(1, 5):
+                recording.step(step=step, loss=loss)
+    losses = [[x["loss"] for x in offline_log().history(file) if "loss" in x] for file in logs()]
+    assert losses == [[1] * 4, [2] * 4]
+    assert len({file.name for file in logs()}) == 2
+
+
 def test_two_recorders_have_a_run_each():
     with recorder(out="a") as first, recorder(out="b") as second:
         for _ in range(4):
