@@ -174,6 +174,7 @@ def test_gradients_add_up_though_the_backward_pass_reuses_its_buffer():
     buffer = torch.empty(1, 3)
     model = SimpleNamespace(
         module=layer,
+        loss_terms=lambda batch: len(batch[0]),
         batches_per_pass=lambda batch: 1,
         loss=lambda batch: (ReusesItsBuffer.apply(layer.weight, buffer) * batch[0]).sum(),
     )

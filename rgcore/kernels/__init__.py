@@ -1,7 +1,7 @@
 """Products, factorisations and threads. What this module exports is part of the plugin API."""
 
-from .attention import attention, replacing_attention
 from .devices import cpu_has_bfloat16
+from .fused_attention import attention, replacing_attention
 from .head import head_loss, head_scores
 from .products import Linear, gram, last_product, linear, times_transpose
 from .threads import core_count, map_over_cores

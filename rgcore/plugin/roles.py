@@ -73,11 +73,11 @@ def inferred_matrices(
     order = [parameter for parameter in used if parameter in names] or list(names)
     head = order[-1] if order and outputs in order[-1].shape[:2] else None
     matrices = {}
-    for parameter, name in names.items():
-        if parameter in tables:
+    for matrix, name in names.items():
+        if matrix in tables:
             matrices[name] = MatrixInfo.named(name, "embedding")
         else:
-            matrices[name] = MatrixInfo.named(name, "head" if parameter is head else "hidden")
+            matrices[name] = MatrixInfo.named(name, "head" if matrix is head else "hidden")
     return matrices
 
 

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from ..base.errors import RgError
-from ..kernels.attention import first_order_only
+from ..kernels.fused_attention import first_order_only
 from ..optim import RuleOptimizer
 from ..plugin.training import Batch
 from ..plugin.weights import GRADIENT

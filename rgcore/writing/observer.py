@@ -122,7 +122,7 @@ def _samples(
     samples = measurement.samples(device)
     for sample in samples:
         tensor = measurement.pipeline.published.get(sample.spectrum)
-        if tensor not in failures:
+        if tensor is None or tensor not in failures:
             continue
         if measurement.source.published(measurement.step, measurement.matrix, tensor) is None:
             sample.values = Unavailable("error", failures[tensor])

@@ -22,13 +22,14 @@ class Watch:
         self.layer, self._forward = layer, layer.module.forward
         self.is_on_trial = self.has_passed_trial = False
         # On the layer, so that it is undone with the rest after a spectrum's own forward pass.
-        layer.module.largest_logits = None
+        self._module: Any = layer.module
+        self._module.largest_logits = None
         layer.module.forward = torch.compiler.disable(self._watched)
 
     def take(self) -> Tensor:
         """[heads], since the last call; -inf if the layer has not run."""
-        largest: Tensor | None = self.layer.module.largest_logits
-        self.layer.module.largest_logits = None
+        largest: Tensor | None = self._module.largest_logits
+        self._module.largest_logits = None
         if largest is None:
             device = next(self.layer.module.parameters()).device
             return torch.full((self.layer.heads,), -math.inf, device=device)
@@ -40,8 +41,8 @@ class Watch:
         if not (self.layer.module.training and torch.is_grad_enabled()):
             return self._forward(*args, **kwargs)
         output, largest = self._run(args, kwargs)
-        earlier = self.layer.module.largest_logits
-        self.layer.module.largest_logits = largest if earlier is None else earlier.maximum(largest)
+        earlier = self._module.largest_logits
+        self._module.largest_logits = largest if earlier is None else earlier.maximum(largest)
         return output
 
     def _run(self, args: Any, kwargs: Any) -> tuple[Any, Tensor]:
