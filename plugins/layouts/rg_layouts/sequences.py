@@ -32,7 +32,8 @@ class Sequences:
         own = self._neighbour(name, [0])
         before = self._neighbour(name, [-1, -2, -3])  # past an activation, and pooling or dropout
         after = self._neighbour(name, [1, 2, 3])
-        if not own or own[:2] in (before[:2], after[:2]):  # parallel branches
+        are_branches = own[:2] in (before[:2], after[:2]) or _container(name).endswith("convs")
+        if not own or are_branches:
             return set()
         axes = set()
         for axis in (0, 1):

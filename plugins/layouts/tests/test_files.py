@@ -119,6 +119,11 @@ def test_a_sequence_in_a_file_is_read_as_it_is_live_or_the_doubt_is_stated(rows,
         assert torch.equal(file.values(name), live.values(name))
 
 
+def test_a_list_of_parallel_convolutions_is_no_sequence(rows):
+    state = {f"neck.convs.{at}.weight": randn(8, 6 * (at + 1), 3, 3) for at in range(3)}
+    assert not rows(state).are(state).skipped
+
+
 def test_tables_are_no_linear_maps_unless_stated(rows):
     state = {
         "pos_embed": randn(1, 9, 8),

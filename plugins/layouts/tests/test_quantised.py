@@ -3,8 +3,10 @@ import math
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import rgcore.testing
+from rgcore.cli import rg
 
 FP8 = torch.float8_e4m3fn
 
@@ -210,6 +212,24 @@ def test_a_large_update_has_no_modes_of_rounding(tmp_path, encoding):
     update = 0.1 * torch.randn(128, 12) @ torch.randn(12, 128)
     fits, _ = changes(tmp_path, (encoding, encoding), weight, weight + update)
     assert fits.n_values["update-esd"] == 12
+
+
+def test_a_recording_of_quantised_weights_is_analysed_again_with_their_rounding(tmp_path):
+    layer = torch.nn.Module()
+    layer.register_buffer("weight", codes(16, 24))
+    layer.register_buffer("weight_scale", torch.tensor(0.3))
+    spectra = ["update-esd"]
+    with rgcore.Recorder(layer, tmp_path / "run", every=1, spectra=spectra) as recorder:
+        layer.weight.copy_(layer.weight.float() + torch.randn(16, 24))
+        recorder.step()
+    recorded = rgcore.open_run(tmp_path / "run").fits
+    arguments = ["analyze", str(tmp_path / "run"), "--set", "analysis.max_rounding=0.02"]
+    result = CliRunner().invoke(rg, arguments)
+    assert result.exit_code == 0, result.output
+    again = rgcore.open_run(tmp_path / "run").fits
+    assert "10.00% is allowed" in again.reason.item()
+    assert recorded.status.item() == again.status.item() == "below-precision"
+    assert recorded.rounding_share.item() == again.rounding_share.item()
 
 
 def test_an_encoding_of_unknown_precision_has_no_flow():
