@@ -156,6 +156,11 @@ def test_what_cannot_take_a_complex_layer_says_so(changes):
         train("run", Wave, changes)
 
 
+def test_weights_that_could_not_be_saved_are_refused_before_training():
+    with pytest.raises(rgcore.InputError, match=r"middle\.weight is complex128"):
+        train("run", lambda: nn.Linear(24, 24, dtype=torch.cdouble), {"optimizer": "sgd"})
+
+
 def test_a_complex_layer_is_skipped_in_files_and_recordings():
     module = perceptron(Wave())
     safetensors.torch.save_file(module.state_dict(), "model.safetensors")

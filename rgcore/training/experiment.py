@@ -43,6 +43,7 @@ class Experiment:
         self.pipeline = Pipeline(spec.analysis, spec.seed)
         built = build_within_memory(spec.model.use, self._build, self._check_size)
         self.model, self.interventions = built
+        self._check_weights_can_be_saved()
         self.model.module.to(device)
         self.optimizer: Optimizer = spec.optimizer.build(self.model)
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
@@ -113,6 +114,14 @@ class Experiment:
                 f"Training {sum(p.numel() for p in parameters):,} parameters on the CPU",
                 "Make the model smaller, or give rg more memory.",
             )
+
+    def _check_weights_can_be_saved(self) -> None:
+        for name, parameter in self.model.module.named_parameters():
+            if parameter.dtype == torch.complex128:
+                raise InputError(
+                    f"model: {name} is complex128, which a safetensors file cannot hold, so the "
+                    "trained weights could not be saved. Make it complex64."
+                )
 
     def _check_needs_of_interventions(self) -> None:
         analysed = {matrix.name for matrix in self.plan.analysed}
