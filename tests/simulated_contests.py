@@ -82,7 +82,8 @@ def main():
         trials = 20_000 if arms <= 3 else 2000 if arms <= 5 else 1000
         rates = [rate(means, seeds, trials) for seeds in (3, 8)]
         if sum(map(len, means)) < 20 or len(means) > 1:
-            rates += [rate(means, 3, trials // 2, horizon) for horizon in (1000, 100)]
+            races = min(trials // 2, 2000)
+            rates += [rate(means, 3, races, horizon) for horizon in (1000, 100)]
         print(f"{name:32}", *(f"{x:6.1%}" for x in rates), flush=True)
     print("One of four families leads: named over any, and over all; 3 seeds, then 5")
     for name, grid in (("peaked", PEAKED), ("shallow", SHALLOW)):

@@ -80,13 +80,13 @@ def paired_tests(samples: Sequence[Sequence[float]]) -> list[Row]:
     """
     from scipy import stats
 
-    rows = []
+    rows: list[Row] = []
     testable = defaultdict(list)  # the samples' indices, by their size
     for index, sample in enumerate(samples):
         if not sample:
             rows.append({"mean": None, "low": None, "high": None, "n": 0, "p": None})
             continue
-        row = interval(sample) | {"p": None}
+        row: Row = interval(sample) | {"p": None}
         rows.append(row)
         if max(sample) - min(sample) > ROUNDING * abs(row["mean"]):
             testable[len(sample)].append(index)
