@@ -29,8 +29,31 @@ def die_in_step_eleven(spec, out, arm=None):
     rgcore.run(spec, out, {"seed": 2} if arm else {}, arm=arm)
 
 
-def make_killed_run(*arguments):
-    died = subprocess.run([sys.executable, __file__, "die", *arguments])
+def small_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(20, 24), nn.Tanh(), nn.Linear(24, 16))
+
+
+def train_one_step(model, step):
+    batch = torch.randn(64, 20, generator=torch.Generator().manual_seed(step))
+    model.zero_grad()
+    loss = model(batch).square().mean()
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return loss
+
+
+def record_and_die_after_step_seven():
+    model = small_model()
+    with rgcore.Recorder(model, "killed-recording", every=2, resume=True) as recorder:
+        for step in range(1, 8):
+            recorder.step(step=step, loss=train_one_step(model, step))
+            torch.save(model.state_dict(), f"job-{step}.pt")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_until_killed(*arguments):
+    died = subprocess.run([sys.executable, __file__, *arguments])
     assert died.returncode == -signal.SIGKILL
 
 
@@ -40,7 +63,7 @@ def make_unfinished_sweep():
     for arm in ("muon", "adamw"):
         shutil.rmtree(f"unfinished-sweep/{arm}/seed-2")
         os.unlink(f"unfinished-sweep/{arm}/seed-2.log")
-    make_killed_run("study.toml", "unfinished-sweep/muon/seed-2", "muon")
+    run_until_killed("train", "study.toml", "unfinished-sweep/muon/seed-2", "muon")
 
 
 def make_runs():
@@ -49,17 +72,13 @@ def make_runs():
     rgcore.run(table, "stopped", {"train.max_steps": 8})
     rgcore.run(table | {"interventions": [SCT]}, "sct", {"train.max_steps": 8})
     rgcore.run(table | {"train": {"max_steps": 5, "batch_size": 64}}, "no-horizon")
-    make_killed_run("tiny.toml", "killed")
+    run_until_killed("train", "tiny.toml", "killed")
+    run_until_killed("record")
 
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(20, 24), nn.Tanh(), nn.Linear(24, 16))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model = small_model()
     with rgcore.Recorder(model, "recording", every=2) as recorder:
         for step in range(1, 5):
-            optimizer.zero_grad()
-            (loss := model(torch.randn(64, 20)).square().mean()).backward()
-            optimizer.step()
-            recorder.step(loss=loss)
+            recorder.step(loss=train_one_step(model, step))
             torch.save(model.state_dict(), f"step-{step}.pt")
     rgcore.inspect(*sorted(Path().glob("step-*.pt")), out="inspection")
 
@@ -71,7 +90,9 @@ def make_runs():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["die"]:
+    if sys.argv[1:2] == ["train"]:
         die_in_step_eleven(*sys.argv[2:])
+    elif sys.argv[1:2] == ["record"]:
+        record_and_die_after_step_seven()
     else:
         make_runs()
