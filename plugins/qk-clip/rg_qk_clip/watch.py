@@ -22,8 +22,9 @@ class Watch:
         self.layer, self._forward = layer, layer.module.forward
         self.is_on_trial = self.has_passed_trial = False
         # On the layer, so that it is undone with the rest after a spectrum's own forward pass.
-        self._module: Any = layer.module
-        self._module.largest_logits = None
+        module: Any = layer.module
+        module.largest_logits = None
+        self._module = module
         layer.module.forward = torch.compiler.disable(self._watched)
 
     def take(self) -> Tensor:
