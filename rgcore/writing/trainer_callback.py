@@ -90,7 +90,7 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
 
 def _metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers among the Trainer's logs, under rg's names."""
-    metrics = {}
+    metrics: dict[str, Any] = {}
     for name, value in logs.items():
         if isinstance(value, numbers.Real) and not _NO_METRIC.search(name):
             column = _RENAMED.get(name) or re.sub("^eval_", "val_", name)
