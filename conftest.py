@@ -19,7 +19,7 @@ def _isolated(tmp_path_factory, tmp_path, monkeypatch):
 def _blank_figures(request, monkeypatch):
     """Drawing is most of a tiny run's time. Tests marked `figures`, and subprocesses, draw."""
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("rgcore.report.page.draw", lambda panel: b"<svg/>")
+        monkeypatch.setattr("rg_reports.page.draw", lambda panel: b"<svg/>")
 
 
 @pytest.fixture

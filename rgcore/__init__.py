@@ -7,6 +7,7 @@ The public API is what this module exports, and the modules `kernels`, `optim`, 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import applications
 from .base.console import note, print_json, print_table, progress
 from .base.errors import DamagedError, InputError, RgError, first_line, is_out_of_memory, suggest
 from .base.extras import require
@@ -26,11 +27,9 @@ from .plugin.analysis import (
     Spectrum,
     Unavailable,
 )
-from .plugin.executors import Executor, JobIds, SweepInfo, Task
 from .plugin.hooks import API_VERSION, hookimpl
-from .plugin.layouts import Inventory, Layout, Skipped, Slice
+from .plugin.kinds import Kind
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
-from .plugin.readers import Reader
 from .plugin.registry import installed
 from .plugin.trackers import Tracker
 from .plugin.training import (
@@ -63,25 +62,33 @@ from .training.step import Step
 
 if TYPE_CHECKING:
     from .analysis.fit_array import fit
+    from .applications import (
+        Executor,
+        Inventory,
+        JobIds,
+        Layout,
+        Reader,
+        Recorder,
+        Skipped,
+        Slice,
+        SweepInfo,
+        Task,
+        figure,
+        inspect,
+    )
     from .kernels.matrices import Matrix, Pair
-    from .report.paper import figure
     from .store.run import Run, open_run
     from .training.start import run
-    from .writing.inspect import inspect
-    from .writing.recorder import Recorder
 
-_HEAVY = {
-    "LightningCallback": "writing.lightning_callback",
-    "Matrix": "kernels.matrices",
-    "Pair": "kernels.matrices",
-    "Recorder": "writing.recorder",
-    "Run": "store.run",
-    "TrainerCallback": "writing.trainer_callback",
-    "figure": "report.paper",
-    "fit": "analysis.fit_array",
-    "inspect": "writing.inspect",
-    "open_run": "store.run",
-    "run": "training.start",
+# Where each name is that is imported only when it is first used.
+_LAZY = {
+    "Matrix": "rgcore.kernels.matrices",
+    "Pair": "rgcore.kernels.matrices",
+    "Run": "rgcore.store.run",
+    "fit": "rgcore.analysis.fit_array",
+    "open_run": "rgcore.store.run",
+    "run": "rgcore.training.start",
+    **applications.HOMES,
 }
 
 __all__ = [
@@ -104,6 +111,7 @@ __all__ = [
     "Inventory",
     "JobIds",
     "Journal",
+    "Kind",
     "Lagged",
     "LawFitter",
     "Layout",
@@ -167,6 +175,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HEAVY:
+    if name not in _LAZY:
         raise AttributeError(f"module 'rgcore' has no attribute {name!r}")
-    return getattr(import_module(f".{_HEAVY[name]}", __name__), name)
+    return getattr(import_module(_LAZY[name]), name)

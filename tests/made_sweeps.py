@@ -9,8 +9,8 @@ import pandas as pd
 from support import train_toy
 
 import rgcore
+from rg_studies.sweep.folder import SweepFolder
 from rgcore.base.journal import Journal
-from rgcore.studies.sweep.folder import SweepFolder
 
 SEEDS = (1, 2, 3)
 FIRST_LOSS, STEPS = 3.0, 12

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import parallel
 
 import rgcore
+from rg_recorder import team
 from rgcore.sources.source import Measurement
-from rgcore.writing import team
 
 SPECTRA = ["weight-esd", "gradient-esd", {"use": "log-flow", "lag": 2}]
 OPTIONS = CHEAP | {"every": 3, "spectra": SPECTRA}
@@ -193,7 +193,7 @@ if __name__ == "__main__":
     store, limit = distributed.FileStore("store", count), datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", store=store, rank=own, world_size=count, timeout=limit)
     team.WAIT_OF_RANK_ZERO = team.WAIT_OF_OTHERS  # the machine may be loaded
-    with mock.patch("rgcore.report.page.draw", return_value=b"<svg/>"):
+    with mock.patch("rg_reports.page.draw", return_value=b"<svg/>"):
         for scenario in sys.argv[3:]:
             globals()[scenario](own)
             distributed.barrier()

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from rgcore.studies.compare import sentences
-from rgcore.studies.compare.contest import Contest
-from rgcore.studies.compare.target import Arrival, between, exactly
-from rgcore.studies.compare.tuning import Family, Setting
+from rg_studies.compare import sentences
+from rg_studies.compare.contest import Contest
+from rg_studies.compare.target import Arrival, between, exactly
+from rg_studies.compare.tuning import Family, Setting
 
 # The loss at five rates, above that at the best, in standard deviations of a run.
 PEAKED, SHALLOW = np.array([40, 10, 0, 10, 40]), np.array([8, 1, 0, 1, 8])

@@ -15,10 +15,12 @@ from click.testing import CliRunner
 
 import rgcore
 from rgcore.cli import rg as command
-from rgcore.plugin.hooks import HOOK_OF_KIND
+from rgcore.plugin.registry import Registry
 from rgcore.testing import toy
 
 ROOT = Path(__file__).resolve().parent.parent
+HOOK_OF_KIND = {name: kind.hook for name, kind in Registry.discover().kinds.items()}
+COMPONENT_KINDS = [kind for kind in HOOK_OF_KIND if kind != "command"]
 RG = [sys.executable, "-m", "rgcore"]
 
 

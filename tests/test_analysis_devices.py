@@ -11,11 +11,11 @@ import torch
 from other_device import DEVICE, OtherDevice
 from support import gaussian, plugin
 
+from rg_builtin.analysis_configs import Overlap
 from rgcore import Unavailable
 from rgcore.analysis import pool
 from rgcore.analysis.pipeline import Pipeline
 from rgcore.analysis.rows import Sample
-from rgcore.builtin.analysis_configs import Overlap
 from rgcore.kernels import devices
 from rgcore.plugin.registry import Registry
 from rgcore.spec.keywords import analysis_spec

@@ -51,7 +51,7 @@ def test_the_recorder_keeps_what_it_had_when_the_loop_fails():
 
 
 def test_the_recorder_stops_capturing_at_the_limit(monkeypatch):
-    monkeypatch.setattr("rgcore.writing.recorder.LARGE_CAPTURE", 3 * 4 * (20 * 24 + 24 * 16))
+    monkeypatch.setattr("rg_recorder.recorder.LARGE_CAPTURE", 3 * 4 * (20 * 24 + 24 * 16))
     model = network()
     with rgcore.Recorder(model, "run", every=4) as recorder:
         own_loop(recorder.step, model)

@@ -9,10 +9,9 @@ import attrs
 import numpy as np
 import pytest
 import torch
-from support import plugin
+from support import COMPONENT_KINDS, plugin
 
 import rgcore
-from rgcore.plugin.hooks import COMPONENT_KINDS
 from rgcore.plugin.registry import Registry
 from rgcore.testing import ContractError, check, toy
 

@@ -10,7 +10,7 @@ from scipy import stats
 from support import ROOT, gaussian, refusal, rg, rg_json, sets
 
 import rgcore
-from rgcore.report.spectrum_panels import Curves, tail_panel
+from rg_reports.spectrum_panels import Curves, tail_panel
 
 SHORT = {"train.max_steps": 3, "capture": "none", "analysis.spectra": ["weight-esd"]}
 

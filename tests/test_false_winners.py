@@ -10,16 +10,16 @@ from made_sweeps import around, make_sweep
 from simulated_contests import seen_arrival
 from support import rg_json, train_toy
 
+from rg_reports.page import Section
+from rg_studies.compare import sentences
+from rg_studies.compare.contest import Contest
+from rg_studies.compare.intervals import paired_tests
+from rg_studies.compare.output import shortened
+from rg_studies.compare.spectral import ALPHA, RunFigures
+from rg_studies.compare.tuning import Family, Setting
 from rgcore.analysis.rows import FitRow
 from rgcore.base.journal import Journal
 from rgcore.plugin.analysis import Fit
-from rgcore.report.page import Section
-from rgcore.studies.compare import sentences
-from rgcore.studies.compare.contest import Contest
-from rgcore.studies.compare.intervals import paired_tests
-from rgcore.studies.compare.output import shortened
-from rgcore.studies.compare.spectral import ALPHA, RunFigures
-from rgcore.studies.compare.tuning import Family, Setting
 
 
 def set_losses(run, by_step):

@@ -7,12 +7,12 @@ import pytest
 from support import gaussian, plugin, train_toy
 
 import rgcore
+from rg_reports.history import ALPHA, read_histories
+from rg_reports.layer_panels import LayerPanels
+from rg_reports.spectrum_panels import Curves, tail_panel
+from rg_reports.wording import sentence
 from rgcore.analysis.rows import RESERVED, FitRow
 from rgcore.analysis.summary import summarise
-from rgcore.report.history import ALPHA, read_histories
-from rgcore.report.layer_panels import LayerPanels
-from rgcore.report.spectrum_panels import Curves, tail_panel
-from rgcore.report.wording import sentence
 
 NOISE = {"w": gaussian(60, 600)}  # a narrow spectrum, so a steep tail
 

@@ -31,7 +31,7 @@ def drawn(monkeypatch):
         panels[panel.title] = panel
         return b"<svg/>"
 
-    monkeypatch.setattr("rgcore.report.page.draw", draw)
+    monkeypatch.setattr("rg_reports.page.draw", draw)
     return panels
 
 

@@ -13,12 +13,12 @@ import tomli_w
 from support import refusal, rg, rg_json, sets
 
 import rgcore
+from rg_studies.arms import arms_of
+from rg_studies.sweep.task import SweepTask
 from rgcore.plugin.code_digest import own_files
 from rgcore.plugin.registry import Registry
-from rgcore.spec.arms import arms_of
 from rgcore.spec.draft import Draft, flatten, parse_assignments, same_component
 from rgcore.spec.structure import unstructure
-from rgcore.studies.sweep.task import SweepTask
 
 MINE = """
 from pathlib import Path
@@ -212,7 +212,7 @@ def test_a_wrong_path_gets_one_message(use, words):
 
 
 def test_tables_call_a_component_by_its_dotted_path():
-    use = "rgcore.builtin.analysis_configs.UpdateEsd"
+    use = "rg_builtin.analysis_configs.UpdateEsd"
     run = rgcore.run(TABLE, "run", {"analysis.spectra": [use, "update-esd"]})
     assert set(run.summary.spectrum) == {use, "update-esd"}
     assert run.spectrum("0.weight", use).tolist() == run.spectrum("0.weight", "update-esd").tolist()

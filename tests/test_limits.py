@@ -15,11 +15,11 @@ from support import RG, gaussian, refusal, rg, sets
 from torch import nn
 
 import rgcore
+from rg_inspect.layouts import Layouts
 from rgcore.base import memory
 from rgcore.base.errors import explain
 from rgcore.plugin.registry import Registry
 from rgcore.plugin.weights import Checkpoint, StoredTensor
-from rgcore.sources.layouts import Layouts
 from rgcore.training import sizing
 
 GIB = 2**30

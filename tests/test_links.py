@@ -24,8 +24,8 @@ def made(tmp_path_factory, digits):
     folder = tmp_path_factory.mktemp("made")
     spec = write_spec(folder / "tiny.toml", digits)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rgcore.report.page.draw", lambda panel: b"<svg/>")
-        patch.setattr("rgcore.studies.sweep.sweep.run_locally", in_this_process)
+        patch.setattr("rg_reports.page.draw", lambda panel: b"<svg/>")
+        patch.setattr("rg_studies.sweep.sweep.run_locally", in_this_process)
         rg("sweep", spec, "--out", folder / "sweep", *QUICK, *TWO_STEPS, *sets("sweep.seeds=[1]"))
         rg("compare", folder / "sweep")
     return folder
@@ -125,7 +125,7 @@ def test_a_backup_by_hard_links_stays_as_it_was(run):
 
 @pytest.mark.parametrize("name", ["base", "base/seed-1", "base/seed-1.log", "comparison"])
 def test_no_command_on_a_sweep_reaches_through_a_link(made, name, monkeypatch):
-    monkeypatch.setattr("rgcore.studies.sweep.sweep.run_locally", in_this_process)
+    monkeypatch.setattr("rg_studies.sweep.sweep.run_locally", in_this_process)
     shutil.copytree(made / "sweep", "sweep")
     move_outside(Path("sweep", name))
     before = state("outside")

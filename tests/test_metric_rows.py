@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rgcore
-from rgcore.writing import metric_rows, recording
+from rg_recorder import metric_rows, recording
 
 
 class OnGpu(torch.Tensor):

@@ -14,8 +14,8 @@ from support import ROOT, rg, rg_json, sets, write_spec
 from wheels import Environment
 
 import rgcore
+from rg_studies.compare.output import check_out
 from rgcore.store.folder import RunFolder
-from rgcore.studies.compare.output import check_out
 
 pytestmark = pytest.mark.xdist_group("old-release")
 KEY = ["step", "matrix", "spectrum"]

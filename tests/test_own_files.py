@@ -270,7 +270,7 @@ def in_this_process(tasks, jobs):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_no_sequence_of_commands_changes_a_users_file(spec, seed, monkeypatch):
-    monkeypatch.setattr("rgcore.studies.sweep.sweep.run_locally", in_this_process)
+    monkeypatch.setattr("rg_studies.sweep.sweep.run_locally", in_this_process)
     save_file({"w": gaussian(12, 20)}, "w.safetensors")
     rng, planted, worked = random.Random(seed), {}, set()
     runs = ["a", "sw/base/seed-1"]

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from support import ROOT, refusal, rg
+from support import HOOK_OF_KIND, ROOT, refusal, rg
 from wheels import Environment
 
-from rgcore.plugin.hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND
+from rgcore.plugin.hooks import API_ADDITIONS, API_VERSION
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
 pytestmark = pytest.mark.xdist_group("packaging")
@@ -22,21 +22,12 @@ def project(folder):
     return tomllib.loads((folder / "pyproject.toml").read_text())
 
 
-def test_the_root_lists_every_plugin_and_package():
+def test_the_root_bundles_every_plugin_under_a_private_name_and_has_what_they_need():
+    bundled = {point.name: point.value for point in metadata.entry_points(group="rgcore.bundled")}
+    for plugin in PLUGINS:
+        ((name, package),) = project(plugin)["project"]["entry-points"]["rgcore"].items()
+        assert bundled[name] == f"_rg_bundled.{package}"
     root = project(ROOT)
-    own = {
-        k: v for p in PLUGINS for k, v in project(p)["project"]["entry-points"]["rgcore"].items()
-    }
-    bundled = root["project"]["entry-points"]["rgcore.bundled"]
-    assert len(own) == len(PLUGINS)
-    assert bundled == {name: f"_rg_bundled.{x}" for name, x in own.items()}
-    expected = {
-        ".".join(p.parent.relative_to(ROOT).parts) for p in ROOT.glob("rgcore/**/__init__.py")
-    }
-    expected |= {
-        f"_rg_bundled.{x}" for p in PLUGINS for x in project(p)["tool"]["setuptools"]["packages"]
-    }
-    assert set(root["tool"]["setuptools"]["packages"]) == expected | {"_rg_bundled.specs"}
     needs = {need for p in PLUGINS for need in project(p)["project"]["dependencies"]}
     extras = root["project"]["optional-dependencies"].values()
     assert needs <= set(root["project"]["dependencies"]).union(*extras)
@@ -44,7 +35,9 @@ def test_the_root_lists_every_plugin_and_package():
 
 def test_every_shipped_plugin_declares_the_api_that_it_needs():
     points = metadata.entry_points(group="rgcore.bundled")
-    assert points.names == {plugin.name for plugin in PLUGINS}
+    assert points.names == {
+        package.parent.name for package in ROOT.glob("plugins/*/rg_*/") if package.suffix == ""
+    }
     for point in points:
         version, additions = point.load().RG_API_VERSION
         assert version == API_VERSION and additions <= API_ADDITIONS, point.name

@@ -5,7 +5,7 @@ import pytest
 from support import plugin, refusal, rg, rg_json, train_toy
 
 import rgcore
-from rgcore.builtin.spectra import UpdateEsd
+from rg_builtin.spectra import UpdateEsd
 from rgcore.plugin.registry import Registry
 
 

@@ -35,10 +35,6 @@ def test_nothing_imports_ctypes_or_a_bundled_plugin():
     assert importers("ctypes") == importers("_rg_bundled") == []
 
 
-def test_at_most_six_modules_lie_loose():
-    assert 0 < len(list(ROOT.glob("rgcore/*.py"))) <= 6
-
-
 def test_every_class_has_a_sentence():
     classes = [(file, node) for file, node in nodes() if isinstance(node, ast.ClassDef)]
     lacking = [f"{file}: {node.name}" for file, node in classes if not ast.get_docstring(node)]

@@ -11,13 +11,13 @@ from oracle_verdicts import DIFFERS, INCONCLUSIVE, SAME
 from support import gaussian, with_singular_values
 
 import rgcore
+from rg_reports.figures import AMBER
+from rg_reports.spectrum_panels import Curves
+from rg_reports.wording import overall, sentence
 from rgcore.analysis import steady
 from rgcore.analysis.rows import FitRow, tail_length
 from rgcore.analysis.summary import summarise
 from rgcore.analysis.verdicts import null_test
-from rgcore.report.figures import AMBER
-from rgcore.report.spectrum_panels import Curves
-from rgcore.report.wording import overall, sentence
 
 SHAPE = (56, 88)
 FIT = rgcore.Fit("ok", 64, 3.0, 1.0, 0.1, 20)

@@ -74,8 +74,8 @@ def entries(module):
     if not hasattr(loaded, "__all__"):
         source = Source(module)
         return list(source.entries(source.body).values())
-    lazy = rgcore._HEAVY if loaded is rgcore else {}
-    homes = {name: f"rgcore.{home}" for name, home in lazy.items()}
+    lazy = rgcore._LAZY if loaded is rgcore else {}
+    homes = dict(lazy)
     for node in Source(module).body:
         for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
             homes[alias.name] = importlib.util.resolve_name(

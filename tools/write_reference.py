@@ -11,7 +11,6 @@ import click
 
 from rgcore.cli import rg
 from rgcore.cli.reference import describe_options, describe_plugin
-from rgcore.plugin.hooks import COMPONENT_KINDS
 from rgcore.plugin.registry import Registry
 from rgcore.spec import sections
 
@@ -20,7 +19,6 @@ TABLES = {
     "[train]": sections.Train,
     "[capture]": sections.Capture,
     "[analysis]": sections.Analysis,
-    "[sweep]": sections.Sweep,
 }
 
 
@@ -44,10 +42,14 @@ def lines():
         "## Spec tables",
         "",
     )
-    for title, cls in TABLES.items():
+    registry = Registry.discover()
+    owned = {f"[{name}]": config for name, config in registry.tables.items()}
+    for title, cls in (TABLES | owned).items():
         yield from (f"### {title}", "", cls.__doc__, "", *table(describe_options(cls)))
-    plugins = [plugin for plugin in Registry.discover().plugins if plugin.provider == "rgcore"]
-    for kind in COMPONENT_KINDS:
+    plugins = [plugin for plugin in registry.plugins if plugin.provider == "rgcore"]
+    for kind in registry.kinds:
+        if kind == "command":
+            continue
         yield from (f"## Kind: {kind}", "")
         for plugin in plugins:
             for each in describe_plugin(plugin)["components"]:

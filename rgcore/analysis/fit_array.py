@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from ..base.errors import InputError
 from ..plugin.analysis import Fitter, LawFitter
-from ..plugin.registry import Registry
+from ..plugin.registry import Registry, installed_default
 from ..spec.keywords import analysis_spec
-from ..spec.sections import DEFAULT_FITTER, Analysis
+from ..spec.sections import Analysis
 from .arrays import real_numbers
 from .fitting import Fitting, law_fitter, unfittable, usable
 from .rows import fit_columns
@@ -30,7 +30,7 @@ _checked_once = functools.lru_cache(_checked)
 def fit(
     values: ArrayLike,
     *,
-    fitter: str | dict[str, Any] = DEFAULT_FITTER,
+    fitter: str | dict[str, Any] | None = None,
     xmax: float | None = None,
     discrete: bool | None = None,
     bootstrap: int = 0,
@@ -48,7 +48,9 @@ def fit(
         x.item() if isinstance(x, np.integer) else x for x in (bootstrap, drop_largest, seed)
     ]
     # Finding the plugins takes 30 times as long as a fit. Any other fitter may be reloaded.
-    lasting = fitter == DEFAULT_FITTER and all(type(x) in (int, str) for x in options)
+    default = installed_default("analysis.fitter")
+    fitter = default if fitter is None else fitter
+    lasting = fitter == default and all(type(x) in (int, str) for x in options)
     check: Callable[..., Analysis] = _checked_once if lasting else _checked
     settings = check(fitter, *options)
     limit, array = _upper_limit(xmax), real_numbers(values)
@@ -95,9 +97,10 @@ def _for_law(fitter: Fitter, label: str, discrete: bool, xmax: float) -> Fitter:
         return fitter
     if isinstance(fitter, LawFitter):
         return fitter.for_law(discrete, xmax)
+    default = installed_default("analysis.fitter")
     if xmax < math.inf:
-        raise InputError(f'The fitter "{label}" cannot take an xmax. "{DEFAULT_FITTER}" can.')
+        raise InputError(f'The fitter "{label}" cannot take an xmax. "{default}" can.')
     raise InputError(
-        f'These whole numbers need a discrete fit, which "{DEFAULT_FITTER}" has and "{label}" '
+        f'These whole numbers need a discrete fit, which "{default}" has and "{label}" '
         "lacks. --continuous, or discrete=False, fits them as if they were not whole."
     )

@@ -9,7 +9,8 @@ import numpy as np
 from ..base.console import Row
 from ..base.errors import InputError, PluginError
 from ..plugin.analysis import Fit, Fitter, LawFitter
-from ..spec.sections import DEFAULT_FITTER, Analysis
+from ..plugin.registry import installed_default
+from ..spec.sections import Analysis
 from ..spec.structure import choose
 from .rows import BOOTSTRAP, TRIMMED, fit_columns
 
@@ -47,7 +48,8 @@ def law_fitter(fitter: Fitter) -> LawFitter:
     """That fitter, or the default one to answer for a plain one."""
     if isinstance(fitter, LawFitter):
         return fitter
-    return choose("fitter", f"builtin:{DEFAULT_FITTER}").build()
+    default = installed_default("analysis.fitter")
+    return choose("fitter", f"builtin:{default}").build()
 
 
 class Fitting:

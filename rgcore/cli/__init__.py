@@ -1,5 +1,6 @@
 """The `rg` command. Each subcommand imports its heavy code only once its arguments are sound."""
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import click
 
 from ..base.console import note
-from ..base.errors import explain
+from ..base.errors import InputError, explain
 from ..base.process import tune_process
-from . import figures, inspecting, plugins, runs, studies
+from . import plugins, runs
 from .shared import registry
 
 
@@ -23,7 +24,13 @@ class Commands(click.Group):
         if cmd_name in self.commands:
             return self.commands[cmd_name]
         if cmd_name.rpartition(":")[2] not in registry().names("command"):
+            # click would say only that there is none, though a plugin that has it may be broken.
+            if registry().unavailable() and not ctx.resilient_parsing:
+                ctx.fail(f"No such command '{cmd_name}'.{registry().unavailable()}")
             return None
+        # A third party's command never takes the place of one of rg's own.
+        with contextlib.suppress(InputError):
+            return registry().find("command", f"builtin:{cmd_name}")[1]
         return registry().find("command", cmd_name)[1]
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -45,19 +52,7 @@ def rg() -> None:
     """Train, capture weights, fit power laws to their spectra, and test each fit against a null."""
 
 
-for _command in (
-    runs.run,
-    runs.check,
-    runs.analyze,
-    runs.report,
-    figures.figure,
-    studies.sweep,
-    studies.compare,
-    studies.qualify,
-    inspecting.inspect,
-    plugins.list_plugins,
-    plugins.new_plugin,
-):
+for _command in (runs.run, runs.check, runs.analyze, plugins.list_plugins):
     rg.add_command(_command)
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import click
 
-from ..base.console import note, print_json, print_table, printable
+from ..base.console import print_json, print_table, printable
 from ..base.errors import InputError, suggest
-from ..plugin.hooks import HOOK_OF_KIND
 from ..plugin.registry import Plugin
 from .plugin_problems import clashes, missing_libraries
 from .reference import describe_plugin
@@ -29,23 +28,6 @@ def list_plugins(name: str | None, as_json: bool) -> None:
             _print_options(plugin)
     else:
         print_table([row for plugin in plugins for row in _overview(plugin)])
-
-
-@click.command("new-plugin")
-@click.argument("kind", metavar="KIND", type=click.Choice(list(HOOK_OF_KIND), case_sensitive=False))
-@click.argument("name")
-def new_plugin(kind: str, name: str) -> None:
-    """Write a plugin package, with a spec and tests, in a new folder NAME.
-
-    KIND is spectrum, optimizer, null, fitter, metric, intervention, retraction, schedule, model,
-    dataset, sink, reader, layout, executor, tracker or command.
-    """
-    from ..scaffold import write_plugin
-
-    root: Any = click.get_current_context().find_root().command
-    for file in write_plugin(kind, name, registry(), list(root.commands)):
-        click.echo(file)
-    note(f'Next: cd {name} && pip install --editable ".[test]" && pytest && rg run spec.toml')
 
 
 def _problems(plugin: Plugin, installed: list[Plugin]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Describes plugins and their options, from the config classes themselves."""
 
 import inspect
+import typing
 from typing import Any
 
 import attrs
 
-from ..plugin.registry import Plugin
+from ..plugin.options import InstalledDefault
+from ..plugin.registry import Plugin, installed_default
 from ..spec.structure import unstructure
 from ..spec.values import show, type_in_words
 
@@ -36,20 +38,22 @@ def describe_options(cls: type) -> list[dict[str, str]]:
             "meaning": field.metadata.get("doc", ""),
         }
         for field in attrs.fields(cls)
-        if ("inline" not in field.metadata and not attrs.has(field.type))
+        if (not field.metadata.keys() & {"inline", "tables"} and not attrs.has(field.type))
         or "kind" in field.metadata
     ]
 
 
 def _takes(field: Any) -> str:
     if kind := field.metadata.get("kind"):
-        return f"a list (each a {kind})" if isinstance(field.default, tuple) else f"a {kind}"
+        return f"a list (each a {kind})" if typing.get_origin(field.type) is tuple else f"a {kind}"
     return type_in_words(field.type) if field.type else "anything"
 
 
 def _default(default: Any) -> str:
     if default is attrs.NOTHING:
         return "required"
+    if isinstance(default, InstalledDefault):
+        default = installed_default(default.key)
     if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
         default = None if default.takes_self else default.factory()
     return "unset" if default is None else show(unstructure(default))

@@ -8,15 +8,17 @@ import click
 
 from ..base.console import note, print_json, print_table
 from ..base.errors import InputError
-from ..spec.arms import arms_of, one_spec
 from ..spec.draft import Draft
+from ..spec.loading import choose_spec, list_specs
 from .shared import (
     PATH,
     changed_code_option,
+    conclude,
     device_option,
     json_option,
     large_option,
     note_non_finite,
+    note_report,
     print_summary,
     registry,
     set_option,
@@ -48,7 +50,7 @@ def run(
     from ..store.folder import RunFolder
     from ..training.start import Permissions, start_on_every_rank
 
-    spec = one_spec(Draft.read(spec_file), changes, arm, registry())
+    spec = choose_spec(Draft.read(spec_file), changes, arm, registry())
     out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
     folder = RunFolder(out)
     if (summary := start_on_every_rank(spec, folder, registry(), Permissions(**choices))) is None:
@@ -63,8 +65,8 @@ def run(
     elif status != "interrupted":
         shown = {k: k for k in final if k == "step" or k.startswith(("train_", "val_", "test_"))}
         print_table([final], shown)
-        print_summary(summary)
-        note(f"Report: {out / 'report.html'}")
+        print_summary(folder, summary)
+        note_report(out)
     if status != "complete":
         if status == "interrupted":
             note(
@@ -84,12 +86,10 @@ def run(
 @json_option
 def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bool) -> None:
     """Validate a spec; show its steps, parameter routing and storage."""
-    study = arms_of(Draft.read(spec_file), changes, registry(), only=arm)
-    arms, on_cluster = study.arms, bool(study.settings.slurm)
-
+    arms = list_specs(Draft.read(spec_file), changes, arm, registry())
     from ..training.preview import preview
 
-    previews = [preview(each.spec, on_cluster=on_cluster) for each in arms]
+    previews = [preview(each.spec, on_cluster=not each.runs_here) for each in arms]
     if as_json:
         listed = [{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)]
         print_json(previews[0] | {"arms": listed} if len(arms) > 1 else previews[0])
@@ -110,7 +110,7 @@ def analyze(
     folder: Path, changes: dict[str, Any], device: str | None, skip_damaged: bool, as_json: bool
 ) -> None:
     """Build other spectra or fits, without training again."""
-    from ..spec.sections import CADENCE_KEYS, AnalysisSpec
+    from ..spec.sections import CADENCE_KEYS, AnalysisSpec, check_no_cadence
     from ..store.folder import RunFolder
 
     run = RunFolder.open(folder)
@@ -125,34 +125,9 @@ def analyze(
         .check(AnalysisSpec, registry())
     )
 
-    from ..writing.inspection import check_no_cadence
     from ..writing.replay import analyze_run
 
     sets_cadence = any(f"analysis.{key}" in changes for key in CADENCE_KEYS)
     if sets_cadence and run.manifest().kind == "inspection":
         check_no_cadence(spec.analysis)
-    _conclude(folder, analyze_run(run, spec, skip_damaged=skip_damaged), as_json)
-
-
-@click.command()
-@click.argument("folder", metavar="RUN", type=PATH)
-@json_option
-def report(folder: Path, as_json: bool) -> None:
-    """Write a run's tables and report from what it has committed."""
-    from ..store.folder import RunFolder
-    from ..writing.publish import publish
-
-    run = RunFolder.open(folder)
-    run.check_records_present()
-    _conclude(folder, publish(run), as_json)
-
-
-def _conclude(folder: Path, summary: list[dict[str, Any]], as_json: bool) -> None:
-    from ..store.folder import RunFolder
-
-    note_non_finite(RunFolder(folder))
-    if as_json:
-        print_json(summary)
-    else:
-        print_summary(summary)
-    note(f"Report: {folder / 'report.html'}")
+    conclude(folder, analyze_run(run, spec, registry(), skip_damaged=skip_damaged), as_json)

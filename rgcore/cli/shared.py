@@ -1,21 +1,18 @@
 """Options and output that several commands have in common."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ..base.console import Row, note, print_table
+from ..base.console import Row, note, print_json, print_table
 from ..plugin.registry import Registry
-from ..report.layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
-from ..report.wording import DIVERGED, SUMMARY_HEADINGS, overall, scope
 from ..spec.draft import parse_assignments
 
 if TYPE_CHECKING:
     from ..store.folder import RunFolder
 
-MAX_ROWS_PRINTED = 1_000
+PLAIN_COLUMNS = ("matrix", "spectrum", "status", "alpha_median", "ks_median")
 PATH = click.Path(path_type=Path, readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
@@ -48,7 +45,7 @@ def registry() -> Registry:
 
 def note_non_finite(run: "RunFolder") -> None:
     """Before any table: that the run's weights or losses are not finite, if so."""
-    from ..store.non_finite import find_non_finite
+    from ..store.non_finite import DIVERGED, find_non_finite
 
     manifest = run.manifest()
     if manifest.kind == "training" and manifest.status == "diverged":
@@ -59,19 +56,33 @@ def note_non_finite(run: "RunFolder") -> None:
         note(found.sentence)
 
 
-def print_summary(summary: Sequence[Row], more: dict[str, str] | None = None) -> None:
-    """Each matrix, then each type of layer, then the whole: what stays on screen is shortest."""
-    if not summary:
+def print_summary(folder: "RunFolder", summary: list[Row]) -> None:
+    """Let plugins say what the user should know of a run. With none, print the summary as it is."""
+    from ..store.life import tell_plugins
+    from ..store.run import Results, Run
+
+    if not any(registry().implementations("rg_terminal_summary")):
+        print_table(summary, {key: key for key in PLAIN_COLUMNS})
         return
-    if len(summary) <= MAX_ROWS_PRINTED:
-        print_table(summary, SUMMARY_HEADINGS | (more or {}), scope(summary))
+    manifest = folder.manifest()
+    manifest.status = folder.status(manifest)
+    results = Results(manifest, folder.analysis(manifest.analysis), summary, verdicts=[])
+    tell_plugins(registry(), "rg_terminal_summary", Run(folder, results=results))
+
+
+def note_report(folder: Path) -> None:
+    """Where the page is, unless the application that writes it is switched off."""
+    if (folder.expanduser() / "report.html").exists():
+        note(f"Report: {folder / 'report.html'}")
+
+
+def conclude(folder: Path, summary: list[Row], as_json: bool) -> None:
+    """End a command that has written a run's tables again."""
+    from ..store.folder import RunFolder
+
+    note_non_finite(RunFolder(folder))
+    if as_json:
+        print_json(summary)
     else:
-        click.echo(f"{scope(summary)}. --json prints all {len(summary):,} rows.\n")
-    if types := type_table(summary):
-        headings, title = dict(TYPE_HEADINGS), "Medians and counts by type"
-        if len({row["spectrum"] for row in types}) == 1:
-            title += f", of {types[0]['spectrum']}"
-            del headings["spectrum"]
-        about = f"; {ABOUT_TYPES}" if any(row["alpha_early"] for row in types) else ""
-        print_table(types, headings, title + about)
-    click.echo(overall(summary))
+        print_summary(RunFolder(folder), summary)
+    note_report(folder)

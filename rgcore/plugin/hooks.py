@@ -1,10 +1,12 @@
-"""Every hook that a plugin can implement. All but the last return `{name: ConfigClass}`."""
+"""Every hook that a plugin can implement, apart from those of the kinds that plugins declare."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import click
 import pluggy
+
+from .kinds import Kind
 
 API_VERSION = 1  # rises when a change breaks plugins
 API_ADDITIONS = 3  # rises when the API gains something; a plugin may ask for (version, additions)
@@ -13,8 +15,8 @@ hookspec = pluggy.HookspecMarker("rgcore")
 hookimpl = pluggy.HookimplMarker("rgcore")  # decorates each of a plugin's hooks
 
 
-class Hooks:
-    """One for each kind of component."""
+class ComponentHooks:
+    """Each returns `{name: ConfigClass}`. A config class has the `build` that is given here."""
 
     @hookspec
     def rg_datasets(self) -> dict[str, type] | None:
@@ -37,10 +39,6 @@ class Hooks:
         """`build(model: Model) -> Intervention`"""
 
     @hookspec
-    def rg_retractions(self) -> dict[str, type] | None:
-        """`build() -> Retraction`"""
-
-    @hookspec
     def rg_sinks(self) -> dict[str, type] | None:
         """`build(folder: Path) -> Sink`"""
 
@@ -61,46 +59,72 @@ class Hooks:
         """`build() -> Metric`"""
 
     @hookspec
-    def rg_readers(self) -> dict[str, type] | None:
-        """`build() -> Reader`"""
-
-    @hookspec
-    def rg_layouts(self) -> dict[str, type] | None:
-        """`build() -> Layout`"""
-
-    @hookspec
-    def rg_executors(self) -> dict[str, type] | None:
-        """`build(sweep: SweepInfo) -> Executor`"""
-
-    @hookspec
     def rg_trackers(self) -> dict[str, type] | None:
         """`build() -> Tracker`"""
+
+
+class ExtensionHooks:
+    """These add to what a spec or the command line can say."""
 
     @hookspec
     def rg_commands(self) -> dict[str, click.Command] | None:
         """Subcommands of `rg`."""
+
+    @hookspec
+    def rg_kinds(self) -> dict[str, Kind] | None:
+        """New kinds of component, by name. Any plugin may then offer components of them."""
+
+    @hookspec
+    def rg_tables(self) -> dict[str, type] | None:
+        """New top-level tables of the spec, each with the attrs class that checks it.
+
+        A run stores such a table with its spec. It must not decide the run's weights, since it may
+        differ when the run is resumed, and between runs that are pooled.
+        """
 
     @hookspec(firstresult=True)
     def rg_adapt(self, kind: str, target: Any, keys: Collection[str]) -> type | None:
         """A config class for what a spec names by its import path. `keys` are its options."""
 
 
-HOOK_OF_KIND = {
-    "dataset": "rg_datasets",
-    "model": "rg_models",
-    "optimizer": "rg_optimizers",
-    "schedule": "rg_schedules",
-    "intervention": "rg_interventions",
-    "retraction": "rg_retractions",
-    "sink": "rg_sinks",
-    "spectrum": "rg_spectra",
-    "null": "rg_nulls",
-    "fitter": "rg_fitters",
-    "metric": "rg_metrics",
-    "reader": "rg_readers",
-    "layout": "rg_layouts",
-    "executor": "rg_executors",
-    "tracker": "rg_trackers",
-    "command": "rg_commands",
-}
-COMPONENT_KINDS = tuple(kind for kind in HOOK_OF_KIND if kind != "command")
+class RunHooks:
+    """These follow a run's life. Each is given a `Run`, and none can change its numbers."""
+
+    @hookspec
+    def rg_run_started(self, run: Any) -> None:
+        """A run, recording or inspection has begun in its folder, or goes on there."""
+
+    @hookspec
+    def rg_run_finished(self, run: Any) -> None:
+        """A run's tables have been written: it has ended, or been analysed or reported again.
+
+        This is the place to derive further files, with `run.write_file`.
+        """
+
+    @hookspec
+    def rg_terminal_summary(self, run: Any) -> None:
+        """A command has finished with a run: print what the user should know of it."""
+
+
+class ApplicationHooks:
+    """These are between the host and rg's own applications, and may change in any release."""
+
+    @hookspec
+    def rg_defaults(self) -> dict[str, Any] | None:
+        """The components that a spec gets where it names none, by dotted key."""
+
+    @hookspec(firstresult=True)
+    def rg_choose_spec(
+        self, draft: Any, changes: Mapping[str, Any], arm: str | None, registry: Any
+    ) -> Any:
+        """The one `Spec` that `rg run` is to train, of a `Draft` that stands for several."""
+
+    @hookspec(firstresult=True)
+    def rg_list_specs(
+        self, draft: Any, changes: Mapping[str, Any], arm: str | None, registry: Any
+    ) -> Any:
+        """Every `NamedSpec` that a `Draft` stands for, which `rg check` then checks."""
+
+
+HOOK_GROUPS = (ComponentHooks, ExtensionHooks, RunHooks, ApplicationHooks)
+HOST_HOOKS = tuple(name for group in HOOK_GROUPS for name in vars(group) if name.startswith("rg_"))

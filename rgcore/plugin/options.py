@@ -42,6 +42,13 @@ def component(kind: str, default: Any, doc: str, *, takes_rest: bool = False) ->
 
 
 @attrs.frozen
+class InstalledDefault:
+    """In place of a default that names a component. The hook `rg_defaults` gives the name."""
+
+    key: str
+
+
+@attrs.frozen
 class Origin:
     """What is recorded of a component that a spec names by its import path or file."""
 

@@ -1,8 +1,13 @@
-"""Finds the installed plugins, each on its own, so that a broken one stops only its users."""
+"""Finds the installed plugins, each on its own, so that a broken one stops only its users.
 
+Plugins are read in two rounds. The first imports each, and asks it for the kinds that it declares.
+The second asks each for what it provides, which may be of a kind that another has declared.
+"""
+
+import functools
 import os
-from collections.abc import Callable, Collection
-from importlib import import_module, metadata
+from collections.abc import Callable, Collection, Iterator
+from importlib import metadata
 from typing import Any
 
 import attrs
@@ -11,11 +16,14 @@ import pluggy
 
 from ..base.errors import InputError, RgError, describe, suggest
 from .code_digest import source_digest
-from .hooks import API_ADDITIONS, API_VERSION, HOOK_OF_KIND, Hooks
+from .hooks import API_ADDITIONS, API_VERSION, HOOK_GROUPS, HOST_HOOKS
 from .import_paths import import_path
+from .kinds import HOST_KINDS, Kind
+
+OWN_DISTRIBUTION = "rgcore"
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Plugin:
     """An installed plugin, and what it provides or why it cannot."""
 
@@ -26,12 +34,28 @@ class Plugin:
     error: str | None = None
     disabled: bool = False
     code: str = ""  # a digest of its source as this process loaded it, unless it is bundled
-    adapt: Callable[..., type | None] | None = attrs.field(default=None, eq=False)  # its rg_adapt
-    module: object = attrs.field(default=None, eq=False)  # what has its hooks
+    module: object = None  # what has its hooks
+    hooks: dict[str, Callable[..., Any]] = attrs.Factory(dict)  # those that it implements
 
     @property
     def status(self) -> str:
-        return "disabled" if self.disabled else "broken" if self.error else "ok"
+        if self.disabled:
+            return "disabled"
+        return "broken" if self.error else "ok"
+
+    def ask(self, hook: str) -> dict[str, Any]:
+        """Its answer to a hook that takes nothing and returns a dict."""
+        answers = self.hooks[hook]() if hook in self.hooks else []
+        for answer in answers:  # pluggy gives a list, which is empty if it has returned None
+            if not isinstance(answer, dict):
+                raise RgError(f"{hook} must return a dict, not {type(answer).__name__}.")
+            return answer
+        return {}
+
+    def fail(self, error: BaseException) -> None:
+        self.error = describe(error)
+        self.provides = {}
+        self.hooks = {}
 
 
 class Registry:
@@ -39,75 +63,74 @@ class Registry:
 
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []
+        self.kinds: dict[str, Kind] = dict(HOST_KINDS)
+        self.tables: dict[str, type] = {}  # of the spec, that plugins own
+        self._defaults: dict[str, Any] = {}
         # What a spec that is to be trained has named, by path: the object, and its code's digest.
         self.imported: dict[str, tuple[Any, str]] = {}
 
     @classmethod
     def discover(cls) -> "Registry":
-        """The built-ins, the installed plugins, and the bundled ones that those do not replace."""
+        """The installed plugins, and the bundled ones that those do not replace."""
         registry = cls()
-        registry.add("builtin", lambda: import_module("rgcore.builtin"), "rgcore", rg_version())
         disabled = {name.strip() for name in os.environ.get("RG_DISABLE_PLUGINS", "").split(",")}
-        everything = metadata.entry_points()
-        installed = everything.select(group="rgcore")
-        bundled = everything.select(group="rgcore.bundled")
-        points = [*installed, *(point for point in bundled if point.name not in installed.names)]
-        for point in sorted(points, key=lambda point: (point.name, point.value)):
+        about: dict[object, Any] = {}  # a distribution's metadata is parsed anew at each access
+        for point in _entry_points():
             assert point.dist is not None
-            about = point.dist.metadata
+            if point.dist not in about:
+                about[point.dist] = point.dist.metadata
+            plugin = registry._list(
+                point.name, about[point.dist]["Name"], about[point.dist]["Version"]
+            )
             if point.name in disabled:
-                registry.plugins.append(
-                    Plugin(point.name, about["Name"], about["Version"], disabled=True)
-                )
+                plugin.disabled = True
             else:
-                registry.add(point.name, point.load, about["Name"], about["Version"])
+                registry._import(plugin, point.load)
+
+        is_complete = registry._is_complete()
+        for plugin in registry.plugins:
+            registry._collect(plugin, is_complete)
         return registry
 
     def add(
         self, name: str, load: Callable[[], object], provider: str = "", version: str = ""
     ) -> None:
         """Register what `load` returns: a module, or any other object with hooks."""
-        if any(plugin.name == name for plugin in self.plugins):
-            name = f"{name}@{provider}"
-        try:
-            provides, adapt = _call_hooks(module := load())
-            # What comes with rg keeps its numbers from release to release, whatever its source.
-            code = "" if provider == "rgcore" else source_digest(module, provides)
-            plugin = Plugin(
-                name, provider, version, provides, code=code, adapt=adapt, module=module
-            )
-        except (Exception, SystemExit) as error:
-            plugin = Plugin(name, provider, version, error=describe(error))
-        self.plugins.append(plugin)
+        is_complete = self._is_complete()
+        plugin = self._list(name, provider, version)
+        self._import(plugin, load)
+        self._collect(plugin, is_complete)
 
     def names(self, kind: str) -> list[str]:
+        """Of the components of that kind."""
         return sorted({name for plugin in self.plugins for name in plugin.provides.get(kind, {})})
 
     def find(self, kind: str, use: str) -> tuple[Plugin, Any]:
         """The provider and config of `name` or `plugin:name`. `builtin:` is any that rg ships."""
         wanted, _, name = use.rpartition(":")
-        found = [
-            plugin
-            for plugin in self.plugins
-            if name in plugin.provides.get(kind, {})
-            and (wanted in ("", plugin.name) or (wanted == "builtin" and plugin.name in _bundled()))
-        ]
+        found = [plugin for plugin in self.plugins if name in plugin.provides.get(kind, {})]
+        if wanted == "builtin":
+            shipped = metadata.entry_points(group="rgcore.bundled").names
+            found = [plugin for plugin in found if plugin.name in shipped]
+        elif wanted:
+            found = [plugin for plugin in found if plugin.name == wanted]
+
         if len(found) == 1:
             return found[0], found[0].provides[kind][name]
         if found:
             choices = " or ".join(f'"{plugin.name}:{name}"' for plugin in found)
             raise InputError(f'more than one plugin provides the {kind} "{name}". Write {choices}.')
         raise InputError(
-            f'there is no {kind} "{use}". {suggest(name, self.names(kind))}{self._unavailable()}'
+            f'there is no {kind} "{use}". {suggest(name, self.names(kind))}{self.unavailable()}'
         )
 
     def provides(self, kind: str, use: str) -> bool:
         """Whether `use` is a plugin's component, which a path of the same spelling yields to."""
-        return any(
-            use in (name, f"{plugin.name}:{name}")
-            for plugin in self.plugins
-            for name in plugin.provides.get(kind, {})
-        )
+        for plugin in self.plugins:
+            for name in plugin.provides.get(kind, {}):
+                if use in (name, f"{plugin.name}:{name}"):
+                    return True
+        return False
 
     def load(self, kind: str, use: str, keys: Collection[str]) -> tuple[Plugin | None, Any]:
         """Import a path. Returns its config class, after the plugin that has made that, if any."""
@@ -116,39 +139,137 @@ class Registry:
         target = self.imported[use][0]
         if _is_config(target):
             return None, target
-        for plugin in self.plugins:
-            if plugin.adapt and (config := plugin.adapt(kind=kind, target=target, keys=keys)):
-                return plugin, config
-        raise InputError(f'"{use}" is not a class with a build() method.{self._unavailable()}')
 
-    def _unavailable(self) -> str:
-        return "".join(
-            f' The plugin "{plugin.name}" is {plugin.status}: '
-            f"{plugin.error or 'see RG_DISABLE_PLUGINS.'}"
-            for plugin in self.plugins
-            if plugin.status != "ok"
-        )
+        for plugin, adapt in self.implementations("rg_adapt"):
+            config = adapt(kind=kind, target=target, keys=keys)
+            if config:
+                return plugin, config
+        raise InputError(f'"{use}" is not a class with a build() method.{self.unavailable()}')
+
+    def default(self, key: str) -> Any:
+        """The component, or components, that a spec gets where it does not set that dotted key."""
+        if key not in self._defaults:
+            raise InputError(
+                f"{key} is missing, and no plugin gives a default.{self.unavailable()}"
+            )
+        return self._defaults[key]
+
+    def implementations(self, hook: str) -> Iterator[tuple[Plugin, Callable[..., Any]]]:
+        """In the order of the plugins' names, so that the order of installing never matters."""
+        for plugin in self.plugins:
+            if hook in plugin.hooks:
+                yield plugin, plugin.hooks[hook]
+
+    def first(self, hook: str, /, **arguments: Any) -> Any:
+        """The first answer to a hook that one plugin is enough for, or None."""
+        for _, implementation in self.implementations(hook):
+            answer = implementation(**arguments)
+            if answer is not None:
+                return answer
+        return None
+
+    def unavailable(self) -> str:
+        """Sentences to end a message with, on the plugins that might have had what is missing."""
+        sentences = ""
+        for plugin in self.plugins:
+            if plugin.status != "ok":
+                cause = plugin.error or "see RG_DISABLE_PLUGINS."
+                sentences += f' The plugin "{plugin.name}" is {plugin.status}: {cause}'
+        return sentences
+
+    def _is_complete(self) -> bool:
+        """Whether all of rg's own plugins are there, and so all the kinds that they declare."""
+        own = [plugin for plugin in self.plugins if plugin.provider == OWN_DISTRIBUTION]
+        return all(plugin.status == "ok" for plugin in own)
+
+    def _list(self, name: str, provider: str, version: str) -> Plugin:
+        if any(plugin.name == name for plugin in self.plugins):
+            name = f"{name}@{provider}"
+        plugin = Plugin(name, provider, version)
+        self.plugins.append(plugin)
+        return plugin
+
+    def _import(self, plugin: Plugin, load: Callable[[], object]) -> None:
+        """The first round."""
+        try:
+            plugin.module = load()
+            _check_api_version(plugin.module)
+            plugin.hooks = _implemented_hooks(plugin.module)
+            kinds = plugin.ask("rg_kinds")
+            for name, kind in kinds.items():
+                if not isinstance(kind, Kind) or not kind.hook.startswith("rg_"):
+                    raise RgError(f'"{name}" of rg_kinds must be a Kind(hook="rg_...").')
+                if kind.hook in self._known_hooks():
+                    raise RgError(f'the hook {kind.hook} of the kind "{name}" is taken.')
+            _add_new(self.kinds, kinds, "kind")
+        except (Exception, SystemExit) as error:
+            plugin.fail(error)
+
+    def _collect(self, plugin: Plugin, is_complete: bool) -> None:
+        """The second round."""
+        if plugin.status != "ok":
+            return
+        try:
+            self._check_hook_names(plugin, is_complete)
+            for name, kind in self.kinds.items():
+                offers = plugin.ask(kind.hook)
+                _check_offers(name, kind.hook, offers)
+                if offers:
+                    plugin.provides[name] = offers
+
+            tables = plugin.ask("rg_tables")
+            for name, config in tables.items():
+                if not (isinstance(config, type) and attrs.has(config)):
+                    raise RgError(f'"{name}" of rg_tables is not an attrs class.')
+            _add_new(self.tables, tables, "table")
+            _add_new(self._defaults, plugin.ask("rg_defaults"), "default")
+
+            # What comes with rg keeps its numbers from release to release, whatever its source.
+            if plugin.provider != OWN_DISTRIBUTION:
+                plugin.code = source_digest(plugin.module, plugin.provides)
+        except (Exception, SystemExit) as error:
+            plugin.fail(error)
+
+    def _known_hooks(self) -> set[str]:
+        return {*HOST_HOOKS, *(kind.hook for kind in self.kinds.values())}
+
+    def _check_hook_names(self, plugin: Plugin, is_complete: bool) -> None:
+        known = self._known_hooks()
+        # With a plugin switched off, an unknown hook may be for one of its kinds, and no mistake.
+        unknown = sorted(plugin.hooks.keys() - known) if is_complete else []
+        if unknown:
+            raise RgError(f"there is no hook {unknown[0]}. {suggest(unknown[0], known)}")
+        for hook in sorted(known - plugin.hooks.keys()):
+            if callable(getattr(plugin.module, hook, None)):
+                raise RgError(f"{hook} lacks the decorator @rgcore.hookimpl.")
 
 
 def installed(kind: str) -> list[str]:
     """The components of that kind, under names that `choose` takes."""
-    pairs = [
-        (p.name, name) for p in Registry.discover().plugins for name in p.provides.get(kind, {})
-    ]
-    names = [name for _, name in pairs]
-    return [name if names.count(name) == 1 else f"{plugin}:{name}" for plugin, name in pairs]
+    offers = []
+    for plugin in Registry.discover().plugins:
+        offers += [(plugin.name, name) for name in plugin.provides.get(kind, {})]
+    names = [name for _, name in offers]
+    return [name if names.count(name) == 1 else f"{plugin}:{name}" for plugin, name in offers]
 
 
-def _bundled() -> set[str]:
-    return metadata.entry_points(group="rgcore.bundled").names
+@functools.cache
+def installed_default(key: str) -> Any:
+    """`Registry.default`, for a caller that has no registry at hand."""
+    return Registry.discover().default(key)
 
 
-def rg_version() -> str:
-    return metadata.version("rgcore")
+def _entry_points() -> list[metadata.EntryPoint]:
+    everything = metadata.entry_points()
+    separate = everything.select(group="rgcore")
+    points = list(separate)
+    for point in everything.select(group="rgcore.bundled"):
+        if point.name not in separate.names:
+            points.append(point)
+    return sorted(points, key=lambda point: (point.name, point.value))
 
 
-def _call_hooks(module: object) -> tuple[dict[str, dict[str, Any]], Any]:
-    """What it provides, and its `rg_adapt` or None."""
+def _check_api_version(module: object) -> None:
     wanted = getattr(module, "RG_API_VERSION", API_VERSION)
     version, additions = wanted if isinstance(wanted, tuple) else (wanted, 0)
     if version != API_VERSION or additions > API_ADDITIONS:
@@ -156,30 +277,30 @@ def _call_hooks(module: object) -> tuple[dict[str, dict[str, Any]], Any]:
             f"it is written for plugin API {version}.{additions}, and this rg has API "
             f"{API_VERSION}.{API_ADDITIONS}."
         )
+
+
+def _implemented_hooks(module: object) -> dict[str, Callable[..., Any]]:
+    """Each plugin has a manager to itself, so that a failure is known to be that plugin's."""
     manager = pluggy.PluginManager("rgcore")
-    manager.add_hookspecs(Hooks)
+    for group in HOOK_GROUPS:
+        manager.add_hookspecs(group)
     manager.register(module)
-    implemented = {caller.name for caller in manager.get_hookcallers(module) or []}
-    for hook in sorted(implemented - {*HOOK_OF_KIND.values(), "rg_adapt"}):
-        raise RgError(f"there is no hook {hook}. {suggest(hook, HOOK_OF_KIND.values())}")
-    provides = {}
-    for kind, hook in HOOK_OF_KIND.items():
-        if hook not in implemented and callable(getattr(module, hook, None)):
-            raise RgError(f"{hook} lacks the decorator @rgcore.hookimpl.")
-        for offered in getattr(manager.hook, hook)():
-            _check_offer(kind, hook, offered)
-            provides[kind] = offered
-    return provides, manager.hook.rg_adapt if "rg_adapt" in implemented else None
+    return {caller.name: caller for caller in manager.get_hookcallers(module) or []}
+
+
+def _add_new(known: dict[str, Any], offered: dict[str, Any], what: str) -> None:
+    taken = sorted(known.keys() & offered.keys())
+    if taken:
+        raise RgError(f'the {what} "{taken[0]}" is declared already, by rg or another plugin.')
+    known.update(offered)
 
 
 def _is_config(value: object) -> bool:
     return isinstance(value, type) and attrs.has(value) and hasattr(value, "build")
 
 
-def _check_offer(kind: str, hook: str, offered: object) -> None:
-    if not isinstance(offered, dict):
-        raise RgError(f"{hook} must return a dict, not {type(offered).__name__}.")
-    for name, value in offered.items():
+def _check_offers(kind: str, hook: str, offers: dict[str, Any]) -> None:
+    for name, value in offers.items():
         if kind == "command":
             if not isinstance(value, click.Command):
                 raise RgError(f'"{name}" of {hook} is not a click command.')

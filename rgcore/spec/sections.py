@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import attrs
 
-from ..plugin.options import REQUIRED, Component, component, option
+from ..base.errors import InputError
+from ..plugin.options import REQUIRED, Component, InstalledDefault, component, option
 
 MAX_STEPS = 10**9
 MAX_SEED = 2**32 - 1
-DEFAULT_FITTER = "clauset"
 CADENCE_KEYS = ("every", "every_epochs", "per_decade", "steps")  # of [analysis]; give one at most
 
 
@@ -83,18 +83,20 @@ class Analysis:
     )
     steps: tuple[int, ...] | None = option(None, "Instead, these steps.", one_of="k", ge=0)
     matrices: tuple[str, ...] = option(("*",), "Names or globs.")
-    spectra: tuple[Component, ...] = component("spectrum", ("weight-esd",), "What to fit.")
+    spectra: tuple[Component, ...] = component(
+        "spectrum", InstalledDefault("analysis.spectra"), "What to fit."
+    )
     nulls: tuple[Component, ...] = component(
         "null",
-        ("rotated-update", "random-signs"),
+        InstalledDefault("analysis.nulls"),
         "Each spectrum meets every null that applies to it; the first gives its verdict.",
     )
     null_draws: int | Literal["auto"] = option(
         "auto", 'Draws of each null at each sampled step; "auto" is 1 to 8, by size.', ge=1, le=1000
     )
-    fitter: Component = component("fitter", DEFAULT_FITTER, "How to fit.")
+    fitter: Component = component("fitter", InstalledDefault("analysis.fitter"), "How to fit.")
     metrics: tuple[Component, ...] = component(
-        "metric", ("weightwatcher", "traps"), "Further columns of fits.csv."
+        "metric", InstalledDefault("analysis.metrics"), "Further columns of fits.csv."
     )
     drop_largest: int | Literal["auto"] = option(
         0, 'Also fit without this many of the largest values; "auto" finds the outliers.', ge=0
@@ -120,34 +122,6 @@ class Analysis:
 
 
 @attrs.frozen(kw_only=True)
-class Sweep:
-    """Arms times seeds, for `rg sweep`."""
-
-    seeds: tuple[int, ...] = option((), "By default the spec's one seed.", ge=0, le=MAX_SEED)
-    arms: dict[str, dict[str, Any]] = option(
-        attrs.Factory(dict), "A table of overrides for each arm, which may hold its own `grid`."
-    )
-    grid: dict[str, Any] = option(
-        attrs.Factory(dict), "A list of values for each key; every arm runs every combination."
-    )
-    slurm: dict[str, Any] = option(
-        attrs.Factory(dict), "Resources of each job, under submitit's names."
-    )
-    stage: Literal["screen", "rank", "replicate"] | None = option(
-        None, "Which stage of a qualification this sweep is."
-    )
-    next: dict[str, dict[str, Any]] = option(
-        attrs.Factory(dict), "Overrides for the spec of a later stage: next.rank, next.replicate."
-    )
-
-    def __attrs_post_init__(self) -> None:
-        if len(set(self.seeds)) < len(self.seeds):
-            raise ValueError("seeds lists a seed twice.")
-        for stage in sorted(self.next.keys() - {"rank", "replicate"}):
-            raise ValueError(f"next.{stage} is no later stage. They are rank and replicate.")
-
-
-@attrs.frozen(kw_only=True)
 class Spec:
     """One experiment."""
 
@@ -155,7 +129,9 @@ class Spec:
     data: Component = component("dataset", REQUIRED, "What to train on.")
     model: Component = component("model", REQUIRED, "What to train.")
     optimizer: Component = component("optimizer", REQUIRED, "How to update it.")
-    schedule: Component = component("schedule", "constant", "How the rates change.")
+    schedule: Component = component(
+        "schedule", InstalledDefault("schedule"), "How the rates change."
+    )
     interventions: tuple[Component, ...] = component(
         "intervention", (), "What acts around each step, in this order."
     )
@@ -165,7 +141,8 @@ class Spec:
     train: Train
     capture: Capture
     analysis: Analysis
-    sweep: Sweep | None = None
+    # The tables that plugins own, by name, as far as the spec has them.
+    tables: dict[str, Any] = attrs.field(factory=dict, hash=False, metadata={"tables": True})
 
     def for_analysis(self) -> "AnalysisSpec":
         return AnalysisSpec(
@@ -183,3 +160,11 @@ class AnalysisSpec:
     )
     capture: Capture
     analysis: Analysis
+
+
+def check_no_cadence(settings: Analysis) -> None:
+    for key in CADENCE_KEYS:
+        if getattr(settings, key) is not None:
+            raise InputError(
+                f"An inspection takes every checkpoint, so analysis.{key} has no meaning."
+            )

@@ -19,13 +19,12 @@ from cattrs.gen import make_dict_structure_fn
 
 from ..base.errors import InputError, suggest
 from ..plugin.import_paths import Unimported, anchored, digest_on_disk, is_path, without_folder
-from ..plugin.options import REQUIRED, Component, Origin
+from ..plugin.options import REQUIRED, Component, InstalledDefault, Origin
 from ..plugin.registry import Registry
 from .values import convert, converter, members, show
 
 T = TypeVar("T")
 Table = dict[str, Any]
-DEFAULT_SINK = "tensorstore"
 
 
 def structure(
@@ -71,6 +70,8 @@ def unstructure(value: Any) -> Any:
             item = getattr(value, field.name)
             if "inline" in field.metadata:
                 table |= unstructure(item) if item else {"use": "none"}
+            elif "tables" in field.metadata:
+                table |= {name: unstructure(config) for name, config in item.items()}
             elif item is not None:
                 table[field.name] = unstructure(item)
         return table
@@ -162,10 +163,14 @@ def _entries(fields: Table, entry: _Entry) -> tuple[dict[str, _Entry], list[str]
     entries = {key: entry.at(key, value) for key, value in entry.value.items()}
     alternatives: dict[str, dict[str, int]] = {}
     ties = []
+    host_keys = {name for name, field in fields.items() if "tables" not in field.metadata}
     for name, field in fields.items():
         if "inline" in field.metadata:  # a component whose keys share this table
             keys = [key for key in entries if key == name or key not in fields]
             entries[name] = entry._replace(value={key: entries.pop(key).value for key in keys})
+        elif "tables" in field.metadata:
+            owned = {key: entries.pop(key).value for key in entry.value if key not in host_keys}
+            entries[name] = entry._replace(value=owned)
         elif field.metadata.get("rest"):
             rest = {key: entries.pop(key).value for key in list(entries) if key not in fields}
             own = entry.value.get(name, field.default)
@@ -192,6 +197,14 @@ def _field(field: Any, siblings: Iterable[str], entry: _Entry, annotation: Any) 
     value, path, kind = entry.value, entry.path, field.metadata.get("kind")
     if "inline" in field.metadata:
         return _inline(field.metadata["inline"], entry, siblings)
+    if "tables" in field.metadata:
+        return _plugin_tables(entry, siblings)
+    default = field.default
+    if isinstance(default, InstalledDefault) and (value is default or isinstance(value, dict)):
+        default = entry.registry.default(default.key)
+    if isinstance(value, InstalledDefault):
+        value = default
+        entry = entry._replace(value=value)
     if not kind and (section := next(filter(attrs.has, members(annotation)), None)):
         table = {} if value is REQUIRED else value
         return _config(section, entry._replace(value=table), f"[{path}]")
@@ -200,14 +213,33 @@ def _field(field: Any, siblings: Iterable[str], entry: _Entry, annotation: Any) 
         raise InputError(f"{path} is missing.{choices}")
     if kind and typing.get_origin(annotation) is tuple:
         return _components(kind, entry)
-    if kind and isinstance(value, dict) and isinstance(field.default, str):
-        entry = entry._replace(value={"use": field.default} | value)  # the default's options
+    if kind and isinstance(value, dict) and isinstance(default, str):
+        entry = entry._replace(value={"use": default} | value)  # the default's options
     if kind and value is not None:
         return _component(kind, entry, siblings if field.metadata.get("rest") else ())
     try:
         return convert(value, field)
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} {_words(error).removeprefix(f'{field.name!r} ')}.") from None
+
+
+def _plugin_tables(entry: _Entry, host_keys: Iterable[str]) -> Table:
+    """The top-level keys that are not the host's. Each must be a table that a plugin owns."""
+    registry = entry.registry
+    tables = {}
+    problems = []
+    for name, table in entry.value.items():
+        if name not in registry.tables:
+            advice = suggest(name, [*host_keys, *registry.tables]) + registry.unavailable()
+            problems.append(f"{name} is not an option of a spec. {advice}")
+            continue
+        try:
+            tables[name] = _config(registry.tables[name], entry.at(name, table), f"[{name}]")
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+    return tables
 
 
 def _components(kind: str, entry: _Entry) -> tuple[Component, ...]:
@@ -271,7 +303,10 @@ def _label(table: Table) -> str:
 
 def _inline(kind: str, entry: _Entry, siblings: Iterable[str]) -> Component | None:
     if entry.value.get("use") != "none":
-        return _component(kind, entry._replace(value={"use": DEFAULT_SINK} | entry.value), siblings)
+        table = dict(entry.value)
+        if "use" not in table:
+            table["use"] = entry.registry.default(f"{entry.path}.use")
+        return _component(kind, entry._replace(value=table), siblings)
     if keys := [key for key in entry.value if key != "use"]:
         lines = (f"{entry.path}.{key} is not an option. {suggest(key, siblings)}" for key in keys)
         raise InputError("\n".join(lines))

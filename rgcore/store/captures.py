@@ -5,7 +5,8 @@ from typing import Any
 
 from ..base.errors import DamagedError, InputError
 from ..plugin.analysis import Sink
-from ..spec.structure import DEFAULT_SINK, choose
+from ..plugin.registry import installed_default
+from ..spec.structure import choose
 from .folder import RunFolder
 
 _HOST_KEYS = ("every", "matrices", "dtype")
@@ -45,4 +46,4 @@ def _stored_table(run: RunFolder) -> dict[str, Any]:
     try:
         return dict(run.manifest().spec["capture"])
     except DamagedError:
-        return {"use": DEFAULT_SINK}
+        return {"use": installed_default("capture.use")}

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _LOSS = re.compile(r"((train|val)[_/])?loss(_step|_epoch)?")
 _OF_THE_MATRIX = "the matrix holds NaN or infinity"  # the reason in fits.csv
 
+DIVERGED = "The run diverged: after step {step}, a loss, gradient or weight was not finite."
+
 
 @attrs.frozen
 class NonFinite:

@@ -10,6 +10,17 @@ from ..spec.values import show
 
 # These say where the run stops or on what it runs, not what it computes.
 FREE_KEYS = ("train.max_steps", "train.checkpoint_every", "train.device", "train.threads")
+# Not the analysis, the trackers or the tables that plugins own, which only look on.
+RECIPE_TABLES = (
+    "seed",
+    "data",
+    "model",
+    "optimizer",
+    "schedule",
+    "interventions",
+    "train",
+    "capture",
+)
 FIT_KEYS = ("fitter", "drop_largest", "bootstrap")  # of [analysis]; they need no weights
 
 
@@ -19,9 +30,7 @@ def label_of(component: Table) -> str:
 
 def recipe(spec: Table) -> dict[str, Any]:
     """Without the horizon, which has several spellings, and what a resume may change."""
-    flat = flatten(
-        {key: value for key, value in spec.items() if key not in ("analysis", "trackers")}
-    )
+    flat = flatten({key: value for key, value in spec.items() if key in RECIPE_TABLES})
     order = [label_of(item) for item in spec.get("interventions", [])]
     apart = (*FREE_KEYS, "train.steps", "train.epochs")
     return {key: value for key, value in flat.items() if key not in apart} | {

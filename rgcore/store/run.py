@@ -7,19 +7,25 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from ..analysis.rows import FIT_COLUMNS
-from ..analysis.summary import SUMMARY_COLUMNS
+from ..analysis.summary import SUMMARY_COLUMNS, first_nulls
+from ..base.console import Row
 from ..base.errors import InputError, suggest
+from ..base.files import safe_name, write_bytes
 from ..plugin.analysis import Sink, Unavailable
 from .analyses import StoredAnalysis
 from .captures import open_sink
-from .folder import RunFolder
+from .folder import RESULT_TABLES, RunFolder
+from .manifest import Manifest
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
+
+_RECORD_ENDINGS = (".jsonl", ".pt", ".safetensors")
 
 
 def open_run(path: str | os.PathLike[str]) -> "Run":
@@ -27,13 +33,29 @@ def open_run(path: str | os.PathLike[str]) -> "Run":
     return Run(RunFolder.open(path))
 
 
+@attrs.frozen
+class Results:
+    """A run's record and its summaries, all as of one moment."""
+
+    manifest: Manifest  # its status is the one to show
+    analysis: StoredAnalysis
+    summary: list[Row]
+    verdicts: list[Row]
+
+
 class Run:
     """A run's results. Every access reads what is committed now, not the CSV files."""
 
     def __init__(
-        self, folder: RunFolder, scratch: tempfile.TemporaryDirectory[str] | None = None
+        self,
+        folder: RunFolder,
+        scratch: tempfile.TemporaryDirectory[str] | None = None,
+        *,
+        results: Results | None = None,
     ) -> None:
-        self.folder, self.path = folder, folder.path  # private to rg
+        self.folder = folder  # private to rg
+        self.path = folder.path  # the run folder
+        self._results = results  # of a run that is being published, and is ahead of its folder
         self._sink: Sink | None = None
         if scratch:
             weakref.finalize(self, scratch.cleanup)
@@ -51,7 +73,42 @@ class Run:
     @property
     def status(self) -> str:
         """Such as "running", "complete", "diverged" or "crashed"."""
+        if self._results:
+            return self._results.manifest.status
         return self.folder.status(self.folder.manifest())
+
+    def results(self) -> Results:
+        """Private to rg."""
+        if self._results:
+            return self._results
+        manifest = self.folder.manifest()
+        manifest.status = self.folder.status(manifest)
+        analysis = self.folder.analysis(manifest.analysis)
+        windows = analysis.verdicts(manifest.window)
+        summary = first_nulls(windows[-1]) if windows else []
+        return Results(manifest, analysis, summary, [row for each in windows for row in each])
+
+    def write_file(self, name: str, content: str | bytes) -> None:
+        """Put a derived file at the top of the run folder, whole or not at all.
+
+        It counts as rg's, so it goes when the run is overwritten. A file of that name that rg did
+        not write is left as it is, with a note.
+        """
+        if name != safe_name(name) or name.startswith(".") or name.endswith(_RECORD_ENDINGS):
+            raise InputError(f'"{name}" cannot name a derived file. Use one such as notes.txt.')
+        own_tables = [f"{table}.csv" for table in (*RESULT_TABLES, *self.folder.tables())]
+        if name.lower() in (
+            "manifest.json",
+            "spec.toml",
+            "captures",
+            "log",
+            "analysis",
+            *own_tables,
+        ):
+            raise InputError(f"{name} is one of rg's own files. Choose another name.")
+        data = content.encode() if isinstance(content, str) else content
+        for path in self.folder.ledger.claim_vacant([name]).values():
+            write_bytes(path, data)
 
     @property
     def metrics(self) -> "DataFrame":
@@ -131,6 +188,8 @@ class Run:
 
     @property
     def _analysis(self) -> StoredAnalysis:
+        if self._results:
+            return self._results.analysis
         return self.folder.analysis(self.folder.manifest().analysis)
 
     def _captures(self) -> Sink | None:

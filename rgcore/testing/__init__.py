@@ -9,8 +9,9 @@ from typing import Any
 
 from ..base.errors import InputError, suggest
 from ..plugin.options import Component
+from ..plugin.registry import Registry
 from ..spec.structure import choose
-from . import analysis, executors, layouts, readers, storage, trackers, training
+from . import analysis, storage, trackers, training
 from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
@@ -33,9 +34,6 @@ _SUITES: dict[str, Callable[..., None]] = {
     "null": analysis.check_null,
     "fitter": analysis.check_fitter,
     "metric": analysis.check_metric,
-    "reader": readers.check_reader,
-    "layout": layouts.check_layout,
-    "executor": executors.check_executor,
     "tracker": trackers.check_tracker,
 }
 
@@ -50,11 +48,14 @@ def check(kind: str, component: Any, **context: Any) -> None:
     An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder. A tracker
     may take `read`: from a run folder to each (name, step, value) that the tracker holds of it.
     """
-    if kind not in _SUITES:
-        raise InputError(f'There is no kind "{kind}". {suggest(kind, _SUITES)}')
+    registry = Registry.discover()
+    declared = {name: each.check for name, each in registry.kinds.items() if each.check}
+    suites = _SUITES | declared
+    if kind not in suites:
+        raise InputError(f'There is no kind "{kind}". {suggest(kind, suites)}')
     if isinstance(component, str | dict):
-        chosen = choose(kind, component)
+        chosen = choose(kind, component, registry)
     else:
         name = type(component).__name__
         chosen = Component(kind, name, "under test", component, name)
-    _SUITES[kind](chosen, **context)
+    suites[kind](chosen, **context)

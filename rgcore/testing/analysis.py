@@ -14,7 +14,7 @@ from ..base.errors import describe
 from ..kernels.matrices import Matrix, Pair
 from ..plugin.analysis import Fit, LawFitter, Unavailable
 from ..plugin.options import Component
-from ..spec.sections import DEFAULT_FITTER
+from ..plugin.registry import installed_default
 from ..spec.structure import choose
 from ..training.device import rng_state
 from .expect import ContractError, expect, gaussian, same_bits
@@ -156,7 +156,7 @@ def _check_laws(fitter: LawFitter) -> None:
 
 def check_metric(chosen: Component) -> None:
     metric, names = chosen.build(), set[str]()
-    fitter = choose("fitter", DEFAULT_FITTER).build()
+    fitter = choose("fitter", installed_default("analysis.fitter")).build()
     for case in (*SHAPES, DEFICIENT):
         with _untouched(case) as pair:
             columns, values = metric.of_matrix(pair), usable(pair.after.singular_values**2)

@@ -52,7 +52,7 @@ def launch(
             experiment.capture_bytes(), folder.captures, allow_large=large, reclaimed=held
         )
         manifest = _manifest(experiment, registry, unstructure(asked), ranks.count)
-        writer = RunWriter(folder, spec.for_analysis(), experiment.pipeline, device)
+        writer = RunWriter(folder, spec.for_analysis(), experiment.pipeline, registry, device)
         writer.stopwatch = stopwatch
         trainer = Trainer(experiment, writer, ranks)
         with writer.claimed(allowed.refusal):

@@ -10,8 +10,8 @@ import attrs
 from ..base.console import Row, note
 from ..base.errors import InputError
 from ..plugin.registry import Registry
-from ..spec.arms import one_spec
 from ..spec.draft import Draft
+from ..spec.loading import choose_spec
 from ..spec.sections import Spec
 from ..spec.structure import unstructure
 from ..store.folder import RunFolder
@@ -69,7 +69,7 @@ def run(
         allow_large_capture=allow_large_capture,
         allow_changed_code=allow_changed_code,
     )
-    start(one_spec(draft, dict(changes or {}), arm, registry), RunFolder(out), registry, allowed)
+    start(choose_spec(draft, changes or {}, arm, registry), RunFolder(out), registry, allowed)
     return open_run(out)
 
 
@@ -106,7 +106,6 @@ def start(
     ranks: "Ranks | None" = None,
 ) -> list[Row]:
     """Train, resume, or find that there is nothing to do. Returns the summary."""
-    spec = attrs.evolve(spec, sweep=None)
     folder.check_claim(allowed.refusal)
     if stored := StoredRun(folder) if allowed.resume and folder.exists() else None:
         spec = stored.continuation(spec, allowed.allow_changed_code)
@@ -128,7 +127,7 @@ def _revisit(stored: StoredRun, spec: Spec, registry: Registry) -> list[Row]:
     folder, asked = stored.folder, unstructure(spec.analysis)
     stored.check_identity("data", data_record(spec, spec.data.build()))
     if pending := stored.pending_analysis(spec, registry):
-        return analyze_run(folder, pending, asked=asked)
+        return analyze_run(folder, pending, registry, asked=asked)
     note(
         f"{folder.path} has already ended as {stored.manifest.status}; there is nothing to resume."
     )

@@ -17,6 +17,7 @@ from ..base.errors import DamagedError, InputError
 from ..base.lease import BusyError
 from ..kernels.isolation import default_settings
 from ..plugin.analysis import Unavailable
+from ..plugin.registry import Registry
 from ..sources.captured import Captured
 from ..sources.source import Measurement, measurements
 from ..spec.sections import CADENCE_KEYS, AnalysisSpec
@@ -32,12 +33,17 @@ from .writer import RunWriter
 
 @default_settings()
 def analyze_run(
-    run: RunFolder, spec: AnalysisSpec, *, skip_damaged: bool = False, asked: Table | None = None
+    run: RunFolder,
+    spec: AnalysisSpec,
+    registry: Registry,
+    *,
+    skip_damaged: bool = False,
+    asked: Table | None = None,
 ) -> list[Row]:
     """The `rg analyze` command. Returns the summary. `asked` is the analysis of an `rg run`."""
     run.check_records_present()
     spec = attrs.evolve(spec, trackers=())
-    writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed))
+    writer = RunWriter(run, spec, Pipeline(spec.analysis, spec.seed), registry)
     try:
         return _analyze_in_place(writer, skip_damaged, asked)
     except BusyError:
@@ -49,7 +55,7 @@ def _analyze_in_place(writer: RunWriter, skip_damaged: bool, asked: Table | None
         writer.manifest = writer.folder.manifest()
         writer.manifest.launch_analysis = asked or writer.manifest.launch_analysis
         replace_analysis(writer, skip_damaged=skip_damaged)
-        return publish(writer.folder)
+        return publish(writer.folder, writer.registry)
 
 
 def _analyze_live_run(writer: RunWriter, skip_damaged: bool) -> list[Row]:
@@ -57,10 +63,10 @@ def _analyze_live_run(writer: RunWriter, skip_damaged: bool) -> list[Row]:
     run = writer.folder
     writer.manifest = run.manifest()
     with tempfile.TemporaryDirectory() as scratch:
-        beside = RunWriter(RunFolder(scratch), writer.spec, writer.pipeline)
+        beside = RunWriter(RunFolder(scratch), writer.spec, writer.pipeline, writer.registry)
         with beside.claimed():
             _Replay(writer, skip_damaged).write(beside, 1)
-        summary = publish(run, beside.results)
+        summary = publish(run, writer.registry, beside.results)
     note("The run is still going. When it ends, its own analysis will replace this one.")
     return summary
 

@@ -18,15 +18,18 @@ from ..base.files import remove_if_empty
 from ..base.stopwatch import Stopwatch
 from ..kernels.devices import analysis_gpus
 from ..plugin.analysis import Sink
+from ..plugin.registry import Registry
 from ..spec.sections import AnalysisSpec
 from ..spec.structure import code_of, unstructure
 from ..store.analyses import AnalysisRecord, StoredAnalysis
 from ..store.captures import check_no_other_captures, forget_captures
 from ..store.folder import RESULT_TABLES, RunFolder, analysis_files
+from ..store.life import tell_plugins
 from ..store.log import Log
 from ..store.manifest import Manifest
 from ..store.non_finite import NonFiniteWarnings, find_non_finite
 from ..store.recipe import deciding
+from ..store.run import Run
 from .publish import publish
 from .tracking import Tracking
 
@@ -58,8 +61,10 @@ class RunWriter:
         folder: RunFolder,
         spec: AnalysisSpec,
         pipeline: Pipeline,
+        registry: Registry,
         home: torch.device | None = None,
     ) -> None:
+        self.registry = registry
         self.folder, self.spec, self.pipeline, self._home = folder, spec, pipeline, home
         self.sink: Sink | None = (
             spec.capture.sink.build(folder.captures) if spec.capture.sink else None
@@ -108,7 +113,9 @@ class RunWriter:
         if folder.exists():
             with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=folder.path) as scratch:
                 untracked = attrs.evolve(self.spec, trackers=())
-                trial = RunWriter(RunFolder(scratch), untracked, self.pipeline, self._home)
+                trial = RunWriter(
+                    RunFolder(scratch), untracked, self.pipeline, Registry(), self._home
+                )
                 with trial.claimed():
                     trial.begin(copy.copy(manifest), rehearse)
                     rehearse(trial)
@@ -116,6 +123,7 @@ class RunWriter:
         folder.ledger.claim("manifest.json", "spec.toml")
         self._start(manifest)
         self.results = folder.new_analysis(manifest.analysis, self.record)
+        tell_plugins(self.registry, "rg_run_started", Run(folder))
 
     def reopen(self, manifest: Manifest, rows: Mapping[str, int]) -> None:
         """Go on from `manifest.step`, when the tables had so many rows. All later goes."""
@@ -131,6 +139,7 @@ class RunWriter:
         for stored in folder.analyses(manifest.analysis).values():
             stored.forget_after(manifest.step)
         self.results = folder.analysis(manifest.analysis)
+        tell_plugins(self.registry, "rg_run_started", Run(folder))
 
     def commit(self) -> dict[str, int]:
         """Return once all that was handed over is on disk, with the count of each table's rows."""
@@ -161,7 +170,7 @@ class RunWriter:
                 status = "diverged"
         self.save_manifest()
         with self.stopwatch.phase("report"):  # until it is there, a crash leaves the run resumable
-            summary = publish(self.folder, status=status) if report else []
+            summary = publish(self.folder, self.registry, status=status) if report else []
         self.save_manifest(status=status)
         self._is_running = False
         self.tracking.close(status)

@@ -1,0 +1,88 @@
+"""Spectra of weights, updates, gradients and relative flows."""
+
+import torch
+from torch import Tensor
+
+from rgcore.flows import (
+    Flow,
+    LogDeviation,
+    log_deviation,
+    rank_problem,
+    rank_problem_after,
+    relative_log_squares,
+    resolvable,
+)
+from rgcore.kernels.matrices import Matrix, Pair
+from rgcore.plugin.analysis import Lag, Spectrum, Unavailable
+
+PINV_RTOL = 1e-6
+FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this
+
+
+def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
+    sigma = matrix.singular_values
+    if sigma[0] == 0:
+        return Unavailable("degenerate", "every entry is zero")
+    if len(sigma) > 1 and sigma[0] - sigma[-1] <= max(2 * matrix.resolution, FLAT * sigma[0]):
+        return Unavailable("degenerate", "the singular values are equal, up to rounding")
+    return sigma[:rank] ** 2
+
+
+class WeightEsd(Spectrum):
+    """sigma(W)^2, without the modes below the stored resolution."""
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.after, pair.after.rank)
+
+
+class UpdateEsd(Spectrum):
+    """sigma(W1 - W0)^2, without the modes that rounding could give."""
+
+    singular_values_only = True
+
+    def __init__(self, lag: Lag = 1) -> None:
+        self.lag = lag
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.update, pair.update_rank())
+
+
+class GradientEsd(Spectrum):
+    """sigma^2 of the clipped gradient."""
+
+    needs_gradient = True
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        return _squares(pair.gradient, pair.gradient.rank)
+
+
+def _log_squares(pair: Pair) -> Tensor:
+    """log sigma(J)^2, without the zeros that the pseudo-inverse's cut-off puts into J."""
+    modes = pair.before.modes_above(PINV_RTOL)
+    if modes == pair.before.rows or (pair.before.is_coarse and not rank_problem(pair.before)):
+        return pair.shared(relative_log_squares)
+    _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
+    flow = pair.after.values @ vh[:modes].T / sigma[:modes]
+    return 2 * torch.linalg.svdvals(flow).log()
+
+
+class RelativeFlow(Flow):
+    """sigma(W1 pinv(W0))^2."""
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        if pair.before.modes_above(PINV_RTOL) == 0:
+            return Unavailable("rank-deficient", "the earlier matrix is zero")
+        squares = pair.shared(_log_squares).exp()
+        if rank_problem_after(pair, squares.log()):  # the modes that collapsed are only rounding
+            return squares.sort(descending=True).values[: pair.after.rank]
+        return resolvable(pair, squares) if len(squares) == pair.before.rows else squares
+
+
+class LogFlow(LogDeviation):
+    """abs(log) of the relative flow, for the modes that moved."""
+
+    def compute(self, pair: Pair) -> Tensor | Unavailable:
+        if problem := rank_problem(pair.before):
+            return problem
+        logs = pair.shared(_log_squares)
+        return rank_problem_after(pair, logs) or log_deviation(pair, logs)

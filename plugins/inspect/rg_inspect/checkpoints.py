@@ -1,0 +1,69 @@
+"""A series of checkpoints as a source of weights."""
+
+from collections.abc import Iterator, Sequence
+
+from rgcore.base.console import Row
+from rgcore.base.errors import InputError
+from rgcore.base.globs import select
+from rgcore.plugin.weights import Checkpoint, MatrixRef, Weights
+from rgcore.sources.source import WeightSource
+
+from .found import FoundMatrices
+
+
+class CheckpointSeries(WeightSource):
+    """A lag counts checkpoints. A matrix may be stored differently in each, or be absent."""
+
+    def __init__(
+        self, steps: Sequence[int], found: Sequence[FoundMatrices], patterns: Sequence[str]
+    ) -> None:
+        for each in found:
+            if not each.matrices:
+                examples = list(each.skipped.items())[:5]
+                reasons = "".join(f"\n  {name}: {reason}" for name, reason in examples)
+                raise InputError(f"{each.checkpoint.label} holds no weight matrix.{reasons}")
+        names = dict.fromkeys(name for each in found for name in each.matrices)
+        self._selected = select(names, patterns, "matrices")
+        self._found, self._steps = dict(zip(steps, found, strict=True)), steps
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [each.checkpoint for each in self._found.values()]
+
+    def selected(self) -> Iterator[MatrixRef]:
+        """Known without reading any weights."""
+        for each in self._found.values():
+            yield from (each.matrices[name] for name in self._selected if name in each.matrices)
+
+    def narrow(self) -> None:
+        """To the selected matrices, less those that prove to be copies. It may read weights."""
+        for each in self._found.values():
+            each.keep(self._selected)
+
+    def skipped(self, step: int) -> dict[str, str]:
+        return self._found[step].skipped
+
+    def steps(self) -> Sequence[int]:
+        return self._steps
+
+    def matrices(self, step: int) -> Sequence[MatrixRef]:
+        return list(self._found[step].matrices.values())
+
+    def holds(self, step: int, matrix: MatrixRef) -> bool:
+        own = self._found[step].matrices.get(matrix.name)
+        return own is not None and _form(own) == _form(matrix)
+
+    def read(self, step: int, matrix: MatrixRef) -> Weights:
+        found = self._found[step]
+        return found.matrices[matrix.name].view.read(found.checkpoint.tensors)
+
+    def quantisation(self, step: int, matrix: MatrixRef) -> float:
+        return self._found[step].matrices[matrix.name].quantisation
+
+    def columns(self, step: int) -> Row:
+        return {"checkpoint": self._found[step].checkpoint.label}
+
+
+def _form(matrix: MatrixRef) -> tuple[object, ...]:
+    """Two matrices can be compared only if this is the same."""
+    return matrix.shape, matrix.is_factored, getattr(matrix.view, "rank", None)

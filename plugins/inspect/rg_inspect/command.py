@@ -1,0 +1,128 @@
+"""rg inspect"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rgcore.base.console import note, print_json
+from rgcore.base.errors import InputError
+from rgcore.cli.shared import (
+    PATH,
+    device_option,
+    json_option,
+    note_non_finite,
+    note_report,
+    print_summary,
+    set_option,
+)
+from rgcore.spec.draft import Draft
+
+
+@click.command()
+@click.argument("checkpoints", metavar="CHECKPOINT...", nargs=-1, required=True)
+@click.option(
+    "--spectrum",
+    "spectra",
+    multiple=True,
+    metavar="NAME",
+    help="[default: weight-esd; for several checkpoints, update-esd and log-flow too]",
+)
+@click.option("--null", "nulls", multiple=True, metavar="NAME|none", help="[default: as in a spec]")
+@click.option(
+    "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only the matrices that match."
+)
+@click.option("--split", is_flag=True, help="Give q, k and v, and gate and up, their own rows.")
+@click.option(
+    "--layout",
+    "layouts",
+    multiple=True,
+    metavar="GLOB=KIND",
+    help="State what the tensors that match are, such as conv, experts or qkv.",
+)
+@click.option("--drop-largest", metavar="K|auto", help="Also fit without the top K values.")
+@click.option("--seed", default=1337, show_default=True, help="Of the nulls.")
+@device_option
+@set_option
+@click.option("--out", type=PATH, metavar="DIR", help="Write the tables and a report here.")
+@click.option(
+    "--tracker", "trackers", multiple=True, metavar="NAME", help="Show the figures there too."
+)
+@click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
+@click.option("--resume", is_flag=True, help="Go on with the one in that folder, or start it.")
+@json_option
+def inspect(
+    checkpoints: tuple[str, ...],
+    changes: dict[str, Any],
+    seed: int,
+    split: bool,
+    layouts: tuple[str, ...],
+    out: Path | None,
+    trackers: tuple[str, ...],
+    overwrite: bool,
+    resume: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Analyse checkpoint files, folders of them, or Hugging Face models.
+
+    One gives the spectra of its weights. Several give the flows between neighbours too.
+    """
+    from .api import inspect as inspect_weights
+
+    if re.fullmatch(r"[-+]?[0-9]{1,18}", chosen["drop_largest"] or ""):
+        chosen["drop_largest"] = int(chosen["drop_largest"])
+    analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
+    if "none" in analysis.get("nulls", ()):
+        if len(analysis["nulls"]) > 1:
+            raise InputError("--null none cannot go with another --null.")
+        analysis["nulls"] = []
+    for key in changes:
+        if not key.startswith("analysis."):
+            raise InputError(f"rg inspect has no {key}; --set takes only analysis.* keys here.")
+        if key.removeprefix("analysis.") in analysis:
+            raise InputError(f"{key} is given by an option and by --set. Keep one.")
+    analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
+    options = {
+        "seed": seed,
+        "split": split,
+        "trackers": trackers,
+        "layouts": _by_glob(layouts),
+    } | analysis
+    result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **options)
+    run = result.folder
+    note_non_finite(run)
+    skipped: dict[str, list[str]] = {}
+    kept = {matrix.name for matrix in run.manifest().matrices}
+    for row in run.read_table("skipped"):
+        start = "Kept, though" if row["tensor"] in kept else "Skipped, because"
+        skipped.setdefault(f"{start} {row['reason']}", []).append(row["tensor"])
+    for reason, names in skipped.items():
+        note(f"{reason}: {_by_pattern(names)}")
+    if as_json:
+        rows = [row.flat() for row in run.analysis(1).rows()]
+        blank = {key: None for row in rows for key in row}
+        print_json([blank | row for row in rows])
+    else:
+        print_summary(run, run.summary())
+    if out:
+        note_report(out)
+
+
+def _by_glob(layouts: tuple[str, ...]) -> dict[str, str]:
+    stated: dict[str, str] = {}
+    for text in layouts:
+        glob, _, kind = text.rpartition("=")
+        if not glob or not kind:
+            raise InputError(f'--layout takes GLOB=KIND, such as "*.w1=experts", not "{text}".')
+        stated[glob] = f"{stated[glob]},{kind}" if glob in stated else kind
+    return stated
+
+
+def _by_pattern(names: list[str]) -> str:
+    """Names that differ only in their block's number become one: h.*.ln.bias (12)."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+    return ", ".join(f"{key} ({len(x)})" if len(x) > 1 else x[0] for key, x in alike.items())

@@ -1,0 +1,65 @@
+"""From paths, model ids and weights in memory to a series of checkpoints."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+from torch import nn
+
+from rgcore.base.console import note
+from rgcore.base.errors import InputError
+from rgcore.plugin.registry import Registry
+from rgcore.plugin.weights import Checkpoint
+
+from .finder import Finder
+from .modules import gathered, live_checkpoint
+from .steps import known_steps, pattern
+
+
+def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Checkpoint]:
+    """By step, in rising order, from modules, state dicts, paths, model ids and lists of them."""
+    given = [each for item in weights for each in (item if _is_series(item) else [item])]
+    if not given:
+        raise InputError("inspect needs a module, a state dict, a path or a model id.")
+    finder, checkpoints = Finder(registry), list[Checkpoint]()
+    names = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    for index, each in enumerate(given):
+        label = type(each).__name__ + (f" {index}" if len(given) > 1 else "")
+        if isinstance(each, str | os.PathLike):
+            checkpoints += finder.open(os.fspath(each))
+        elif isinstance(each, nn.Module):
+            checkpoints.append(attrs.evolve(live_checkpoint(each), label=label))
+        else:
+            checkpoints.append(Checkpoint.of(label, gathered(each)))
+    steps = known_steps(checkpoints)
+    if steps and steps == sorted(steps):
+        return dict(zip(steps, checkpoints, strict=True))
+    if len(names) == len(given) > 1 and _is_shell_order(names):
+        if steps:
+            return dict(sorted(zip(steps, checkpoints, strict=True)))
+        if not any(re.search(r"[0-9]\.[0-9]", os.path.basename(name)) for name in names):
+            checkpoints.sort(key=lambda each: re.sub("[0-9]+", _padded, each.label))
+    if names:
+        first, last = checkpoints[0].label, checkpoints[-1].label
+        note(f"No steps that rise are known, so they count from 0 ({first}) upwards ({last}).")
+    return dict(enumerate(checkpoints))
+
+
+def _is_series(item: Any) -> bool:
+    """A list of bare tensors is one model's parameters."""
+    kinds = (Mapping, nn.Module, str, os.PathLike)
+    return isinstance(item, list | tuple) and all(isinstance(each, kinds) for each in item)
+
+
+def _is_shell_order(names: list[str]) -> bool:
+    """As a glob expands, with 10 before 9. Most locales pass over punctuation and case."""
+    by_letters = sorted(names, key=lambda name: re.sub(r"[\W_]", "", name).lower())
+    alike = Counter(map(pattern, names)).most_common(1)[0][1]
+    return alike > len(names) / 2 and names in (sorted(names), by_letters)
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(20)

@@ -1,0 +1,101 @@
+"""Whether a job has merely repeated the steps of a recording that was set aside.
+
+A finished recording counts as repeated only to the last bit. An unfinished one may differ by
+rounding, because a GPU does not add up its numbers in the same order twice.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rgcore.base.console import Row
+from rgcore.store.folder import RunFolder
+from rgcore.store.run import Run
+
+from .fingerprints import stored_fingerprints
+from .metric_rows import unlogged_rows
+
+FINISHED = ("complete", "diverged")  # the statuses of a job that came to its own end
+WEIGHT_TOLERANCE = 0.01  # of how far the weights have moved since the restart
+LOSS_TOLERANCE = 1e-3
+
+
+def repeats(new: RunFolder, old: RunFolder, shared_step: int) -> bool:
+    """Whether `new` has all that `old` has. The two were one recording up to `shared_step`."""
+    manifest = old.manifest()
+    is_finished = manifest.status in FINISHED
+    if is_finished and not _shows_step(new, old, manifest.step):
+        return False
+    return (
+        _same_weights(new, old, shared_step, exactly=is_finished)
+        and _same_metrics(new, old, exactly=is_finished)
+        and _same_samples(new, old)
+    )
+
+
+def _shows_step(new: RunFolder, old: RunFolder, step: int) -> bool:
+    """Whether there is anything to compare at that step: the weights, or else a loss."""
+    if step in stored_fingerprints(new) and step in stored_fingerprints(old):
+        return True
+    row = old.table("metrics").last() or {"step": None}
+    return row["step"] == step and any(map(_is_loss, row))
+
+
+def _same_weights(new: RunFolder, old: RunFolder, shared_step: int, exactly: bool) -> bool:
+    ours = stored_fingerprints(new)
+    theirs = stored_fingerprints(old)
+    common = sorted(ours.keys() & theirs.keys())
+    if theirs and not common:
+        return False
+    origin = max((step for step in ours if step <= shared_step), default=min(ours, default=0))
+    for step in common:
+        if ours[step].digest == theirs[step].digest:
+            continue
+        moved = ours[origin].distance(ours[step])
+        if exactly or not ours[step].distance(theirs[step]) < WEIGHT_TOLERANCE * moved:
+            return False
+    return True
+
+
+def _same_metrics(new: RunFolder, old: RunFolder, exactly: bool) -> bool:
+    ours = _metrics(new)
+    for theirs in _metrics(old):
+        row = next((row for row in ours if row["step"] >= theirs["step"]), {})
+        if row.get("step") != theirs["step"] or not row.keys() >= theirs.keys():
+            return False
+        if exactly:
+            is_same = all(_is_close(row[name], theirs[name], 0) for name in theirs)
+        else:  # other columns, such as timings, differ from one launch to the next
+            names = list(filter(_is_loss, theirs)) or list(theirs)
+            is_same = all(_is_close(row[name], theirs[name], LOSS_TOLERANCE) for name in names)
+        if not is_same:
+            return False
+    return True
+
+
+def _same_samples(new: RunFolder, old: RunFolder) -> bool:
+    """But for the last step, which a job that goes further has no reason to sample."""
+    ours = new.analysis(new.manifest().analysis)
+    theirs = old.analysis(old.manifest().analysis)
+    if ours.record.settings != theirs.record.settings:
+        return False
+    lacking = {line["step"] for line in theirs.journal} - {line["step"] for line in ours.journal}
+    uncaptured = set(Run(old).captured_steps) - set(Run(new).captured_steps)
+    last = old.manifest().step
+    return lacking <= {last} and uncaptured <= {last}
+
+
+def _metrics(run: RunFolder) -> Iterator[Row]:
+    return itertools.chain(run.read_table("metrics"), unlogged_rows(run).values())
+
+
+def _is_loss(column: str) -> bool:
+    return "loss" in column.lower()
+
+
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        are_nan = math.isnan(one) and math.isnan(other)
+        return are_nan or math.isclose(one, other, rel_tol=tolerance)
+    return bool(one == other)

@@ -1,0 +1,116 @@
+"""A recorder for the Trainer of transformers.
+
+A step is recorded after every other callback's `on_step_end`, where some prune or rescale the
+weights. So a sample holds what a checkpoint of that step does.
+"""
+
+import inspect
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from rgcore.base.extras import require
+
+from .launches import RecordingCallback
+
+_callbacks: Any = require("transformers", "transformers").trainer_callback
+_RENAMED = {"loss": "train_loss", "learning_rate": "lr_model"}
+_NO_METRIC = re.compile(r"^step$|(runtime|per_second|preparation_time|compilation_time)$")
+
+
+class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: ignore[misc]
+    """Records a job of transformers' `Trainer`, with its steps, its logs and its restarts.
+
+    Keywords are those of `Recorder`.
+    """
+
+    _load_hook: RemovableHandle | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Go to the end of the Trainer's callbacks."""
+        _move_to_end(self)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Start or continue the recording. Any checkpoint has been loaded by now."""
+        _move_to_end(self)  # `add_callback` may have been called since the Trainer was made
+        self._remove_load_hook()
+        self._launch(
+            given["model"],
+            start=state.global_step,
+            last_step=state.max_steps,
+            optimizer=given.get("optimizer"),
+        )
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Hold on to the gradients, which the Trainer drops before `on_step_end`."""
+        self._hold_gradients(given["model"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Count the step."""
+        self._record_step(state.global_step, {})
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """If the job is ending, see that the recording closes before the best model is loaded.
+
+        No event marks that moment: some releases of transformers load it before their closing log.
+        """
+        is_ending = control.should_training_stop and self._recorder is not None
+        if is_ending and args.load_best_model_at_end and self._load_hook is None:
+            model = given["model"]
+            self._load_hook = model.register_load_state_dict_pre_hook(lambda *_: self._close())
+
+    on_evaluate = on_epoch_end  # early stopping decides there
+
+    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Add the numbers to the step's row."""
+        logs: Mapping[str, Any] = given.get("logs") or {}
+        if "train_runtime" in logs:  # the closing summary; next, the best model may be loaded
+            self._close()
+        elif self._recorder:
+            self._recorder.log(**_metrics(logs))
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Make the recording as safe as the checkpoint."""
+        if self._recorder:
+            self._recorder.commit()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Close the recording."""
+        self._remove_load_hook()
+        self._close()
+
+    def _remove_load_hook(self) -> None:
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
+
+
+def _metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers among the Trainer's logs, under rg's names."""
+    metrics: dict[str, Any] = {}
+    for name, value in logs.items():
+        if isinstance(value, numbers.Real) and not _NO_METRIC.search(name):
+            column = _RENAMED.get(name) or re.sub("^eval_", "val_", name)
+            metrics[column] = value
+    # The Trainer leaves out losses that are not finite, and logs 0 if that was all of them.
+    if metrics.get("train_loss") == 0 and not math.isfinite(metrics.get("grad_norm", 0)):
+        metrics["train_loss"] = math.nan
+    return metrics
+
+
+def _move_to_end(callback: TrainerCallback) -> None:
+    """The Trainer hands a callback neither itself nor its list, so that is found on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        handler = frame.f_locals.get("self")
+        if isinstance(handler, _callbacks.CallbackHandler):
+            if callback in handler.callbacks:
+                # A new list, since the handler is going through the old one.
+                others = [other for other in handler.callbacks if other is not callback]
+                handler.callbacks = [*others, callback]
+            return
+        frame = frame.f_back

@@ -1,0 +1,56 @@
+"""rg figure and rg report."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rgcore.base.console import note
+from rgcore.base.errors import InputError
+from rgcore.cli.shared import PATH, conclude, json_option, registry
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", type=PATH, nargs=-1, required=True)
+@click.option("--out", type=PATH, metavar="FILE", required=True, help="A .pdf, .svg or .png.")
+@click.option(
+    "--kind",
+    multiple=True,
+    metavar="KIND",
+    help="depth, steps, types, map, tail, density or metric; several go side by side.  "
+    "[default: the first that suits the runs]",
+)
+@click.option(
+    "--column",
+    metavar="NAME",
+    help="Of fits.csv, or of metrics.csv.  [default: alpha, or val_loss]",
+)
+@click.option("--spectrum", metavar="NAME", help="[default: weight-esd, or else the run's first]")
+@click.option(
+    "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only these names or layer types."
+)
+@click.option("--step", type=int, help="[default: the last]")
+@click.option("--label", "labels", multiple=True, metavar="TEXT", help="One for each run.")
+@click.option("--width", default=5.5, show_default=True, help="In inches.")
+def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen: Any) -> None:
+    """Draw a figure for a paper, of chosen runs and layers."""
+    if labels and not len(set(labels)) == len(labels) == len(runs):
+        raise InputError(f"Give each of the {len(runs)} runs a --label of its own, or give none.")
+
+    from .paper import figure as draw
+
+    draw(dict(zip(labels, runs, strict=True)) if labels else runs, out=out, **chosen)
+    note(f"Figure: {out}")
+
+
+@click.command()
+@click.argument("folder", metavar="RUN", type=PATH)
+@json_option
+def report(folder: Path, as_json: bool) -> None:
+    """Write a run's tables and report from what it has committed."""
+    from rgcore.store.folder import RunFolder
+    from rgcore.writing.publish import publish
+
+    run = RunFolder.open(folder)
+    run.check_records_present()
+    conclude(folder, publish(run, registry()), as_json)

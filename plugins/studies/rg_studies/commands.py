@@ -1,0 +1,194 @@
+"""Commands on many runs."""
+
+import math
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rgcore.base.console import note, print_json, print_table, printable
+from rgcore.base.errors import InputError
+from rgcore.base.links import refuse_links, refuse_links_in
+from rgcore.cli.shared import (
+    PATH,
+    changed_code_option,
+    json_option,
+    large_option,
+    registry,
+    set_option,
+)
+from rgcore.plugin.options import Component
+from rgcore.spec.draft import Draft
+from rgcore.spec.structure import choose
+
+from .arms import arms_of
+
+
+def _executor(_: object, __: object, text: str) -> Component | None:
+    """From a name or an inline table. The local one is the host's own, and no component."""
+    if text == "local":
+        return None
+    try:
+        value = tomllib.loads(f"table = {text}")["table"] if text.startswith("{") else text
+        return choose("executor", value, registry())
+    except tomllib.TOMLDecodeError:
+        raise InputError(f"--executor takes a name or a TOML table, not {text}") from None
+    except InputError as error:
+        raise InputError(f'{error} The default executor is "local".') from None
+
+
+@click.command()
+@click.argument("spec_file", metavar="SPEC", type=PATH)
+@click.option("--out", type=PATH, metavar="DIR", help="The sweep's folder.  [default: runs/SPEC]")
+@set_option
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Runs at a time.  [default: 1 locally; on Slurm, 256]",
+)
+@click.option(
+    "--executor",
+    default="local",
+    metavar="NAME",
+    callback=_executor,
+    help="Where the runs go: local, slurm, or a plugin's executor.  [default: local]",
+)
+@large_option
+@changed_code_option
+@json_option
+def sweep(
+    spec_file: Path, out: Path | None, changes: dict[str, Any], as_json: bool, **choices: Any
+) -> None:
+    """Run every arm on every seed. Run it again to finish or extend it."""
+    from rgcore.base.files import safe_name
+
+    from .sweep.board import by_arm
+    from .sweep.sweep import run_sweep
+
+    study = arms_of(Draft.read(spec_file), changes, registry())
+    out = out or Path("runs", safe_name(spec_file.stem))
+    states = run_sweep(study, out, registry(), **choices)
+    if as_json:
+        print_json(states)
+    else:
+        print_table(by_arm(states))
+    for state in states:
+        if state["status"] != "complete":
+            cause = f": {state['error']}" if state.get("error") else "."
+            note(f"{state['arm']}, seed {state['seed']}, is {state['status']}{cause}")
+    if any(state["status"] not in ("complete", "diverged") for state in states):
+        note("The same command continues the runs that have not ended.")
+    else:
+        note(f"Next: rg {'qualify' if study.settings.stage else 'compare'} {out}")
+    sys.exit(any(state["status"] != "complete" for state in states))
+
+
+@click.command()
+@click.argument("folders", metavar="DIR...", type=PATH, nargs=-1, required=True)
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="For the tables and report.  [default: DIR/comparison for one sweep, or runs/comparison]",
+)
+@click.option(
+    "--target",
+    type=float,
+    metavar="LOSS",
+    help="Also give the steps and seconds to reach this validation loss, and the speed-ups.",
+)
+@changed_code_option
+@json_option
+def compare(
+    folders: tuple[Path, ...],
+    out: Path | None,
+    target: float | None,
+    allow_changed_code: bool,
+    as_json: bool,
+) -> None:
+    """Compare sweeps or runs seed by seed, or recordings and inspections layer by layer."""
+    from .compare.comparison import Comparison
+    from .compare.gather import find, gather
+    from .compare.layer_report import report_models
+    from .compare.layers import are_models, read_models
+    from .compare.output import check_out
+    from .compare.report import report_arms
+    from .sweep.folder import SweepFolder
+
+    if target is not None and not math.isfinite(target):
+        raise InputError(f"--target takes a validation loss, not {target}.")
+    sweeps = [folder for folder in folders if SweepFolder(folder).exists()]
+    if out is None:
+        beside = sweeps[0] if len(sweeps) == len(folders) == 1 else Path("runs")
+        out = beside / "comparison"
+        refuse_links(beside, [out])
+    check_out(out)
+    members = find(folders)
+    refuse_links_in([*sweeps, *(member.run.path for member in members)], out)
+    if not are_models(members):
+        output = report_arms(Comparison(gather(members, allow_changed_code), target))
+    elif target is None:
+        output = report_models(read_models(members))
+    else:
+        raise InputError("--target needs runs that rg has trained, not recordings or inspections.")
+    output.write(out)
+    if as_json:
+        print_json(output.to_json())
+    else:
+        _print_findings(output.sentences)
+        for title, rows in output.printed.items():
+            print_table(rows, title=title)
+    note(f"Report: {out / 'report.html'}")
+    sys.exit(output.is_empty)
+
+
+def _print_findings(sentences: list[str]) -> None:
+    for number, sentence in enumerate(sentences, 1):
+        click.echo(printable(f"{number}. {sentence}\n"))
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.option("--out", type=PATH, metavar="FILE", help="The next spec.  [default: DIR/STAGE.toml]")
+@click.option(
+    "--max-drift",
+    type=click.FloatRange(0),
+    default=0.25,
+    show_default=True,
+    help="Reject a run that ends further above its lowest validation loss.",
+)
+@click.option(
+    "--max-jump",
+    type=click.FloatRange(1),
+    default=5.0,
+    show_default=True,
+    help="Or whose update-to-weight ratio grows more than this between rows.",
+)
+@changed_code_option
+@json_option
+def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
+    """Judge a sweep by validation loss alone, and write the next stage's spec."""
+    from .compare import wording
+    from .compare.qualify import qualify as judge_sweep
+
+    result = judge_sweep(folder, out, registry(), **choices)
+    rows = result["candidates"]
+    if as_json:
+        print_json(result)
+    else:
+        _print_findings(result.get("findings", []))
+        print_table(wording.candidate_table(rows), title=f"Stage: {result['stage']}")
+        print_table(wording.winner_table(result.get("winners", [])), title="On the fresh seeds")
+    for name in sorted(
+        {r["optimizer"] for r in rows} - {r["optimizer"] for r in rows if r["passed"]}
+    ):
+        note(f"No candidate for {name} has passed.")
+    if result["next_spec"]:
+        stage = f"{folder.resolve()}-{result['next_spec'].stem}"
+        note(f"Next: rg sweep {result['next_spec']} --out {stage}")
+    elif result["stage"] == "replicate":
+        note(f"This was the last stage. Next: rg compare {folder}")
+    sys.exit(not any(row["passed"] for row in rows))

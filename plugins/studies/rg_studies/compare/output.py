@@ -1,0 +1,103 @@
+"""What a comparison leaves in its folder, and prints."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rg_reports.page import Finding, Section, render
+from rgcore.base.console import Row
+from rgcore.base.errors import InputError
+from rgcore.base.files import user_path, write_csv, write_json
+from rgcore.base.ledger import Ledger
+from rgcore.store import legacy
+
+from .wording import cut_title
+
+# With the columns that say what a row is about, so that an empty table has a header too.
+TABLES = {
+    "runs": ("arm", "seed"),
+    "differences": ("key", "arm"),
+    "arms": ("arm", "checkpoint", "metric"),
+    "contrasts": ("arm", "versus", "checkpoint", "metric"),
+    "tuned": ("family", "arm", "at_edge"),
+    "winners": ("family", "versus", "metric"),
+    "target": ("arm", "target"),
+    "spectra": ("arm", "spectrum", "matrix"),
+    "blocks": ("arm", "spectrum", "block"),
+    "curves": ("arm", "spectrum", "type", "figure", "step"),
+    "models": ("model",),
+    "layers": ("model", "versus", "spectrum", "matrix"),
+    "types": ("model", "versus", "spectrum", "type", "figure"),
+    "unmatched": ("model", "versus", "spectrum", "matrix"),
+}
+_ONLY_CSV = ("curves",)  # long, and JSON is slow to write
+MAX_PANELS = 24  # of one section of the page
+MAX_TABLE_ROWS = 2000
+MAX_PRINTED_ROWS = 30
+
+
+@attrs.frozen(kw_only=True)
+class Output:
+    """A finished comparison, of arms or of models."""
+
+    title: str
+    subtitle: str
+    findings: Sequence[Finding]  # at most four, since the caveats make a fifth
+    caveats: Sequence[str]
+    tables: Mapping[str, list[Row]]
+    sections: Sequence[Section]
+    printed: Mapping[str, list[Row]]  # the terminal's tables, by title
+    more: Mapping[str, Any] = attrs.Factory(dict)  # for comparison.json
+    is_empty: bool = False  # nothing could be compared
+
+    @property
+    def sentences(self) -> list[str]:
+        """The findings as text."""
+        told = [f"{finding.text} {finding.detail}".strip() for finding in self.findings]
+        return told + [" ".join(self.caveats)] * bool(self.caveats)
+
+    def to_json(self) -> dict[str, Any]:
+        """As in comparison.json."""
+        tables = {name: rows for name, rows in self.tables.items() if name not in _ONLY_CSV}
+        return {"findings": self.sentences, **self.more, **tables}
+
+    def write(self, out: Path) -> None:
+        """Also removes the tables of an earlier comparison that this one lacks."""
+        page = render(self.title, self.subtitle, self.findings, self.sections, self.caveats)
+        ledger = check_out(out)
+        ledger.claim("comparison.json", "report.html", *(f"{name}.csv" for name in self.tables))
+        ledger.remove(*(f"{name}.csv" for name in TABLES if name not in self.tables))
+        write_json(ledger.folder / "comparison.json", self.to_json())
+        for name, rows in self.tables.items():
+            write_csv(ledger.folder / f"{name}.csv", rows, TABLES[name])
+        page.write(ledger)
+
+
+def shortened(section: Section, most_panels: int = MAX_PANELS) -> Section:
+    """A section that is short enough for the page, and says what it leaves out."""
+    text = section.text
+    if len(section.panels) > most_panels:
+        text += f" Only the first {most_panels} of {len(section.panels)} plots are drawn."
+    if len(section.rows) > MAX_TABLE_ROWS:
+        text += (
+            f" Only the first {MAX_TABLE_ROWS:,} of {len(section.rows):,} rows are listed; the "
+            "CSV files have them all."
+        )
+    panels = section.panels[:most_panels]
+    rows = section.rows[:MAX_TABLE_ROWS]
+    return attrs.evolve(section, text=text.strip(), panels=panels, rows=rows)
+
+
+def printed_table(title: str, rows: list[Row]) -> dict[str, list[Row]]:
+    """An entry of `Output.printed` that fits a screen, with a title that says if it was cut."""
+    return {cut_title(title, MAX_PRINTED_ROWS, len(rows), "rows"): rows[:MAX_PRINTED_ROWS]}
+
+
+def check_out(out: Path) -> Ledger:
+    """The folder must be empty, or hold a comparison whose files a new one will replace."""
+    ledger = Ledger(out := user_path(out), lambda: legacy.files_of_comparison(out))
+    if out.is_file() or (any(out.glob("[!.]*")) and "comparison.json" not in ledger.names()):
+        raise InputError(f"{out} holds something other than a comparison. Choose another --out.")
+    return ledger

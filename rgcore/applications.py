@@ -1,0 +1,22 @@
+"""Names that users write as `rgcore.NAME`, though an application defines them.
+
+Each is imported when it is first used, and the host itself uses none. applications.pyi gives
+editors and mypy their types.
+"""
+
+HOMES = {
+    "Executor": "rg_studies.executor",
+    "Inventory": "rg_inspect.layout",
+    "JobIds": "rg_studies.executor",
+    "Layout": "rg_inspect.layout",
+    "LightningCallback": "rg_recorder.lightning_callback",
+    "Reader": "rg_inspect.reader",
+    "Recorder": "rg_recorder.recorder",
+    "Skipped": "rg_inspect.layout",
+    "Slice": "rg_inspect.layout",
+    "SweepInfo": "rg_studies.executor",
+    "Task": "rg_studies.executor",
+    "TrainerCallback": "rg_recorder.trainer_callback",
+    "figure": "rg_reports.paper",
+    "inspect": "rg_inspect.api",
+}
