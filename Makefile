@@ -16,7 +16,7 @@ endif
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml setup.py constraints.txt
 ifeq ($(KEPT),)
 	@test -n "$(call version,$(PYTHON))" || { \
 	  echo "rg needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) --version 2>&1)."; \
