@@ -153,6 +153,14 @@ def test_steps_that_are_merely_redone_leave_no_copy(checkpoint, killed, rate, co
     assert Path("run/set-aside").exists() == bool(copies)
 
 
+def test_a_job_that_skips_past_a_finished_recording_leaves_its_final_weights():
+    record(network(), 1, 10)
+    record(trained(14), 15, 18, killed=True)
+    run = record(trained(16), 17, 18)
+    assert list(run.metrics.step) == [*range(1, 11), *range(15, 19)]
+    assert_holds(*aside(), 10)
+
+
 def test_a_copy_that_the_user_has_touched_stays():
     record(network(), 1, 10, killed=True)
     record(trained(4), 5, 6, killed=True)
