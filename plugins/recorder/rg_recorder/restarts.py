@@ -62,7 +62,7 @@ def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
     if is_related is False:
         return anew(job, f"The job's weights are unrelated to those recorded near step {step}")
     doubt = None
-    if is_related is None:
+    if is_related is None or step > end:
         doubt = "The recording goes on, though rg cannot tell whether this job is the same one."
     has_opening = step == job.start and step not in recorded
     return Restart(
@@ -124,10 +124,15 @@ def _is_contradicted(recorded: Mapping[int, Fingerprint], step: int, job: Job) -
     They mean nothing if the job has loaded its checkpoint only after making the recorder. Then they
     were untrained, and the job is now much nearer to the recording than to them.
     """
-    distance = recorded[step].distance(job.current)
-    if distance == math.inf:
-        return job.start is not None
-    return _are_trained(recorded, job.opening) or job.opening.distance(job.current) <= distance
+    if job.start == step:
+        return True
+    to_recording = recorded[step].distance(job.current)
+    if to_recording == math.inf:  # a bare digest
+        return False
+    to_opening = job.opening.distance(job.current)
+    if 0 in recorded and recorded[0].matches(job.opening):
+        return to_opening <= to_recording
+    return _are_trained(recorded, job.opening) or to_opening <= 2 * to_recording
 
 
 def _is_related(

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import itertools
 import random
 from pathlib import Path
 
 import attrs
 import pytest
-from recorded_jobs import Killed, aside, light_recorder, network, take_step
+from recorded_jobs import Killed, aside, events, light_recorder, network, take_step
 
 import rgcore
 
@@ -87,9 +88,11 @@ class World:
             rows.update(own)
             for step in run.captured_steps:
                 captures.add((step, run.matrix("2.weight", step).numpy().tobytes()))
-            # No folder splices two histories: all its rows are on the way to its last one.
-            ends = [each for each in self.histories if own and (len(each), each[-1]) == own[-1]]
-            assert not own or any(set(own) <= set(enumerate(each, 1)) for each in ends)
+            # Only a job that skips ahead has no digest to be held to, and then rg says so.
+            for _, stretch in itertools.groupby(enumerate(own), lambda x: x[1][0] - x[0]):
+                unbroken = {row for _, row in stretch}
+                assert any(unbroken <= set(enumerate(each, 1)) for each in self.histories)
+                assert len(unbroken) == len(own) or "restart" in events(run)
         assert rows == {(len(each), each[-1]) for each in self.histories}
         assert captures >= self.captures
 
