@@ -13,7 +13,7 @@ from rgcore.base.console import Row, note
 from rgcore.base.errors import InputError, describe, explain
 from rgcore.base.journal import Journal
 from rgcore.sources.live import Snapshot
-from rgcore.store.manifest import Manifest
+from rgcore.store.manifest import Launch, Manifest
 from rgcore.store.recipe import differences
 from rgcore.writing.capture_plan import CapturePlan
 from rgcore.writing.replay import replace_analysis
@@ -30,6 +30,7 @@ from .restarts import Job, Restart
 from .share import Analysed
 
 SECONDS_BETWEEN_COMMITS = 30
+MANY_LAUNCHES = 20  # past these, only one with other versions or devices is listed
 _BAD_PATH = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT),
     *(errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP),
@@ -128,7 +129,13 @@ class Recording:
         if was != now:
             cause = f"The job's model has other matrices, such as {min(was ^ now)[0]}"
             return restarts.anew(job, cause)
-        return restarts.decide(self._fingerprints(), self.step, job)
+        restart = restarts.decide(self._fingerprints(), self.step, job)
+        if restart.continues and not (restart.is_verified or restart.doubt):
+            # The samples that it resembles may be of a job that was in doubt itself.
+            events = self.writer.folder.read_table("events")
+            if any(row["event"] == "restart" and row["step"] > restart.step for row in events):
+                return attrs.evolve(restart, doubt=restarts.UNSURE)
+        return restart
 
     def ends_at(self, job: Job, restart: Restart) -> bool:
         """Whether a job that takes no step has the weights of the recording's last one."""
@@ -206,7 +213,7 @@ class Recording:
         writer, new, folder = self.writer, self._new, self.writer.folder
         analysis, record = folder.analysis(stored.analysis), writer.record
         is_same = (analysis.record.settings, analysis.record.test) == (record.settings, record.test)
-        new.earlier_launches = [*stored.earlier_launches, stored.launch]
+        new.earlier_launches = _launches(stored)
         new.analysis, new.steps, new.seconds = stored.analysis, stored.steps, stored.seconds
         new.step = max(stored.step, _last_step(analysis.journal))
         if not is_same:
@@ -363,6 +370,15 @@ def _objection(stored: Manifest, new: Manifest) -> str | None:
         return f"it holds a run of the kind {stored.kind}, not a recording."
     changes = differences(fixed(stored), fixed(new))
     return "\n".join(["it was made with other settings.", *changes]) if changes else None
+
+
+def _launches(stored: Manifest) -> list[Launch]:
+    """A job that is requeued for ever would swell the manifest, and that of each copy."""
+    earlier = stored.earlier_launches
+    is_known = any(attrs.evolve(x, started=stored.launch.started) == stored.launch for x in earlier)
+    if is_known and len(earlier) >= MANY_LAUNCHES:
+        return earlier
+    return [*earlier, stored.launch]
 
 
 def _is_notice(table: str, row: Row) -> bool:

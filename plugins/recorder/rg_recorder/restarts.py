@@ -22,6 +22,7 @@ import attrs
 
 from .fingerprints import Fingerprint
 
+UNSURE = "The recording goes on, though rg cannot tell whether this job is the same one."
 _HOW_TO_TELL = "Load the checkpoint before you make the recorder, and pass start= or step(step=N)."
 
 
@@ -63,7 +64,7 @@ def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
         return anew(job, f"The job's weights are unrelated to those recorded near step {step}")
     doubt = None
     if is_related is None or step > end:
-        doubt = "The recording goes on, though rg cannot tell whether this job is the same one."
+        doubt = UNSURE
     has_opening = step == job.start and step not in recorded
     return Restart(
         step=step, continues=True, has_opening=has_opening, cause=went_back(step), doubt=doubt

@@ -139,7 +139,7 @@ def requeue(kind, launches):
 
 
 def bytes_beside_the_manifests():
-    """A manifest lists every launch, in under a kilobyte each."""
+    """Those still grow at first, since they list a job's first twenty launches."""
     files = (file for file in Path("run").rglob("*") if file.name != "manifest.json")
     return sum(file.stat().st_size for file in files if file.is_file())
 
