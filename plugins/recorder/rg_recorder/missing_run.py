@@ -14,6 +14,7 @@ class MissingRun(Run):
         self.path = path
         self._cause = cause
         self._sink = None
+        self._results = None
 
     @property
     def status(self) -> str:
