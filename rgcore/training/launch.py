@@ -25,7 +25,7 @@ from .experiment import Experiment
 from .follower import call_followers
 from .loop import Trainer
 from .ranks import Ranks
-from .resume import StoredRun, data_record, training_code
+from .resume import ResumeCheck, data_record, training_code
 from .stopping import stop_on_signals
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def launch(
 ) -> list[Row]:
     """Train. Nothing on disk changes until the spec has proved sound. Returns the summary."""
     stopwatch, device, asked = Stopwatch(), ranks.device(spec.train.device), spec.analysis
-    if stored := StoredRun(folder) if allowed.resume and folder.exists() else None:
+    if stored := ResumeCheck(folder) if allowed.resume and folder.exists() else None:
         # A bootstrap or a trimmed fit that `rg analyze` has added stays.
         added = {key: stored.merged_analysis(spec)[key] for key in ("bootstrap", "drop_largest")}
         spec = attrs.evolve(spec, analysis=attrs.evolve(asked, **added))
@@ -56,7 +56,7 @@ def launch(
         writer.stopwatch = stopwatch
         trainer = Trainer(experiment, writer, ranks)
         with writer.claimed(allowed.refusal):
-            stored = StoredRun(folder) if allowed.resume and folder.exists() else None
+            stored = ResumeCheck(folder) if allowed.resume and folder.exists() else None
             if not (stored and _resume(stored, trainer, manifest, allowed.allow_changed_code)):
                 writer.begin(manifest, lambda trial: _rehearse(experiment, trial))
             checkpoints = Checkpoints(trainer)
@@ -97,7 +97,7 @@ def _rehearse(experiment: Experiment, writer: RunWriter) -> None:
         trainer.run(Checkpoints(trainer).save, stop=lambda: True)
 
 
-def _resume(stored: StoredRun, trainer: Trainer, new: Manifest, changed_code: bool) -> bool:
+def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest, changed_code: bool) -> bool:
     """Wind the stored run back to its checkpoint, and load that. False if it never had one."""
     folder = stored.folder
     old = stored.manifest

@@ -27,7 +27,7 @@ MOVED_DEFAULTS = {
 }
 
 
-class StoredRun:
+class ResumeCheck:
     """A run on disk, as a spec that wants to continue it sees it."""
 
     def __init__(self, folder: RunFolder) -> None:

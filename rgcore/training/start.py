@@ -16,7 +16,7 @@ from ..spec.sections import Spec
 from ..spec.structure import unstructure
 from ..store.folder import RunFolder
 from ..store.recipe import deciding, recipe
-from .resume import StoredRun, data_record
+from .resume import ResumeCheck, data_record
 
 if TYPE_CHECKING:
     from ..store.run import Run
@@ -107,7 +107,7 @@ def start(
 ) -> list[Row]:
     """Train, resume, or find that there is nothing to do. Returns the summary."""
     folder.check_claim(allowed.refusal)
-    if stored := StoredRun(folder) if allowed.resume and folder.exists() else None:
+    if stored := ResumeCheck(folder) if allowed.resume and folder.exists() else None:
         spec = stored.continuation(spec, allowed.allow_changed_code)
 
     # Only now, so that a refusal is quick.
@@ -121,7 +121,7 @@ def start(
         return launch(spec, folder, registry, allowed, ranks or Ranks())
 
 
-def _revisit(stored: StoredRun, spec: Spec, registry: Registry) -> list[Row]:
+def _revisit(stored: ResumeCheck, spec: Spec, registry: Registry) -> list[Row]:
     from ..writing.replay import analyze_run
 
     folder, asked = stored.folder, unstructure(spec.analysis)

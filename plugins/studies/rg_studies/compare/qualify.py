@@ -18,7 +18,7 @@ from rgcore.base.files import write_bytes
 from rgcore.plugin.registry import Registry
 from rgcore.spec.draft import Draft, dotted
 from rgcore.spec.sections import Spec
-from rgcore.training.resume import StoredRun
+from rgcore.training.resume import ResumeCheck
 
 from ..arms import surviving
 from ..sweep.folder import CHOSEN_ON, RANK_SEEDS, Record, SweepFolder, earlier_seeds
@@ -100,7 +100,7 @@ def qualify(
         spec = Draft(record["base"], name).override(record["arms"][name]["changes"])
         for member in runs:
             seeded = spec.override({"seed": member.seed}).check(Spec, registry)
-            StoredRun(member.run).continuation(seeded, allow_changed_code)
+            ResumeCheck(member.run).continuation(seeded, allow_changed_code)
 
     evaluations = SharedEvaluations(arms)
     traces = {

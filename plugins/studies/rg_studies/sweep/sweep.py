@@ -14,7 +14,7 @@ from rgcore.plugin.registry import Registry
 from rgcore.spec.sections import Spec
 from rgcore.spec.structure import unstructure
 from rgcore.store.folder import RunFolder
-from rgcore.training.resume import StoredRun, data_record
+from rgcore.training.resume import ResumeCheck, data_record
 
 from ..arms import Study
 from ..executor import Executor, SweepInfo
@@ -73,11 +73,11 @@ def _build(executor: Component, folder: SweepFolder, study: Study, jobs: int | N
     return executor.build(SweepInfo(logs=logs, jobs=jobs, threads=threads, resources=resources))
 
 
-def _ended(task: SweepTask, spec: Spec, changed_code: bool) -> StoredRun | None:
+def _ended(task: SweepTask, spec: Spec, changed_code: bool) -> ResumeCheck | None:
     """The task's run, if it has ended. Refuses one that this spec would not have made."""
     if not (folder := RunFolder(task.folder)).exists():
         return None
-    stored = StoredRun(folder)
+    stored = ResumeCheck(folder)
     return stored if stored.has_ended(stored.continuation(spec, changed_code)) else None
 
 
@@ -101,7 +101,7 @@ def _prepare_data(specs: dict[SweepTask, Spec]) -> None:
         if (key := json.dumps(unstructure(spec.data))) not in records:
             records[key] = data_record(spec, spec.data.build())
         if (run := RunFolder(task.folder)).exists():
-            StoredRun(run).check_identity("data", records[key])
+            ResumeCheck(run).check_identity("data", records[key])
 
 
 def _check_plan(
