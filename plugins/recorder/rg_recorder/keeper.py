@@ -12,6 +12,7 @@ from .fingerprints import stored_fingerprints
 from .set_aside import MAX_FALSE_STARTS, Copy, SetAside
 
 EVENT = "set-aside"
+REMOVAL = "removed"
 
 
 class Keeper:
@@ -42,9 +43,13 @@ class Keeper:
             if copy is None:
                 break
             self._store.remove(copy)
+            # Only the latest removal is listed, or the table would grow with every requeue.
+            earlier = self._listed(REMOVAL)
+            if earlier:
+                self._unlist(earlier)
             self._writer.log.announce(
                 step,
-                "removed",
+                REMOVAL,
                 f"Over {MAX_FALSE_STARTS} unfinished attempts were set aside, so the shortest is "
                 f"removed. It had steps {copy.first_own_step} to {copy.last_step} of its own.",
             )
@@ -80,8 +85,8 @@ class Keeper:
             if copy.describe() in listed:
                 self._store.review(copy, step, has_ended)
 
-    def _listed(self) -> set[str]:
-        return {row["message"] for row in self._run.read_table("events") if row["event"] == EVENT}
+    def _listed(self, event: str = EVENT) -> set[str]:
+        return {row["message"] for row in self._run.read_table("events") if row["event"] == event}
 
     def _unlist(self, messages: set[str]) -> None:
         counts = self._writer.log.commit()
