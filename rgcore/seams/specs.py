@@ -75,21 +75,21 @@ def has_ended(folder: Path, spec: Spec, *, allow_changed_code: bool) -> bool:
     Raises InputError if it holds a run that this spec would not have made.
     """
     from ..store.folder import RunFolder
-    from ..training.resume import StoredRun
+    from ..training.resume import ResumeCheck
 
     run = RunFolder(folder)
     if not run.exists():
         return False
-    stored = StoredRun(run)
+    stored = ResumeCheck(run)
     return stored.has_ended(stored.continuation(spec, allow_changed_code))
 
 
 def needs_analysis(folder: Path, spec: Spec, registry: Registry) -> bool:
     """Whether the spec asks for another analysis than the ended run in the folder has."""
     from ..store.folder import RunFolder
-    from ..training.resume import StoredRun
+    from ..training.resume import ResumeCheck
 
-    return StoredRun(RunFolder(folder)).pending_analysis(spec, registry) is not None
+    return ResumeCheck(RunFolder(folder)).pending_analysis(spec, registry) is not None
 
 
 def check_plan(
@@ -111,7 +111,7 @@ def check_plan(
 def prepare_data(specs: Mapping[Path, Spec]) -> None:
     """Load each data set once, and refuse any run, by its folder, that began on other data."""
     from ..store.folder import RunFolder
-    from ..training.resume import StoredRun, data_record
+    from ..training.resume import ResumeCheck, data_record
 
     records: dict[str, Table] = {}
     for folder, spec in specs.items():
@@ -120,7 +120,7 @@ def prepare_data(specs: Mapping[Path, Spec]) -> None:
             records[key] = data_record(spec, spec.data.build())
         run = RunFolder(folder)
         if run.exists():
-            StoredRun(run).check_identity("data", records[key])
+            ResumeCheck(run).check_identity("data", records[key])
 
 
 def train(spec: Spec, folder: Path, registry: Registry, *, allow_changed_code: bool) -> None:
