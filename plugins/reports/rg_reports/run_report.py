@@ -40,9 +40,9 @@ _HEADINGS = (
 
 
 def write_report(run: Run) -> None:
-    results = run.results()
+    stored = run._stored
     page = render_run(
-        run.folder, results.manifest, results.analysis, results.summary, results.verdicts
+        run.folder, run.record, stored, run.rows("summary"), run.rows("verdicts")
     )
     page.write(run.folder.ledger)
 

@@ -14,11 +14,10 @@ MAX_ROWS_PRINTED = 1_000
 
 
 def print_run(run: Run) -> None:
-    results = run.results()
     more = {}
-    if results.manifest.kind == "inspection":
-        more = column_headings(results.analysis.record.columns)
-    _print_summary(results.summary, more)
+    if run.kind == "inspection":
+        more = column_headings(run.columns)
+    _print_summary(run.rows("summary"), more)
 
 
 def _print_summary(summary: Sequence[Row], more: dict[str, str]) -> None:

@@ -1,0 +1,51 @@
+"""What rg's own applications may use to read runs, beyond the public `Run`.
+
+Unlike `Run`, these names may change in any release.
+"""
+
+import os
+
+from ..analysis.rows import TRIMMED_ALPHA, tail_length
+from ..base.console import Row
+from ..base.files import read_csv
+from ..base.ledger import Ledger
+from ..store import recipe as recipes
+from ..store.analyses import AnalysisRecord
+from ..store.folder import RunFolder
+from ..store.manifest import Manifest
+from ..store.non_finite import DIVERGED, NonFinite
+from ..store.run import Run
+
+__all__ = [
+    "DIVERGED",
+    "TRIMMED_ALPHA",
+    "AnalysisRecord",
+    "Manifest",
+    "NonFinite",
+    "is_run",
+    "ledger_of",
+    "published_summary",
+    "recipes",
+    "tail_length",
+]
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    """Whether the folder has a manifest from rg. If that is damaged, `open_run` says so."""
+    return RunFolder(path).exists()
+
+
+def ledger_of(run: Run) -> Ledger:
+    """The list of rg's files in the run's folder, for an application that writes many at once."""
+    return run.folder.ledger
+
+
+def published_summary(run: Run) -> list[Row]:
+    """The rows of summary.csv, which is far quicker to read than to derive.
+
+    All of the file's numbers come as floats. Without the file, the summary is derived.
+    """
+    file = run.path / "summary.csv"
+    if file.exists() and file.name in ledger_of(run).names():
+        return read_csv(file, text_columns=("matrix", "spectrum", "type"))
+    return run.rows("summary")
