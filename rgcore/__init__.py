@@ -62,6 +62,7 @@ from .training.step import Step
 
 if TYPE_CHECKING:
     from .analysis.fit_array import fit
+    from .analysis.rows import FitRow
     from .applications import (
         Executor,
         Inventory,
@@ -77,14 +78,16 @@ if TYPE_CHECKING:
         inspect,
     )
     from .kernels.matrices import Matrix, Pair
-    from .store.run import Run, open_run
+    from .store.run import Run, SpectrumValues, open_run
     from .training.start import run
 
 # Where each name is that is imported only when it is first used.
 _LAZY = {
+    "FitRow": "rgcore.analysis.rows",
     "Matrix": "rgcore.kernels.matrices",
     "Pair": "rgcore.kernels.matrices",
     "Run": "rgcore.store.run",
+    "SpectrumValues": "rgcore.store.run",
     "fit": "rgcore.analysis.fit_array",
     "open_run": "rgcore.store.run",
     "run": "rgcore.training.start",
@@ -105,6 +108,7 @@ __all__ = [
     "Executor",
     "Factors",
     "Fit",
+    "FitRow",
     "Fitter",
     "InputError",
     "Intervention",
@@ -135,6 +139,7 @@ __all__ = [
     "Skipped",
     "Slice",
     "Spectrum",
+    "SpectrumValues",
     "Split",
     "Step",
     "StoredTensor",

@@ -9,6 +9,7 @@ from ..analysis.rows import TRIMMED_ALPHA, tail_length
 from ..base.console import Row
 from ..base.files import read_csv
 from ..base.ledger import Ledger
+from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
 from ..store import recipe as recipes
 from ..store.analyses import AnalysisRecord
 from ..store.folder import RunFolder
@@ -17,7 +18,10 @@ from ..store.non_finite import DIVERGED, NonFinite
 from ..store.run import Run
 
 __all__ = [
+    "DIFFERS",
     "DIVERGED",
+    "INCONCLUSIVE",
+    "SAME",
     "TRIMMED_ALPHA",
     "AnalysisRecord",
     "Manifest",
