@@ -41,9 +41,7 @@ _HEADINGS = (
 
 def write_report(run: Run) -> None:
     stored = run._stored
-    page = render_run(
-        run.folder, run.record, stored, run.rows("summary"), run.rows("verdicts")
-    )
+    page = render_run(run.folder, run.record, stored, run.rows("summary"), run.rows("verdicts"))
     page.write(run.folder.ledger)
 
 
