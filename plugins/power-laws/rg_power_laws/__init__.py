@@ -14,7 +14,7 @@ RG_API_VERSION = (1, 1)
 
 
 @attrs.frozen(kw_only=True)
-class _AlphaRange:
+class _RangeOptions:
     """The options of a fitter that can be held to a range of exponents."""
 
     alpha_min: float | None = option(
@@ -28,23 +28,25 @@ class _AlphaRange:
 
 
 @attrs.frozen(kw_only=True)
-class Clauset(_AlphaRange):
+class Clauset(_RangeOptions):
     """Maximum likelihood, with the xmin of least KS distance (Clauset, Shalizi and Newman)."""
 
     def build(self) -> rgcore.Fitter:
+        from .alpha_range import AlphaRange
         from .fitter import ClausetFitter
 
-        return ClausetFitter(self.alpha_min, self.alpha_max)
+        return ClausetFitter(AlphaRange(self.alpha_min, self.alpha_max))
 
 
 @attrs.frozen(kw_only=True)
-class Powerlaw(_AlphaRange):
+class Powerlaw(_RangeOptions):
     """The same method as the `powerlaw` library implements it. Much slower; for cross-checks."""
 
     def build(self) -> rgcore.Fitter:
+        from .alpha_range import AlphaRange
         from .powerlaw_fitter import fit
 
-        return functools.partial(fit, alpha_min=self.alpha_min, alpha_max=self.alpha_max)
+        return functools.partial(fit, allowed=AlphaRange(self.alpha_min, self.alpha_max))
 
 
 @rgcore.hookimpl

@@ -4,47 +4,57 @@ import numpy as np
 
 from rgcore import Fit
 
-from .clauset import BLOCK, best_fit, candidates
+from .alpha_range import AlphaRange
+from .clauset import SMALL_BLOCK, best_fit, find_candidates
 from .laws import Law
 
 
-def fit(
-    values: np.ndarray, law: Law, alpha_min: float | None = None, alpha_max: float | None = None
-) -> Fit:
-    _, starts, mean_logs = candidates(values)
+def fit(values: np.ndarray, law: Law, allowed: AlphaRange) -> Fit:
+    """Fit the law to ascending, positive values, with a search for each candidate's alpha."""
+    candidates = find_candidates(values)
+    starts = candidates.starts
     alphas = np.empty(len(starts))
-    for first in range(0, len(starts), BLOCK // 8):
-        block = slice(first, first + BLOCK // 8)
-        alphas[block] = law.likeliest_alpha(values[starts[block]], mean_logs[block])
-    return best_fit(values, starts, alphas, _Distances(values, law), alpha_min, alpha_max)
+    for first in range(0, len(starts), SMALL_BLOCK):
+        block = slice(first, first + SMALL_BLOCK)
+        xmins = values[starts[block]]
+        alphas[block] = law.likeliest_alpha(xmins, candidates.mean_logs[block])
+    return best_fit(values, starts, alphas, _Distances(values, law), allowed)
 
 
 class _Distances:
-    """KS distances, taken at the distinct values: counts have few, however many they are."""
+    """KS distances, taken at the distinct values, of which even a long list of counts has few."""
 
     def __init__(self, values: np.ndarray, law: Law) -> None:
-        self.law, self.count = law, len(values)
+        self.law = law
+        self.count = len(values)
+        # For each distinct value, the indices of its first and its last occurrence.
         self.distinct, self.firsts, ties = np.unique(values, return_index=True, return_counts=True)
         self.lasts = self.firsts + ties - 1
 
     def __call__(self, starts: np.ndarray, alphas: np.ndarray, probes: int) -> np.ndarray:
         probes = min(probes, len(self.distinct))
-        out = np.empty(len(starts))
-        rows = max(1, BLOCK // 8 // probes)
-        for first in range(0, len(starts), rows):
-            block = slice(first, first + rows)
-            out[block] = self._largest_gaps(starts[block, None], alphas[block, None], probes)
-        return out
+        distances = np.empty(len(starts))
+        block_size = max(1, SMALL_BLOCK // probes)
+        for first in range(0, len(starts), block_size):
+            block = slice(first, first + block_size)
+            distances[block] = self._largest_gaps(starts[block, None], alphas[block, None], probes)
+        return distances
 
     def _largest_gaps(self, start: np.ndarray, alpha: np.ndarray, probes: int) -> np.ndarray:
-        lowest = np.searchsorted(self.firsts, start)
-        at = lowest + (len(self.distinct) - lowest) * np.arange(probes) // probes
-        x, xmin, size = self.distinct[at], self.distinct[lowest], self.count - start
-        below = self.law.share_below(x, alpha, xmin)  # [candidates, probes]
-        before_ties = below - (self.firsts[at] - start) / size
+        """The largest gap between the law's CDF and each tail's. Both arrays are [tails, 1]."""
+        lowest = np.searchsorted(self.firsts, start)  # where xmin is among the distinct values
+        xmin = self.distinct[lowest]
+        tail_size = self.count - start
+        probed = lowest + (len(self.distinct) - lowest) * np.arange(probes) // probes
+        x = self.distinct[probed]  # [tails, probes]
+
+        # The data's CDF jumps at tied values, so it is compared on both sides of the jump.
+        below = self.law.share_below(x, alpha, xmin)
+        before_ties = below - (self.firsts[probed] - start) / tail_size
         if self.law.discrete:
             up_to = self.law.share_below(x + 1, alpha, xmin)
-            after_ties = up_to - (self.lasts[at] + 1 - start) / size
+            after_ties = up_to - (self.lasts[probed] + 1 - start) / tail_size
         else:
-            after_ties = below - (self.lasts[at] - start) / size
-        return np.asarray(np.maximum(np.abs(before_ties), np.abs(after_ties)).max(1))
+            after_ties = below - (self.lasts[probed] - start) / tail_size
+        gaps = np.maximum(np.abs(before_ties), np.abs(after_ties))
+        return np.asarray(gaps.max(1))

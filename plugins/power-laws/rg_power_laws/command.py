@@ -1,4 +1,4 @@
-"""rg fit"""
+"""The command `rg fit`, which fits a power law to the numbers in a file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,8 @@ import click
 import rgcore
 
 
-def _number_or_word(_: object, __: object, text: str) -> int | str:
-    """rgcore.fit says which of them it takes."""
+def _number_or_word(context: click.Context, parameter: click.Parameter, text: str) -> int | str:
+    """Parse --drop-largest. `rgcore.fit` checks which numbers and words are allowed."""
     try:
         return int(text)
     except ValueError:
@@ -47,12 +47,18 @@ def _number_or_word(_: object, __: object, text: str) -> int | str:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 def fit(file: Path, column: str | None, fitter: str, as_json: bool, **options: Any) -> None:
     """Fit a power law to the numbers in a text, CSV or .npy file."""
-    from .values_file import read_values
+    from .values_file import read_values  # it imports pandas, which `rg --help` does not need
 
-    bounds = {key: options.pop(key) for key in ("alpha_min", "alpha_max")}
-    chosen = {"use": fitter} | {key: value for key, value in bounds.items() if value is not None}
-    row = rgcore.fit(read_values(file, column), fitter=chosen, **options)
+    # The bounds are options of the fitter. All the other options are those of rgcore.fit.
+    fitter_table: dict[str, Any] = {"use": fitter}
+    for key in ("alpha_min", "alpha_max"):
+        bound = options.pop(key)
+        if bound is not None:
+            fitter_table[key] = bound
+
+    result = rgcore.fit(read_values(file, column), fitter=fitter_table, **options)
     if as_json:
-        rgcore.print_json(row)
-    else:
-        rgcore.print_table([{"": k, "value": v} for k, v in row.items() if v not in (None, "")])
+        rgcore.print_json(result)
+        return
+    rows = [{"": name, "value": value} for name, value in result.items() if value not in (None, "")]
+    rgcore.print_table(rows)

@@ -15,26 +15,43 @@ def intervals(
     values: np.ndarray, fitter: Fitter, resamples: int, rng: np.random.Generator
 ) -> dict[str, float]:
     """95% percentile intervals, with xmin chosen anew in every resample."""
-    fits = (fitter(np.sort(rng.choice(values, len(values)))) for _ in range(resamples))
-    estimates = np.array([(fit.alpha, fit.xmin) for fit in fits if fit.alpha is not None])
-    columns: dict[str, float] = {"bootstrap_fits": len(estimates)}
-    if len(estimates) > 1:
-        low, high = np.quantile(estimates, [0.025, 0.975], axis=0).tolist()
-        columns |= {"alpha_low": low[0], "alpha_high": high[0]}
-        columns |= {"xmin_low": low[1], "xmin_high": high[1]}
+    alphas = []
+    xmins = []
+    for _ in range(resamples):
+        resample = np.sort(rng.choice(values, len(values)))
+        fit = fitter(resample)
+        if fit.alpha is not None:
+            alphas.append(fit.alpha)
+            xmins.append(fit.xmin)
+
+    columns: dict[str, float] = {"bootstrap_fits": len(alphas)}
+    if len(alphas) > 1:
+        for name, estimates in (("alpha", alphas), ("xmin", xmins)):
+            low, high = np.quantile(np.array(estimates), [0.025, 0.975]).tolist()
+            columns[f"{name}_low"] = low
+            columns[f"{name}_high"] = high
     return columns
 
 
 def goodness_of_fit(
     values: np.ndarray, fit: Fit, law: Law, fitter: Fitter, samples: int, rng: np.random.Generator
 ) -> dict[str, float]:
-    """The share of true power laws, over the data's own body, that fit no better than the data."""
+    """The share of synthetic samples that fit no better than the data do.
+
+    A synthetic sample has a true power law for its tail, and the data's own values below xmin.
+    """
     assert fit.alpha is not None and fit.xmin and fit.n_tail and fit.ks is not None
-    body, distances = values[: -fit.n_tail], []
+    below_xmin = values[: -fit.n_tail]
+
+    distances = []
     for _ in range(samples):
-        in_tail = rng.binomial(len(values), fit.n_tail / len(values))
-        tail = law.sample(fit.alpha, fit.xmin, in_tail, rng)
-        synthetic = fitter(np.sort(np.concatenate([rng.choice(body, len(values) - in_tail), tail])))
+        tail_size = rng.binomial(len(values), fit.n_tail / len(values))
+        tail = law.sample(fit.alpha, fit.xmin, tail_size, rng)
+        body = rng.choice(below_xmin, len(values) - tail_size)
+        synthetic = fitter(np.sort(np.concatenate([body, tail])))
         if synthetic.ks is not None:
             distances.append(synthetic.ks)
-    return {"gof_p": float(np.mean(np.array(distances) >= fit.ks))} if distances else {}
+
+    if not distances:
+        return {}
+    return {"gof_p": float(np.mean(np.array(distances) >= fit.ks))}

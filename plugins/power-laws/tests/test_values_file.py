@@ -157,7 +157,7 @@ def test_a_random_table_is_read_exactly_and_a_spoilt_cell_is_named(seed):
 
 
 def test_lines_are_counted_across_blocks(monkeypatch):
-    monkeypatch.setattr(f"{PACKAGE}.tables.BLOCK_CELLS", 100)
+    monkeypatch.setattr(f"{PACKAGE}.text_tables.BLOCK_CELLS", 100)
     assert read(rows("step,value", "{i},{x}"), "value") == VALUES.tolist()
     with pytest.raises(rgcore.InputError, match="line 252"):
         read(rows("step,value", "{i},{x}", line_252="1,2,3"), "value")
