@@ -1,4 +1,6 @@
 import importlib
+import pickle
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -101,3 +103,54 @@ def test_a_missing_library_and_a_shared_name_are_listed(tmp_path, monkeypatch):
 def test_check_finds_what_an_intervention_needs_of_the_analysis(spec):
     changes = ["--set", "interventions=[trace-log]", "--set", "analysis.spectra=[update-esd]"]
     assert 'Add "weight-esd" to analysis.spectra' in refusal("check", spec, *changes)
+
+
+class Halved(rgcore.Spectrum):
+    """Two values, whatever the weights."""
+
+    def compute(self, pair):
+        return [1.0, 0.5]
+
+
+PLAIN_FRONT = """
+import rgcore
+
+@rgcore.hookimpl
+def rg_schedules():
+    return {"steady": ".schedule:Steady"}
+"""
+PLAIN_SCHEDULE = '''
+class Steady:
+    """One over the horizon."""
+
+    def __init__(self, steps, steps_per_epoch):
+        self.steps = steps
+
+    def __call__(self, update, peak, floor):
+        return 1 / self.steps
+'''
+
+
+def test_a_component_with_no_options_can_be_named_and_is_imported_late(tmp_path, monkeypatch):
+    (tmp_path / "plain_plugin").mkdir()
+    (tmp_path / "plain_plugin/__init__.py").write_text(PLAIN_FRONT)
+    (tmp_path / "plain_plugin/schedule.py").write_text(PLAIN_SCHEDULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = Registry()
+    registry.add("plain", lambda: importlib.import_module("plain_plugin"))
+    monkeypatch.setattr(Registry, "discover", lambda: registry)
+    (listed,) = rg_json("list-plugins")[0]["components"]
+    assert (listed["doc"], listed["options"]) == ("One over the horizon.", [])
+    chosen = rgcore.choose("schedule", "steady")
+    assert "plain_plugin.schedule" not in sys.modules
+    assert pickle.loads(pickle.dumps(chosen)) == chosen
+    assert chosen.build(8, 1.0)(0, 1.0, 0.0) == 1 / 8
+    with pytest.raises(rgcore.InputError, match="lr is not an option"):
+        rgcore.choose("schedule", {"use": "steady", "lr": 1})
+
+
+def test_a_component_with_no_options_can_be_offered_as_its_class():
+    registry = Registry()
+    hook = rgcore.hookimpl(lambda: {"halved": Halved})
+    registry.add("plain", lambda: SimpleNamespace(rg_spectra=hook))
+    assert isinstance(rgcore.choose("spectrum", "halved", registry).build(), Halved)

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from ..plugin.no_options import component_doc
 from ..plugin.options import InstalledDefault
 from ..plugin.registry import Plugin, installed_default
 from ..spec.structure import unstructure
@@ -21,7 +22,7 @@ def describe_plugin(plugin: Plugin) -> dict[str, Any]:
         | (
             {"doc": inspect.cleandoc(offer.help or ""), "options": []}
             if kind == "command"
-            else {"doc": inspect.cleandoc(offer.__doc__ or ""), "options": describe_options(offer)}
+            else {"doc": component_doc(offer), "options": describe_options(offer)}
         )
         for kind, offers in plugin.provides.items()
         for name, offer in offers.items()

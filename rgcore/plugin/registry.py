@@ -19,6 +19,7 @@ from .code_digest import source_digest
 from .hooks import API_ADDITIONS, API_VERSION, HOOK_GROUPS, HOST_HOOKS
 from .import_paths import import_path
 from .kinds import HOST_KINDS, Kind
+from .no_options import as_config
 
 OWN_DISTRIBUTION = "rgcore"
 
@@ -213,6 +214,8 @@ class Registry:
             self._check_hook_names(plugin, is_complete)
             for name, kind in self.kinds.items():
                 offers = plugin.ask(kind.hook)
+                if name != "command":
+                    offers = {key: as_config(each, plugin.module) for key, each in offers.items()}
                 _check_offers(name, kind.hook, offers)
                 if offers:
                     plugin.provides[name] = offers
@@ -257,6 +260,11 @@ def installed(kind: str) -> list[str]:
 def installed_default(key: str) -> Any:
     """`Registry.default`, for a caller that has no registry at hand."""
     return Registry.discover().default(key)
+
+
+def default_spectrum() -> str:
+    """The spectrum that is meant where a metric, an intervention or a reader names none."""
+    return installed_default("analysis.spectra")[0]
 
 
 def _entry_points() -> list[metadata.EntryPoint]:

@@ -34,7 +34,8 @@ class _OrderOfUse(TorchFunctionMode):
 def trial_pass(model: Model, data: DataInfo) -> tuple[Tensor | None, list[Tensor]]:
     """The logits of one example, and the parameters in order of use. It sizes lazy layers."""
     module = model.module
-    inputs = torch.zeros(1, data.input_size, dtype=torch.long if data.kind == "tokens" else None)
+    dtype = torch.long if data.kind == "tokens" else None
+    inputs = torch.zeros(1, data.input_size, dtype=dtype)
     modes = {layer: layer.training for layer in module.modules()}
     is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))  # and so draws its weights now
     module.eval()
@@ -60,8 +61,11 @@ def inferred_matrices(
     module: nn.Module, used: Sequence[Tensor], outputs: int
 ) -> dict[str, MatrixInfo]:
     """The head is the last matrix to be used, if it has a side as wide as the logits."""
-    embeddings = (x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
-    tables: set[Tensor] = {layer.weight for layer in embeddings}
+    tables: set[Tensor] = set()  # of embeddings, by their layer's class or their own name
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            tables.add(layer.weight)
+
     names: dict[Tensor, str] = {}
     for name, parameter in module.named_parameters():
         path, _, leaf = name.rpartition(".")
@@ -70,14 +74,21 @@ def inferred_matrices(
             if _TABLE.search(leaf):
                 tables.add(parameter)
 
-    order = [parameter for parameter in used if parameter in names] or list(names)
-    head = order[-1] if order and outputs in order[-1].shape[:2] else None
+    order = [parameter for parameter in used if parameter in names]
+    if not order:  # the trial pass has failed, so the order of definition has to do
+        order = list(names)
+    head = None
+    if order and outputs in order[-1].shape[:2]:
+        head = order[-1]
+
     matrices = {}
     for matrix, name in names.items():
         if matrix in tables:
             matrices[name] = MatrixInfo.named(name, "embedding")
+        elif matrix is head:
+            matrices[name] = MatrixInfo.named(name, "head")
         else:
-            matrices[name] = MatrixInfo.named(name, "head" if matrix is head else "hidden")
+            matrices[name] = MatrixInfo.named(name, "hidden")
     return matrices
 
 
@@ -85,5 +96,9 @@ def _is_matrix(parameter: Tensor, layer: nn.Module) -> bool:
     """Of more than two axes, only a convolution's are known to flatten to [outputs, inputs]."""
     if nn.parameter.is_lazy(parameter):
         raise InputError(f"model: a {type(layer).__name__} has no size yet. Give it one.")
-    has_shape = parameter.ndim == 2 or (parameter.ndim > 2 and isinstance(layer, _CONVOLUTIONS))
-    return has_shape and not isinstance(layer, _NORMS) and 1 < len(parameter) < parameter.numel()
+    if parameter.ndim < 2 or isinstance(layer, _NORMS):
+        return False
+    if parameter.ndim > 2 and not isinstance(layer, _CONVOLUTIONS):
+        return False
+    rows = len(parameter)
+    return 1 < rows < parameter.numel()  # a single row or column is a vector
