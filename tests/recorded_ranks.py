@@ -127,7 +127,7 @@ def failures(rank):
     for culprit, target, error in (
         (0, "rgcore.base.journal.Journal.append", full),
         (1, "rgcore.analysis.pipeline.Pipeline.fit", ValueError("a bad fit")),
-        (1, "rgcore.sources.pieces.Piece.to_send", ValueError("a bad shard")),
+        (1, "rg_inspect.shards.Piece.to_send", ValueError("a bad shard")),
         (1, "rgcore.plugin.weights.Whole.read", ValueError("a bad layout")),
     ):
         model, out = sharded(network()), f"failed-{error.args[-1]}"

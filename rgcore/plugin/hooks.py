@@ -113,6 +113,14 @@ class ApplicationHooks:
     def rg_defaults(self) -> dict[str, Any] | None:
         """The components that a spec gets where it names none, by dotted key."""
 
+    @hookspec
+    def rg_derived_files(self) -> list[str]:
+        """The files that it adds to every run. A user's file of such a name stops a new run."""
+
+    @hookspec
+    def rg_libraries(self) -> list[str]:
+        """The distributions whose versions a run records, since they may change its results."""
+
     @hookspec(firstresult=True)
     def rg_choose_spec(
         self, draft: Any, changes: Mapping[str, Any], arm: str | None, registry: Any

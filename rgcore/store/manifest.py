@@ -137,6 +137,15 @@ class Manifest:
         return {name: "+".join(dict.fromkeys(found)) for name, found in digests.items()}
 
 
+def listed_by_plugins(registry: Registry, hook: str) -> list[str]:
+    """The names that all plugins give for a hook that returns a list."""
+    names = []
+    for _, implementation in registry.implementations(hook):
+        for answer in implementation():
+            names += answer
+    return names
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 

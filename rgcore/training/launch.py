@@ -31,6 +31,15 @@ from .stopping import stop_on_signals
 if TYPE_CHECKING:
     from .start import Permissions
 
+# What a training run writes, beyond the files of every run.
+_FILES = (
+    "checkpoint.pt",
+    "final.safetensors",
+    "best.safetensors",
+    "log/metrics.jsonl",
+    "metrics.csv",
+)
+
 
 def launch(
     spec: Spec, folder: RunFolder, registry: Registry, allowed: "Permissions", ranks: Ranks
@@ -52,7 +61,9 @@ def launch(
             experiment.capture_bytes(), folder.captures, allow_large=large, reclaimed=held
         )
         manifest = _manifest(experiment, registry, unstructure(asked), ranks.count)
-        writer = RunWriter(folder, spec.for_analysis(), experiment.pipeline, registry, device)
+        writer = RunWriter(
+            folder, spec.for_analysis(), experiment.pipeline, registry, device, _FILES
+        )
         writer.stopwatch = stopwatch
         trainer = Trainer(experiment, writer, ranks)
         with writer.claimed(allowed.refusal):
@@ -134,7 +145,7 @@ def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest, changed_code: 
     same_analysis = same_test and stored.has_analysis(writer.spec)
     if not same_analysis:
         new.spec = new.spec | {"analysis": old.spec["analysis"]}  # until the other is there
-    writer.reopen(new, state["log"])
+    writer.rewind(new, state["log"])
     if not same_analysis:
         replace_analysis(writer, allow_gaps=True)
     if not trainer.experiment.plan.sampling.samples(step):  # sampled only for having been the last

@@ -13,7 +13,6 @@ from ..kernels.fused_attention import first_order_only
 from ..optim import RuleOptimizer
 from ..plugin.training import Batch
 from ..plugin.weights import GRADIENT
-from ..sources.evaluation_point import has_modes as has_modes
 from .attributes import ModelAttributes
 from .device import rng_state, set_rng_state
 from .experiment import Experiment
@@ -198,3 +197,8 @@ def _restored(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for tensor, copy in zip(tensors, copies, strict=True):
             tensor.detach().copy_(copy)
+
+
+def has_modes(optimizer: object) -> bool:
+    """Whether the optimizer has `train()` and `eval()`, as schedule-free ones do."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))

@@ -1,4 +1,4 @@
-"""Spectra, fits and nulls of weights from anywhere."""
+"""`rgcore.inspect`: the spectra, fits and nulls of weights from anywhere."""
 
 import os
 import tempfile
@@ -8,29 +8,25 @@ from typing import Any
 import attrs
 from torch import Tensor, distributed, nn
 
-from rgcore.analysis.pipeline import Pipeline
-from rgcore.analysis.pool import CPU
-from rgcore.base.console import note
-from rgcore.base.errors import DamagedError, InputError
+from rgcore import InputError, Run, note
 from rgcore.base.files import user_path
-from rgcore.kernels.devices import gpu_of
-from rgcore.kernels.isolation import default_settings
-from rgcore.plugin.registry import Registry
-from rgcore.plugin.weights import Checkpoint
-from rgcore.spec.keywords import Trackers, analysis_spec
-from rgcore.spec.sections import AnalysisSpec
-from rgcore.spec.structure import Table, code_of, unstructure
-from rgcore.store.folder import RunFolder
-from rgcore.store.manifest import Launch, Manifest, digest
-from rgcore.store.recipe import deciding
-from rgcore.store.run import Run
-from rgcore.writing.writer import RunWriter
+from rgcore.seams.specs import (
+    AnalysisSpec,
+    Registry,
+    Table,
+    Trackers,
+    analysis_spec,
+    code_of,
+    unstructure,
+)
+from rgcore.seams.writer import Manifest, RunWriter, deciding, default_settings, gpu_of
 
 from .checkpoints import CheckpointSeries
 from .found import FoundMatrices, row_globs
-from .inspection import Inspection
+from .inspection import FILES, Inspection
 from .layouts import Layouts
 from .modules import is_sharded
+from .resuming import Identity
 from .series import open_checkpoints
 
 Inspected = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
@@ -64,70 +60,58 @@ def inspect(
         raise InputError("--tracker needs --out, since a tracker keeps files in that folder.")
     registry = Registry.discover()
     reading = Layouts(registry, layouts, split)
+
     if is_sharded(weights) and distributed.get_rank() > 0:
-        out, trackers = None, ()
-    scratch = tempfile.TemporaryDirectory(prefix="rg-") if out is None else None
-    run = RunFolder(scratch.name if scratch else out or ".")
+        out = None
+        trackers = ()
+    scratch = None
+    if out is None:
+        scratch = tempfile.TemporaryDirectory(prefix="rg-")
+        out = scratch.name
+
     with default_settings():
+        # Find the matrices.
         checkpoints = open_checkpoints(weights, registry)
-        _check_inputs_stay(list(checkpoints.values()), run)
-        is_series = len(checkpoints) > 1
-        spec = analysis_spec(_with_defaults(analysis, is_series), seed, registry, trackers=trackers)
+        keys = _with_defaults(analysis, is_series=len(checkpoints) > 1)
+        spec = analysis_spec(keys, seed, registry, trackers=trackers)
         found = reading.find(list(checkpoints.values()))
         spec = with_row_names(spec, found)
-        pipeline = Pipeline(spec.analysis, spec.seed)
-        writer = RunWriter(run, spec, pipeline, registry, home=gpu_of(weights))
         series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
-        inspection = Inspection(series, writer.pipeline)
-        launch = Launch.now(spec, registry, writer.gpus[0] if writer.gpus else CPU)
-        manifest = Manifest.new("inspection", spec, inspection.matrices(), launch, window=1)
+
+        # Check that they can be analysed, and describe the run.
+        writer = RunWriter.at(out or ".", spec, registry, gpu_of(weights), FILES)
+        _check_inputs_stay(series, writer)
+        inspection = Inspection(series, writer)
+        manifest = writer.new_manifest("inspection", inspection.matrices(), window=1)
         manifest.sources = [reading.source(checkpoint) for checkpoint in series.checkpoints]
-        settings = _settings_as_series(analysis, seed, registry)
-        manifest.fingerprint = _fingerprint(series, manifest, settings, len(checkpoints))
-        stored = None if overwrite else _earlier_inspection(run, series, manifest, settings)
-        is_complete = stored is not None and stored.status == "complete"
-        if stored and is_complete and resume and stored.fingerprint == manifest.fingerprint:
-            note(f"{run.path} is already complete; there is nothing to resume.")
-            return Run(run)
-        advice = "Replace it with --overwrite, or choose another --out."
-        if stored and stored.fingerprint != manifest.fingerprint:
-            advice = f"Add the new checkpoints to it with --resume. {advice}"
-        elif resume:
-            advice = f"It is of other files or settings. {advice}"
-        goes_on = stored is not None and (resume or not is_complete)
-        with writer.claimed(None if overwrite or goes_on else advice):
+        identity = Identity(series, manifest, _settings_as_series(analysis, seed, registry))
+        manifest.fingerprint = identity.fingerprint()
+
+        # Decide what becomes of a run that the folder holds already.
+        earlier = None if overwrite else _earlier_launch(writer, identity)
+        if resume and _is_all_done(earlier, manifest):
+            note(f"{writer.run().path} is already complete; there is nothing to resume.")
+            return writer.run()
+        refusal = None if overwrite else _refusal(earlier, manifest, resume)
+
+        last_step = series.steps()[-1]
+        with writer.claimed(refusal):
             # A second checkpoint changes the default spectra, so then the first is done again.
-            if stored and run.analyses(1) and run.analysis(1).record == writer.record:
-                manifest.step = series.steps()[-1]
-                manifest.seconds = stored.seconds
-                writer.reopen(manifest, {})
+            if earlier and writer.can_add_to(earlier):
+                manifest.step = last_step
+                manifest.seconds = earlier.seconds
+                writer.rewind(manifest, rows={})  # it keeps the fits; the logs are written again
             else:
                 writer.begin(manifest, inspection.rehearse)
-            inspection.write(writer)
-            writer.manifest.step = series.steps()[-1]
-            writer.finish("complete", report=not scratch)
-    return Run(run, scratch)
-
-
-def _with_defaults(analysis: Mapping[str, Any], is_series: bool) -> dict[str, Any]:
-    metrics = ["weightwatcher"]
-    if analysis.get("nulls", True):  # counting traps takes a shuffle, which costs as much as a null
-        metrics.append("traps")
-    defaults: dict[str, Any] = {"metrics": metrics}
-    if is_series:
-        metrics.append("overlap")
-        defaults["spectra"] = SERIES_SPECTRA
-    return defaults | dict(analysis)
-
-
-def _settings_as_series(analysis: Mapping[str, Any], seed: int, registry: Registry) -> Table:
-    """What decides the numbers. It stays the same when one checkpoint grows into a series."""
-    chosen = analysis_spec(_with_defaults(analysis, is_series=True), seed, registry).analysis
-    return {"keys": deciding(unstructure(chosen)), "code": code_of(chosen)}
+            inspection.write()
+            manifest.step = last_step
+            writer.finish("complete", report=scratch is None)
+    return writer.run(scratch)
 
 
 def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> AnalysisSpec:
-    if not all(each.matrices for each in found):  # which has a better message of its own
+    """The spec, with the rows spelled out that its globs choose through their tensors' names."""
+    if not all(each.matrices for each in found):  # that is refused later, with a better message
         return spec
     analysed = row_globs(found, spec.analysis.matrices, "matrices")
     captured = row_globs(found, spec.capture.matrices, "capture.matrices")
@@ -138,42 +122,58 @@ def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> Analys
     )
 
 
-def _check_inputs_stay(checkpoints: Sequence[Checkpoint], run: RunFolder) -> None:
-    own = {user_path(run.path / name) for name in run.ledger.names()}
-    for file in (file for checkpoint in checkpoints for file in checkpoint.files):
-        if user_path(file) in own:
-            raise InputError(f"Writing to {run.path} would remove {file}. Choose another --out.")
+def _with_defaults(analysis: Mapping[str, Any], is_series: bool) -> dict[str, Any]:
+    """The user's [analysis] keys, over those in which an inspection differs from a spec."""
+    metrics = ["weightwatcher"]
+    defaults: dict[str, Any] = {"metrics": metrics}
+    if analysis.get("nulls", True):  # counting traps takes a shuffle, which costs as much as a null
+        metrics.append("traps")
+    if is_series:
+        metrics.append("overlap")
+        defaults["spectra"] = SERIES_SPECTRA
+    return defaults | dict(analysis)
 
 
-def _fingerprint(
-    series: CheckpointSeries, manifest: Manifest, settings: Mapping[str, Any], count: int
-) -> str | None:
-    """Of all that decides the rows of the first `count` checkpoints.
+def _settings_as_series(analysis: Mapping[str, Any], seed: int, registry: Registry) -> Table:
+    """What decides the numbers. It stays the same when one checkpoint grows into a series."""
+    keys = _with_defaults(analysis, is_series=True)
+    chosen = analysis_spec(keys, seed, registry).analysis
+    return {"keys": deciding(unstructure(chosen)), "code": code_of(chosen)}
 
-    Weights in memory have none: they may have changed.
-    """
-    if not all(checkpoint.files for checkpoint in series.checkpoints):
+
+def _check_inputs_stay(series: CheckpointSeries, writer: RunWriter) -> None:
+    """Refuse to replace a run whose weights are the very ones being inspected."""
+    replaced = writer.own_files()
+    for checkpoint in series.checkpoints:
+        for file in checkpoint.files:
+            if user_path(file) in replaced:
+                out = writer.run().path
+                raise InputError(f"Writing to {out} would remove {file}. Choose another --out.")
+
+
+def _earlier_launch(writer: RunWriter, identity: Identity) -> Manifest | None:
+    """The manifest in the writer's folder, if it is of this inspection."""
+    if identity.manifest.fingerprint is None:
         return None
-    parts: list[Any] = [manifest.launch.versions, manifest.spec["seed"], settings]
-    each = list(zip(series.steps(), series.checkpoints, manifest.sources, strict=True))
-    for step, checkpoint, source in each[:count]:
-        files = [
-            (str(user_path(file)), file.stat().st_size, file.stat().st_mtime_ns)
-            for file in checkpoint.files
-        ]
-        parts.append([step, source, files, list(map(repr, series.matrices(step)))])
-    return digest(parts)
+    stored = writer.stored_manifest()
+    if stored is not None and identity.continues(stored):
+        return stored
+    return None
 
 
-def _earlier_inspection(
-    run: RunFolder, series: CheckpointSeries, manifest: Manifest, settings: Mapping[str, Any]
-) -> Manifest | None:
-    """The folder's, if it is of this series, to which a job may have added checkpoints since."""
-    if not (manifest.fingerprint and run.exists()):
+def _is_all_done(earlier: Manifest | None, manifest: Manifest) -> bool:
+    if earlier is None:
+        return False
+    return earlier.status == "complete" and earlier.fingerprint == manifest.fingerprint
+
+
+def _refusal(earlier: Manifest | None, manifest: Manifest, resume: bool) -> str | None:
+    """What to advise if the folder holds a run. None if that run is to go on."""
+    advice = "Replace it with --overwrite, or choose another --out."
+    if earlier is None:
+        return f"It is of other files or settings. {advice}" if resume else advice
+    if resume or earlier.status != "complete":
         return None
-    try:
-        stored = run.manifest()
-    except DamagedError:
-        return None
-    expected = _fingerprint(series, manifest, settings, len(stored.sources))
-    return stored if stored.fingerprint == expected and stored.analysis == 1 else None
+    if earlier.fingerprint != manifest.fingerprint:
+        return f"Add the new checkpoints to it with --resume. {advice}"
+    return advice

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from rgcore.base.errors import InputError
 from rgcore.plugin.state_dicts import why_unreadable
 from rgcore.plugin.weights import Checkpoint, Index, StoredTensor, dtype_name
-from rgcore.sources.pieces import are_spread_alike, is_dtensor
 
+from .shards import are_spread_alike, is_dtensor
 from .slices import refuse_slices
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

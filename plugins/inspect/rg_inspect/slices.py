@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from torch import distributed, nn
 
 from rgcore.base.errors import InputError
-from rgcore.sources.pieces import is_dtensor
+
+from .shards import is_dtensor
 
 # For the size of a layer's slice, the attributes that may hold its whole size.
 _WHOLE_SIZES = {

@@ -28,12 +28,12 @@ def test_a_checkpoint_that_changes_meanwhile_is_refused(name, event, monkeypatch
     save(f"next/{name}", scale=100)
     write = Inspection.write
 
-    def change_and_write(self, writer):
+    def change_and_write(self):
         if event == "removed":
             os.remove(name)
         else:
             os.replace(f"next/{name}", name)
-        write(self, writer)
+        write(self)
 
     monkeypatch.setattr(Inspection, "write", change_and_write)
     with pytest.raises(rgcore.InputError, match=f"{name} was {event} while"):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rgcore
-from rg_inspect import inspection
+from rgcore.writing import source_analysis
 
 MATRICES = 12
 
@@ -22,16 +22,16 @@ def files():
 
 
 def interrupt(files, after, monkeypatch):
-    add, done = inspection._Unfinished.add, []
+    add, done = source_analysis._SavedMatrices.add, []
 
-    def add_and_stop(self, results):
-        add(self, results)
+    def add_and_stop(self, step, results):
+        add(self, step, results)
         done.append(results)
         if len(done) == after:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(inspection._Unfinished, "add", add_and_stop)
+        patch.setattr(source_analysis._SavedMatrices, "add", add_and_stop)
         rgcore.inspect(files, out="broken")
 
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
+from rg_inspect.shards import local_values
 from rgcore.base.extras import require
-from rgcore.sources.pieces import local_values
 
 from .launches import RecordingCallback
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rg_inspect.shards import Piece, are_spread_alike, is_dtensor, local_values, piece_of
 from rgcore.base.errors import InputError
-from rgcore.sources.pieces import Piece, are_spread_alike, is_dtensor, local_values, piece_of
 
 # Other state, such as slow weights or an average, may be as near the parameter, and be no master.
 _MASTER_KEYS = ("master_param", "master_weight", "master_weights", "master", "main_param")

@@ -12,10 +12,10 @@ import attrs
 import torch
 from torch import Tensor
 
+from rg_inspect.shards import is_dtensor
 from rgcore.base.console import Row
 from rgcore.base.errors import InputError
 from rgcore.base.files import write_bytes
-from rgcore.sources.pieces import is_dtensor
 from rgcore.store.folder import RunFolder
 from rgcore.writing.writer import RunWriter
 

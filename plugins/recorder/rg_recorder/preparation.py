@@ -30,6 +30,8 @@ from .recording import Recording
 from .team import Team
 from .team_weights import TeamWeights
 
+_FILES = ("log/metrics.jsonl", "log/skipped.jsonl", "log/events.jsonl")  # of every recording
+
 
 @attrs.frozen(kw_only=True)
 class Arguments:
@@ -82,7 +84,7 @@ class Preparation:
             manifest = Manifest.new("recording", spec, found.matrices.values(), launch, steps=last)
             if given.layouts or given.split:
                 manifest.sources = [reading.source(found.checkpoint)]
-            writer = RunWriter(RunFolder(given.out), spec, pipeline, registry, device)
+            writer = RunWriter(RunFolder(given.out), spec, pipeline, registry, device, _FILES)
             self.recording = Recording(writer, self.plan, manifest, self.settings, given.room)
 
 

@@ -218,7 +218,7 @@ class Recording:
         new.step = max(stored.step, _last_step(analysis.journal))
         if not is_same:
             new.spec = new.spec | {"analysis": stored.spec["analysis"]}  # until the other is there
-        writer.reopen(new, {x: len(folder.table(x)) for x in folder.tables() if x != "skipped"})
+        writer.rewind(new, {x: len(folder.table(x)) for x in folder.tables() if x != "skipped"})
         if not is_same:
             replace_analysis(writer, allow_gaps=True)
 
@@ -236,7 +236,7 @@ class Recording:
         self._digests.forget_after(last)
         seconds = self._stored.seconds if self._stored else {}
         with self.weights.rewinding():
-            writer.reopen(attrs.evolve(writer.manifest, step=last, seconds=seconds), counts)
+            writer.rewind(attrs.evolve(writer.manifest, step=last, seconds=seconds), counts)
         self.step, self.last_sampled = max(last, 0), _last_step(writer.results.journal)
         writer.save_manifest(step=self.step)
         self._keeper.list_copies(self.step)
@@ -348,7 +348,15 @@ class Recording:
             else:
                 manifest.error = None
                 manifest.steps = self.step or None
-                self.writer.finish("complete")
+                self.writer.finish(self._status_at_end())
+
+    def _status_at_end(self) -> str:
+        """A job that ends without an error has still diverged if its last values are not finite."""
+        non_finite = self.writer.non_finite()
+        if non_finite is None or not non_finite.lasts:
+            return "complete"
+        note(f"The job in {self.writer.folder.path} has diverged. {non_finite.sentence}")
+        return "diverged"
 
     def leave_unchanged(self) -> None:
         """Let go of a folder whose job has ended without a step."""

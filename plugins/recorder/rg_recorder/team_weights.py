@@ -16,11 +16,11 @@ import xxhash
 from torch import Tensor, nn
 
 from rg_inspect.modules import is_sharded, saved_tensors, tensor_finders
+from rg_inspect.shards import Piece, assemble, holders, is_dtensor, local_values, piece_of
 from rgcore.base.errors import RgError, describe
 from rgcore.plugin.weights import Checkpoint, Index, StoredTensor, Tensors
-from rgcore.sources.evaluation_point import at_evaluation_point
-from rgcore.sources.pieces import Piece, assemble, holders, is_dtensor, local_values, piece_of
 
+from .evaluation_point import at_evaluation_point
 from .masters import Masters, may_have_master, rounds_to
 from .team import PATIENCE_FOR_WORK, Team
 

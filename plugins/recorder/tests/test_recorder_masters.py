@@ -10,8 +10,8 @@ from support import gaussian
 from torch import nn
 
 import rgcore
+from rg_inspect.shards import assemble
 from rg_recorder.masters import Masters, rounds_to
-from rgcore.sources.pieces import assemble
 
 
 def master_found(optimizer, parameters, parameter):

@@ -20,6 +20,11 @@ def rg_commands() -> dict[str, click.Command]:
 
 
 @rgcore.hookimpl
+def rg_derived_files() -> list[str]:
+    return ["report.html"]
+
+
+@rgcore.hookimpl
 def rg_run_finished(run: "Run") -> None:
     from .run_report import write_report  # matplotlib loads here, not at discovery
 

@@ -11,11 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .pieces import local_values
-
-
-def has_modes(optimizer: object) -> bool:
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+from rg_inspect.shards import local_values
 
 
 @contextlib.contextmanager
@@ -34,7 +30,8 @@ def at_evaluation_point(optimizers: Iterable[Any], parameters: Sequence[Tensor])
 
 def _is_schedule_free(optimizer: Any, parameters: Sequence[Tensor]) -> bool:
     """Whether it has an average of these parameters, which it has not before its first step."""
-    if not has_modes(optimizer) or isinstance(optimizer, nn.Module):  # as DeepSpeed's engine is
+    has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+    if not has_modes or isinstance(optimizer, nn.Module):  # as DeepSpeed's engine is
         return False
     accelerate = sys.modules.get("accelerate.optimizer")
     if accelerate and isinstance(optimizer, accelerate.AcceleratedOptimizer):

@@ -1,0 +1,46 @@
+"""What an application may use to write a run.
+
+    writer = RunWriter.at(out, spec, registry)
+    manifest = writer.new_manifest("inspection", matrices)
+    with writer.claimed():
+        writer.begin(manifest, rehearse)     # or writer.rewind(manifest, rows), to go on
+        writer.analyse(source)               # or writer.observe(plan, tensors), for live weights
+        writer.log.add("metrics", row)
+        writer.finish("complete")
+    return writer.run()
+
+These names are for rg's own applications, and may change in any release.
+"""
+
+from ..kernels.devices import gpu_of
+from ..kernels.isolation import default_settings
+from ..kernels.matrices import too_large
+from ..plugin.state_dicts import is_wrapper, memory_of, why_unreadable
+from ..plugin.weights import GRADIENT, Index
+from ..sources.source import WeightSource
+from ..store.manifest import Manifest, digest
+from ..store.recipe import deciding, differences
+from ..writing.source_analysis import UNFINISHED_FILES
+from ..writing.writer import RunWriter, status_after
+
+__all__ = [  # noqa: RUF022 - grouped by job
+    # The writer
+    "RunWriter",
+    "Manifest",
+    "UNFINISHED_FILES",
+    "status_after",
+    "default_settings",
+    # Telling whether an earlier run is the same one
+    "deciding",
+    "differences",
+    "digest",
+    # The weights that it is given
+    "WeightSource",
+    "GRADIENT",
+    "Index",
+    "gpu_of",
+    "too_large",
+    "is_wrapper",
+    "memory_of",
+    "why_unreadable",
+]
