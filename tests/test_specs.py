@@ -100,7 +100,7 @@ def test_mistakes_in_a_table_do_not_hide_each_other():
 
 def test_a_second_spec_generates_no_hook(spec, monkeypatch):
     Draft.read(spec).check(Spec, Registry.discover())
-    monkeypatch.delattr("rgcore.spec.structure.make_dict_structure_fn")
+    monkeypatch.delattr("rgcore.spec.checking.make_dict_structure_fn")
     assert Draft.read(spec).override({"seed": 2}).check(Spec, Registry.discover()).seed == 2
 
 

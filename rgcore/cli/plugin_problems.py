@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..plugin.registry import Plugin
+from ..plugin.plugins import Plugin
 
 
 def clashes(plugin: Plugin, plugins: Sequence[Plugin]) -> list[str]:

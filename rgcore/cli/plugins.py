@@ -6,7 +6,7 @@ import click
 
 from ..base.console import print_json, print_table, printable
 from ..base.errors import InputError, suggest
-from ..plugin.registry import Plugin
+from ..plugin.plugins import Plugin
 from .plugin_problems import clashes, missing_libraries
 from .reference import describe_plugin
 from .shared import json_option, registry

@@ -8,7 +8,8 @@ import attrs
 
 from ..plugin.no_options import component_doc
 from ..plugin.options import InstalledDefault
-from ..plugin.registry import Plugin, installed_default
+from ..plugin.plugins import Plugin
+from ..plugin.registry import installed_default
 from ..spec.structure import unstructure
 from ..spec.values import show, type_in_words
 

@@ -9,64 +9,100 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .no_options import NoOptions
+
 _KNOWN_BY_VERSION = ("rgcore", "torch")  # so their files are not read, even in a source checkout
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_IGNORED_FOLDERS = {"tests", ".ipynb_checkpoints"}
 
 
 def source_digest(plugin: object, provides: Mapping[str, Mapping[str, Any]]) -> str:
     """Of a module's whole package. A plugin that is no module counts by its components' classes."""
-    if isinstance(plugin, ModuleType) and plugin.__spec__ and plugin.__spec__.has_location:
+    if isinstance(plugin, ModuleType) and _has_file(plugin):
         return _as_loaded(plugin, _package_digest)
-    offers = [offer for offers in provides.values() for offer in offers.values()]
-    return _digest(map(_source_of, offers))
+    sources = []
+    for offers in provides.values():
+        sources += [_source_of(offer) for offer in offers.values()]
+    return _digest(sources)
 
 
 def module_digest(*modules: ModuleType) -> str:
     """Of the modules that name and define something. A script or a prompt has none."""
-    located = (module for module in modules if module.__spec__ and module.__spec__.has_location)
-    return _digest(_as_loaded(module, file_digest).encode() for module in located)
+    digests = [_as_loaded(module, file_digest) for module in modules if _has_file(module)]
+    return _digest(digest.encode() for digest in digests)
 
 
 def file_digest(file: Path) -> str:
+    """Of a file, with all that it imports from its own folder or package."""
     return _digest(each.read_bytes() for each in own_files(file))
 
 
 def own_files(file: Path) -> list[Path]:
-    """It, and all that it imports from its own folder or package. A library's file stands alone."""
-    files, root = [file], import_root(file)
-    if {"site-packages", "dist-packages"} & {*file.parts}:
-        return files
-    # An installer lists what it has put elsewhere, as with pip install --target.
+    """A file, and all that it imports from its folder or package. A library's file stands alone."""
+    if _LIBRARY_FOLDERS.intersection(file.parts):
+        return [file]
+
+    # A library may also be elsewhere, as with pip install --target. The installer lists its files.
+    root = import_root(file)
     installed = b"".join(b"\n" + each.read_bytes() for each in root.glob("*.dist-info/RECORD"))
-    for each in files:  # which grows
-        if b"\n%b," % os.fsencode(each.relative_to(root).as_posix()) not in installed:
-            files += sorted({x for x in _imported_files(each, root) if x.is_file()} - {*files})
+
+    files = [file]
+    for importer in files:  # the list grows, until every import has been followed
+        line_start = b"\n%b," % os.fsencode(importer.relative_to(root).as_posix())
+        if line_start in installed:
+            continue
+        imported = {each for each in _possible_imports(importer, root) if each.is_file()}
+        files += sorted(imported.difference(files))
     return files
 
 
 def import_root(file: Path) -> Path:
-    """The folder that its imports start from."""
-    return next((x for x in file.parents if not (x / "__init__.py").exists()), file.parent)
+    """The folder that a file's imports start from: the nearest above it that is no package."""
+    for folder in file.parents:
+        if not (folder / "__init__.py").exists():
+            return folder
+    return file.parent
 
 
-def _imported_files(file: Path, root: Path) -> Iterator[Path]:
-    """Where its imports would be, if they were under `root`."""
+def _has_file(module: ModuleType) -> bool:
+    return bool(module.__spec__ and module.__spec__.has_location)
+
+
+def _possible_imports(file: Path, root: Path) -> Iterator[Path]:
+    """Where the modules that a file imports would be, if they were under `root`."""
+    for level, name in _imported_names(file):
+        parts = name.split(".")
+        is_relative = 0 < level <= len(file.parents)
+        folder = file.parents[level - 1] if is_relative else root
+        if parts[0] in _KNOWN_BY_VERSION or not folder.is_relative_to(root):
+            continue
+        for part in parts:
+            yield folder / f"{part}.py"
+            yield folder / part / "__init__.py"
+            folder /= part
+
+
+def _imported_names(file: Path) -> Iterator[tuple[int, str]]:
+    """Each dotted name that a file imports, after the number of dots that lead up to it."""
     try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
+        tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError, RecursionError):  # running it will say so
         return
-    for node in nodes:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-            level = getattr(node, "level", 0)
-            place = file.parents[level - 1] if 0 < level <= len(file.parents) else root
-            is_own = parts[0] not in _KNOWN_BY_VERSION and place.is_relative_to(root)
-            for part in parts if is_own else ():
-                yield from (place / f"{part}.py", place / part / "__init__.py")
-                place /= part
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield 0, alias.name
+        elif isinstance(node, ast.ImportFrom):
+            prefix = f"{node.module}." if node.module else ""
+            for alias in node.names:
+                yield node.level, prefix + alias.name
 
 
 def _as_loaded(module: ModuleType, digest: Callable[[Path], str]) -> str:
-    """Kept on the module's spec, which a reload replaces: an edit alone loads nothing."""
+    """The digest of a module's file when it was first asked for, since an edit loads nothing.
+
+    It is kept on the module's spec, which a reload replaces.
+    """
     known = vars(module.__spec__).setdefault("rg_digests", {})
     if digest.__name__ not in known:
         known[digest.__name__] = digest(Path(inspect.getfile(module)))
@@ -74,28 +110,39 @@ def _as_loaded(module: ModuleType, digest: Callable[[Path], str]) -> str:
 
 
 def _package_digest(file: Path) -> str:
-    root = file.parent
-    if not (root / "__init__.py").exists() or file.is_relative_to(Path(__file__).parent):
+    """Of the outermost package that holds the file, or of the file alone if there is none."""
+    package = file.parent
+    is_in_package = (package / "__init__.py").exists()
+    if not is_in_package or file.is_relative_to(Path(__file__).parent):
         return _digest([file.read_bytes()])
-    while (root.parent / "__init__.py").exists():
-        root = root.parent
-    files = sorted(path.relative_to(root) for path in root.rglob("*.py"))
-    sources = (root / path for path in files if not {"tests", ".ipynb_checkpoints"} & {*path.parts})
-    return _digest(path.read_bytes() for path in sources if path.is_file())
+    while (package.parent / "__init__.py").exists():
+        package = package.parent
+
+    sources = []
+    for path in sorted(package.rglob("*.py")):
+        is_ignored = _IGNORED_FOLDERS.intersection(path.relative_to(package).parts)
+        if path.is_file() and not is_ignored:
+            sources.append(path.read_bytes())
+    return _digest(sources)
 
 
-def _source_of(config: type) -> bytes:
-    """The file that defines it, since it builds other things there; in a script, itself alone."""
+def _source_of(offer: Any) -> bytes:
+    """The file that defines a class, since it builds other things there; in a script, the class."""
+    if isinstance(offer, type) and issubclass(offer, NoOptions):
+        offer = offer.target
+        if isinstance(offer, str):
+            return offer.encode()
     try:
-        if config.__module__ != "__main__":
-            return Path(inspect.getfile(config)).read_bytes()
-        return inspect.getsource(config).encode()
-    except (OSError, TypeError):  # typed at a prompt
+        if offer.__module__ != "__main__":
+            return Path(inspect.getfile(offer)).read_bytes()
+        return inspect.getsource(offer).encode()
+    except (OSError, TypeError):  # it was typed at a prompt
         return b""
 
 
 def _digest(sources: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
     for source in sources:
+        # A checkout on Windows has other line endings, and is the same code.
         digest.update(hashlib.sha256(source.replace(b"\r\n", b"\n")).digest())
     return digest.hexdigest()[:12]

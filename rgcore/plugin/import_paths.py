@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -20,11 +20,19 @@ from ..base.errors import InputError, describe, suggest
 from .code_digest import file_digest, import_root, module_digest, own_files
 
 _NAME = r"[^\W\d]\w*"
-_IN_FILE = re.compile(rf"(.+\.py):({_NAME}(?:\.{_NAME})*)")
+_IN_FILE = re.compile(rf"(?P<file>.+\.py):(?P<member>{_NAME}(?:\.{_NAME})*)")
 _IN_MODULE = re.compile(rf"{_NAME}(?:\.{_NAME})+(?::{_NAME}(?:\.{_NAME})*)?")
-_imported_by_files: set[str] = (
-    set()
-)  # modules beside them, which another file may have namesakes of
+
+# The modules that users' files have imported from beside them. A file in another folder may have
+# neighbours of the same names, so these leave `sys.modules` before that file is run.
+_imported_by_files: set[str] = set()
+
+
+class Imported(NamedTuple):
+    """The class or function at a path, and a digest of its code."""
+
+    target: Any
+    digest: str
 
 
 @attrs.frozen
@@ -46,6 +54,7 @@ class Unimported:
 
 
 def is_path(use: str) -> bool:
+    """Whether a value of `use` is spelt as an import path or as FILE.py:NAME."""
     return bool(_IN_FILE.fullmatch(use) or _IN_MODULE.fullmatch(use))
 
 
@@ -54,51 +63,59 @@ def anchored(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: anchored(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(anchored, value))
-    if isinstance(value, str) and (found := _IN_FILE.fullmatch(value)):
-        return f"{os.path.abspath(os.path.expanduser(found[1]))}:{found[2]}"
-    return value
+        return [anchored(item) for item in value]
+    in_file = _IN_FILE.fullmatch(value) if isinstance(value, str) else None
+    if not in_file:
+        return value
+    file = os.path.abspath(os.path.expanduser(in_file["file"]))
+    return f"{file}:{in_file['member']}"
 
 
 def without_folder(use: str) -> str:
+    """FILE.py:NAME with only the file's own name. Any other value of `use` stays as it is."""
     return os.path.basename(use) if _IN_FILE.fullmatch(use) else use
 
 
 def digest_on_disk(use: str) -> str:
     """Of a file's code, without running it. Empty for a module, or a file that is not here."""
-    found = _IN_FILE.fullmatch(use)
-    return file_digest(Path(found[1])) if found and os.path.isfile(found[1]) else ""
+    in_file = _IN_FILE.fullmatch(use)
+    if in_file and os.path.isfile(in_file["file"]):
+        return file_digest(Path(in_file["file"]))
+    return ""
 
 
-def import_path(use: str) -> tuple[Any, str]:
-    """The class or function at an anchored path, and a digest of its code."""
-    if found := _IN_FILE.fullmatch(use):
-        module = _run_file(Path(found[1]))
-        return _member(module, found[2].split("."), found[1]), vars(module)["__rg_digest__"]
+def import_path(use: str) -> Imported:
+    """Run the code at an anchored path."""
+    in_file = _IN_FILE.fullmatch(use)
+    if in_file:
+        module = _run_file(Path(in_file["file"]))
+        target = _member(module, in_file["member"].split("."), in_file["file"])
+        return Imported(target, vars(module)["__rg_digest__"])
+
     if use.endswith(".py"):
         raise InputError(f'name a class or a function of that file, as in "{use}:Net".')
-    parts = use.replace(":", ".").split(".")
-    module, rest = _longest_module(parts)
-    target = _member(module, rest, module.__name__)
-    return target, module_digest(module, inspect.getmodule(target) or module)
+    module, names = _import_longest_module(use.replace(":", ".").split("."))
+    target = _member(module, names, module.__name__)
+    return Imported(target, module_digest(module, inspect.getmodule(target) or module))
 
 
-def _longest_module(parts: list[str]) -> tuple[ModuleType, list[str]]:
-    with _importing(parts[0]):
+def _import_longest_module(parts: list[str]) -> tuple[ModuleType, list[str]]:
+    """The innermost module that a dotted path goes through, and the parts after it."""
+    package, *names = parts
+    with _importing(package):
         try:
-            module = importlib.import_module(parts[0])
+            module = importlib.import_module(package)
         except ModuleNotFoundError as error:
-            if error.name != parts[0]:
+            if error.name != package:  # the package is there, and lacks a library
                 raise
+            as_file = f"{'/'.join(parts[:-1])}.py:{parts[-1]}"
             raise InputError(
-                f"there is no module {parts[0]}. Install it, or name a file, as in "
-                f'"{"/".join(parts[:-1])}.py:{parts[-1]}".'
+                f'there is no module {package}. Install it, or name a file, as in "{as_file}".'
             ) from None
-        for at, part in enumerate(parts[1:-1], 1):
-            if part not in _submodules(module):
-                return module, parts[at:]
-            module = importlib.import_module(f"{module.__name__}.{part}")
-    return module, parts[-1:]
+
+        while len(names) > 1 and names[0] in _submodules(module):
+            module = importlib.import_module(f"{module.__name__}.{names.pop(0)}")
+    return module, names
 
 
 def _submodules(module: Any) -> set[str]:
@@ -106,35 +123,42 @@ def _submodules(module: Any) -> set[str]:
 
 
 def _member(owner: Any, names: list[str], where: str) -> Any:
+    """The class or function that a chain of attributes leads to. Messages call `owner` `where`."""
     for name in names:
         with _importing(where):  # a library may import its members lazily
             member = getattr(owner, name, None)
         if member is None:
-            public = [x for x in (*dir(owner), *_submodules(owner)) if not x.startswith("_")]
-            # Of SOAP and the module soap, the suggestion keeps the later.
-            raise InputError(
-                f"{where} has no {name}. {suggest(name, sorted(public, reverse=True))}"
-            )
-        owner, where = member, f"{where}.{name}"
+            public = [each for each in (*dir(owner), *_submodules(owner)) if each[:1] != "_"]
+            # Of a class SOAP and its module soap, `suggest` keeps whichever comes later.
+            advice = suggest(name, sorted(public, reverse=True))
+            raise InputError(f"{where} has no {name}. {advice}")
+        owner = member
+        where = f"{where}.{name}"
+
     if not callable(owner):
         raise InputError(f"{where} is a {type(owner).__name__}, not a class or a function.")
     return owner
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Once for each state of its code. It can import the files beside it, as a script can."""
+    """Run a file, once for each state of its code. Like a script, it can import its neighbours."""
     if not os.path.isfile(file):
         raise InputError(f"there is no file {file}.")
     name = f"rg_file_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
-    digest, root = file_digest(file), import_root(file)
+    digest = file_digest(file)
     if getattr(sys.modules.get(name), "__rg_digest__", None) == digest:
         return sys.modules[name]
-    beside = {_module_name(each, root) for each in own_files(file)}
-    for stale in beside & _imported_by_files:
+
+    root = import_root(file)
+    own_modules = {_module_name(each, root) for each in own_files(file)}
+    for stale in own_modules & _imported_by_files:
         sys.modules.pop(stale, None)
-    _imported_by_files.update(beside - sys.modules.keys())
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__, module.__package__ = str(file), ".".join(file.parent.relative_to(root).parts)
+    _imported_by_files.update(own_modules - sys.modules.keys())
+
+    module = ModuleType(name)
+    module.__file__ = str(file)
+    module.__package__ = ".".join(file.parent.relative_to(root).parts)
+    sys.modules[name] = module
     importlib.invalidate_caches()
     sys.path.insert(0, str(root))
     try:
@@ -142,26 +166,30 @@ def _run_file(file: Path) -> ModuleType:
             exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(str(root))
-    if len(beside) > 1 and str(root) not in sys.path:
-        sys.path.append(str(root))  # for an import inside a function; last, so it hides nothing
+
+    # A function may import a neighbour later. The folder goes last, so that it hides nothing.
+    if len(own_modules) > 1 and str(root) not in sys.path:
+        sys.path.append(str(root))
     vars(module)["__rg_digest__"] = digest
     return module
 
 
 def _module_name(file: Path, root: Path) -> str:
-    return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    parts = file.relative_to(root).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
 
 
 @contextlib.contextmanager
 def _importing(where: str) -> Iterator[None]:
+    """Whatever the user's code raises here becomes one message, with the line if it is known."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # which --json keeps for itself
+        with contextlib.redirect_stdout(sys.stderr):  # --json keeps standard output for itself
             yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", at line {frame.lineno}" for frame in frames if frame.filename == where]
-        raise InputError(
-            f"importing {where} failed{lines[-1] if lines else ''}: {describe(error)}"
-        ) from error
+        at_line = ""
+        for frame in traceback.extract_tb(error.__traceback__):
+            if frame.filename == where:
+                at_line = f", at line {frame.lineno}"
+        raise InputError(f"importing {where} failed{at_line}: {describe(error)}") from error

@@ -25,7 +25,8 @@ def option(default: Any, doc: str, *, one_of: str | None = None, **bounds: float
     rules = [(*_BOUNDS[kind], limit) for kind, limit in bounds.items()]
 
     def check(_: object, __: object, value: object) -> None:
-        for number in value if isinstance(value, tuple) else (value,):
+        numbers = value if isinstance(value, tuple) else (value,)
+        for number in numbers:
             for holds, words, limit in rules:
                 if isinstance(number, int | float) and not holds(number, limit):
                     raise ValueError(f"must be {words} {limit:,}, not {number}")
@@ -99,6 +100,7 @@ class Lagged:
 
 def check_floor(config: object, prefix: str = "") -> None:
     """For `__attrs_post_init__`: a floor above the peak would make the rate climb."""
-    peak, floor = getattr(config, f"{prefix}lr"), getattr(config, f"{prefix}min_lr")
+    peak = getattr(config, f"{prefix}lr")
+    floor = getattr(config, f"{prefix}min_lr")
     if floor > peak:
         raise ValueError(f"{prefix}min_lr ({floor}) is above {prefix}lr ({peak}). Lower it.")

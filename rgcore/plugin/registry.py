@@ -11,52 +11,15 @@ from importlib import metadata
 from typing import Any
 
 import attrs
-import click
-import pluggy
 
-from ..base.errors import InputError, RgError, describe, suggest
+from ..base.errors import InputError, RgError, suggest
 from .code_digest import source_digest
-from .hooks import API_ADDITIONS, API_VERSION, HOOK_GROUPS, HOST_HOOKS
-from .import_paths import import_path
+from .hooks import HOST_HOOKS
+from .import_paths import Imported, import_path
 from .kinds import HOST_KINDS, Kind
-from .no_options import as_config
+from .plugins import Plugin, is_config
 
 OWN_DISTRIBUTION = "rgcore"
-
-
-@attrs.define(eq=False)
-class Plugin:
-    """An installed plugin, and what it provides or why it cannot."""
-
-    name: str
-    provider: str  # the distribution that it came from
-    version: str
-    provides: dict[str, dict[str, Any]] = attrs.Factory(dict)  # kind -> name -> config class
-    error: str | None = None
-    disabled: bool = False
-    code: str = ""  # a digest of its source as this process loaded it, unless it is bundled
-    module: object = None  # what has its hooks
-    hooks: dict[str, Callable[..., Any]] = attrs.Factory(dict)  # those that it implements
-
-    @property
-    def status(self) -> str:
-        if self.disabled:
-            return "disabled"
-        return "broken" if self.error else "ok"
-
-    def ask(self, hook: str) -> dict[str, Any]:
-        """Its answer to a hook that takes nothing and returns a dict."""
-        answers = self.hooks[hook]() if hook in self.hooks else []
-        for answer in answers:  # pluggy gives a list, which is empty if it has returned None
-            if not isinstance(answer, dict):
-                raise RgError(f"{hook} must return a dict, not {type(answer).__name__}.")
-            return answer
-        return {}
-
-    def fail(self, error: BaseException) -> None:
-        self.error = describe(error)
-        self.provides = {}
-        self.hooks = {}
 
 
 class Registry:
@@ -67,8 +30,8 @@ class Registry:
         self.kinds: dict[str, Kind] = dict(HOST_KINDS)
         self.tables: dict[str, type] = {}  # of the spec, that plugins own
         self._defaults: dict[str, Any] = {}
-        # What a spec that is to be trained has named, by path: the object, and its code's digest.
-        self.imported: dict[str, tuple[Any, str]] = {}
+        # What a spec that is to be trained has named, by its path.
+        self.imported: dict[str, Imported] = {}
 
     @classmethod
     def discover(cls) -> "Registry":
@@ -80,9 +43,8 @@ class Registry:
             assert point.dist is not None
             if point.dist not in about:
                 about[point.dist] = point.dist.metadata
-            plugin = registry._list(
-                point.name, about[point.dist]["Name"], about[point.dist]["Version"]
-            )
+            distribution = about[point.dist]
+            plugin = registry._list(point.name, distribution["Name"], distribution["Version"])
             if point.name in disabled:
                 plugin.disabled = True
             else:
@@ -103,8 +65,11 @@ class Registry:
         self._collect(plugin, is_complete)
 
     def names(self, kind: str) -> list[str]:
-        """Of the components of that kind."""
-        return sorted({name for plugin in self.plugins for name in plugin.provides.get(kind, {})})
+        """The names of all the components of that kind."""
+        names: set[str] = set()
+        for plugin in self.plugins:
+            names.update(plugin.provides.get(kind, {}))
+        return sorted(names)
 
     def find(self, kind: str, use: str) -> tuple[Plugin, Any]:
         """The provider and config of `name` or `plugin:name`. `builtin:` is any that rg ships."""
@@ -137,8 +102,8 @@ class Registry:
         """Import a path. Returns its config class, after the plugin that has made that, if any."""
         if use not in self.imported:
             self.imported[use] = import_path(use)
-        target = self.imported[use][0]
-        if _is_config(target):
+        target = self.imported[use].target
+        if is_config(target):
             return None, target
 
         for plugin, adapt in self.implementations("rg_adapt"):
@@ -184,6 +149,7 @@ class Registry:
         return all(plugin.status == "ok" for plugin in own)
 
     def _list(self, name: str, provider: str, version: str) -> Plugin:
+        """Add a plugin that is yet to be imported. A name that is taken gets its provider too."""
         if any(plugin.name == name for plugin in self.plugins):
             name = f"{name}@{provider}"
         plugin = Plugin(name, provider, version)
@@ -191,11 +157,9 @@ class Registry:
         return plugin
 
     def _import(self, plugin: Plugin, load: Callable[[], object]) -> None:
-        """The first round."""
+        """The first round: import the plugin, and take the kinds that it declares."""
         try:
-            plugin.module = load()
-            _check_api_version(plugin.module)
-            plugin.hooks = _implemented_hooks(plugin.module)
+            plugin.attach(load())
             kinds = plugin.ask("rg_kinds")
             for name, kind in kinds.items():
                 if not isinstance(kind, Kind) or not kind.hook.startswith("rg_"):
@@ -207,18 +171,13 @@ class Registry:
             plugin.fail(error)
 
     def _collect(self, plugin: Plugin, is_complete: bool) -> None:
-        """The second round."""
+        """The second round: take its components, its tables and its defaults."""
         if plugin.status != "ok":
             return
         try:
             self._check_hook_names(plugin, is_complete)
             for name, kind in self.kinds.items():
-                offers = plugin.ask(kind.hook)
-                if name != "command":
-                    offers = {key: as_config(each, plugin.module) for key, each in offers.items()}
-                _check_offers(name, kind.hook, offers)
-                if offers:
-                    plugin.provides[name] = offers
+                plugin.collect(name, kind)
 
             tables = plugin.ask("rg_tables")
             for name, config in tables.items():
@@ -237,6 +196,7 @@ class Registry:
         return {*HOST_HOOKS, *(kind.hook for kind in self.kinds.values())}
 
     def _check_hook_names(self, plugin: Plugin, is_complete: bool) -> None:
+        """Refuse a misspelt or undecorated hook, which would otherwise just never be called."""
         known = self._known_hooks()
         # With a plugin switched off, an unknown hook may be for one of its kinds, and no mistake.
         unknown = sorted(plugin.hooks.keys() - known) if is_complete else []
@@ -268,6 +228,7 @@ def default_spectrum() -> str:
 
 
 def _entry_points() -> list[metadata.EntryPoint]:
+    """Those of all plugins, by name. One that is installed on its own replaces a bundled copy."""
     everything = metadata.entry_points()
     separate = everything.select(group="rgcore")
     points = list(separate)
@@ -277,40 +238,8 @@ def _entry_points() -> list[metadata.EntryPoint]:
     return sorted(points, key=lambda point: (point.name, point.value))
 
 
-def _check_api_version(module: object) -> None:
-    wanted = getattr(module, "RG_API_VERSION", API_VERSION)
-    version, additions = wanted if isinstance(wanted, tuple) else (wanted, 0)
-    if version != API_VERSION or additions > API_ADDITIONS:
-        raise RgError(
-            f"it is written for plugin API {version}.{additions}, and this rg has API "
-            f"{API_VERSION}.{API_ADDITIONS}."
-        )
-
-
-def _implemented_hooks(module: object) -> dict[str, Callable[..., Any]]:
-    """Each plugin has a manager to itself, so that a failure is known to be that plugin's."""
-    manager = pluggy.PluginManager("rgcore")
-    for group in HOOK_GROUPS:
-        manager.add_hookspecs(group)
-    manager.register(module)
-    return {caller.name: caller for caller in manager.get_hookcallers(module) or []}
-
-
 def _add_new(known: dict[str, Any], offered: dict[str, Any], what: str) -> None:
     taken = sorted(known.keys() & offered.keys())
     if taken:
         raise RgError(f'the {what} "{taken[0]}" is declared already, by rg or another plugin.')
     known.update(offered)
-
-
-def _is_config(value: object) -> bool:
-    return isinstance(value, type) and attrs.has(value) and hasattr(value, "build")
-
-
-def _check_offers(kind: str, hook: str, offers: dict[str, Any]) -> None:
-    for name, value in offers.items():
-        if kind == "command":
-            if not isinstance(value, click.Command):
-                raise RgError(f'"{name}" of {hook} is not a click command.')
-        elif not _is_config(value):
-            raise RgError(f'"{name}" of {hook} is not an attrs class with a build() method.')

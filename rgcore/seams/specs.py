@@ -13,7 +13,8 @@ from pathlib import Path
 from ..plugin.import_paths import anchored
 from ..plugin.options import Component
 from ..plugin.registry import Registry
-from ..spec.draft import Draft, dotted, flatten, same_component
+from ..spec.draft import Draft, dotted, flatten
+from ..spec.keys import same_component
 from ..spec.keywords import Trackers, analysis_spec
 from ..spec.loading import NamedSpec
 from ..spec.sections import CADENCE_KEYS, MAX_SEED, AnalysisSpec, Spec, check_no_cadence

@@ -1,4 +1,4 @@
-"""Keyword arguments as a checked [analysis] table."""
+"""The keyword arguments of the Python API as a checked [analysis] table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,11 +18,13 @@ def analysis_spec(
     capture: str | Mapping[str, Any] = "none",
     trackers: Trackers = (),
 ) -> AnalysisSpec:
-    """Where a spec has a list, one member alone will do."""
-    table = {
-        key: [value] if key in _LISTS and isinstance(value, str | dict) else value
-        for key, value in plain(analysis).items()
-    }
-    listed = [trackers] if isinstance(trackers, str | Mapping) else trackers or ()
-    draft = Draft({"seed": seed, "trackers": listed, "capture": capture, "analysis": table}, "")
-    return draft.check(AnalysisSpec, registry)
+    """Check the keywords as a spec's would be. Where a spec has a list, one member will do."""
+    settings = plain(analysis)
+    for key in _LISTS:
+        if isinstance(settings.get(key), str | dict):
+            settings[key] = [settings[key]]
+    if isinstance(trackers, str | Mapping):
+        trackers = [trackers]
+
+    table = {"seed": seed, "trackers": trackers or (), "capture": capture, "analysis": settings}
+    return Draft(table, "").check(AnalysisSpec, registry)

@@ -42,10 +42,15 @@ class Train:
 
     def horizon(self, steps_per_epoch: float) -> int:
         """How many steps the schedule is laid out over."""
-        steps = self.steps or (None if self.epochs else self.max_steps)
-        return steps or math.ceil((self.epochs or 1) * steps_per_epoch - 1e-9)
+        if self.steps:
+            return self.steps
+        if self.max_steps and not self.epochs:
+            return self.max_steps
+        epochs = self.epochs or 1
+        return math.ceil(epochs * steps_per_epoch - 1e-9)  # so that rounding adds no step
 
     def last_step(self, steps_per_epoch: float) -> int:
+        """The step at which training stops."""
         return self.max_steps or self.horizon(steps_per_epoch)
 
 
@@ -109,7 +114,8 @@ class Analysis:
     )
     max_rounding: float = option(
         0.01,
-        "The largest share of an update that rounding may be; for update-esd, 5 times this.",
+        "The largest share of an update that rounding may be; for the update's own singular values,"
+        " 5 times this.",
         gt=0,
     )
     device: str = option("auto", "Where spectra are computed: auto, cpu, cuda or cuda:N.")
@@ -145,6 +151,7 @@ class Spec:
     tables: dict[str, Any] = attrs.field(factory=dict, hash=False, metadata={"tables": True})
 
     def for_analysis(self) -> "AnalysisSpec":
+        """The part that the analysis needs."""
         return AnalysisSpec(
             seed=self.seed, trackers=self.trackers, capture=self.capture, analysis=self.analysis
         )
@@ -163,6 +170,7 @@ class AnalysisSpec:
 
 
 def check_no_cadence(settings: Analysis) -> None:
+    """Refuse the keys that choose which steps to sample, for weights that are given one by one."""
     for key in CADENCE_KEYS:
         if getattr(settings, key) is not None:
             raise InputError(

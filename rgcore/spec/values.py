@@ -1,4 +1,7 @@
-"""Strict conversion of single values. By default cattrs would make 2 of 2.9 and True of "false"."""
+"""Strict conversion of single values. By default cattrs would make 2 of 2.9 and True of "false".
+
+A hook here raises a bare exception for a value of the wrong type. `convert` puts it into words.
+"""
 
 import contextlib
 import json
@@ -12,7 +15,8 @@ from typing import Any, Literal
 import cattrs
 from cattrs.cols import list_structure_factory, mapping_structure_factory
 
-Hook = Callable[[Any, Any], Any]
+Hook = Callable[[Any, Any], Any]  # cattrs gives it a value and the annotation to convert to
+MAX_SHOWN = 200  # characters of a value in a message
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -24,12 +28,14 @@ _WORDS = {
 
 
 def convert(value: Any, field: Any) -> Any:
-    """`value` for an attrs field, or a ValueError that reads on from the key's name."""
+    """`value` for an attrs field, or a ValueError whose message can follow the key's name."""
     try:
         value = converter.structure(value, field.type or Any)
     except Exception:
         raise ValueError(f"must be {type_in_words(field.type)}, not {show(value)}") from None
-    if field.validator:  # now, since attrs would stop at the first
+
+    # attrs would run the validators too, but would stop at the first that fails.
+    if field.validator:
         with contextlib.suppress(AttributeError):  # one that reads other fields runs later
             field.validator(None, field, value)
     return value
@@ -38,83 +44,128 @@ def convert(value: Any, field: Any) -> Any:
 def show(value: Any) -> str:
     """A value roughly as TOML writes it, and never a screenful."""
     text = json.dumps(value, default=str, ensure_ascii=False)
-    return text if len(text) <= 200 else text[:200] + "..."
+    if len(text) > MAX_SHOWN:
+        return text[:MAX_SHOWN] + "..."
+    return text
 
 
-def type_in_words(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+def type_in_words(annotation: Any) -> str:
+    """What an annotation allows, for a user who writes TOML and not Python."""
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is Literal:
         return " or ".join(map(show, arguments))
-    if _is_union(kind):
-        return " or ".join(map(type_in_words, members(kind)))
+    if _is_union(annotation):
+        return " or ".join(map(type_in_words, members(annotation)))
     if origin in (tuple, list):
-        length = f" of {len(arguments)}" if _has_fixed_length(kind) else ""
+        length = f" of {len(arguments)}" if _has_fixed_length(annotation) else ""
         return f"a list{length} (each {type_in_words(arguments[0])})"
-    if origin is dict and typing.get_origin(arguments[1]) is dict:
-        return "a table of tables"
-    if origin is dict and typing.get_origin(arguments[0]) is Literal:
-        return f"a table of {type_in_words(arguments[0])} to {type_in_words(arguments[1])}"
-    return _WORDS.get(origin or kind, getattr(kind, "__name__", str(kind)))
+    if origin is dict:
+        keys, values = arguments
+        if typing.get_origin(values) is dict:
+            return "a table of tables"
+        if _is_literal(keys):
+            return f"a table of {type_in_words(keys)} to {type_in_words(values)}"
+
+    name = getattr(annotation, "__name__", str(annotation))
+    return _WORDS.get(origin or annotation, name)
 
 
-def members(kind: Any) -> list[Any]:
-    """What an annotation allows, apart from None, which TOML cannot write."""
-    return [k for k in typing.get_args(kind) if k is not type(None)] if _is_union(kind) else [kind]
+def members(annotation: Any) -> list[Any]:
+    """The types that an annotation allows, apart from None, which TOML cannot write."""
+    if not _is_union(annotation):
+        return [annotation]
+    return [member for member in typing.get_args(annotation) if member is not type(None)]
 
 
-def _is_union(kind: Any) -> bool:
-    return typing.get_origin(kind) in (typing.Union, types.UnionType)
+def _is_union(annotation: Any) -> bool:
+    return typing.get_origin(annotation) in (typing.Union, types.UnionType)
 
 
-def _has_fixed_length(kind: Any) -> bool:
-    return typing.get_origin(kind) is tuple and ... not in typing.get_args(kind)
+def _is_literal(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is Literal
 
 
-def _has_origin(*origins: object) -> Callable[[Any], bool]:
-    return lambda kind: typing.get_origin(kind) in origins
+def _is_container(annotation: Any) -> bool:
+    return typing.get_origin(annotation) in (tuple, list, dict)
 
 
-def _only(allowed: tuple[type, ...], hook: Hook = lambda value, _: value) -> Hook:
-    def strict(value: Any, kind: Any) -> Any:
-        if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
-            raise TypeError
-        return hook(value, kind)
-
-    return strict
+def _has_fixed_length(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is tuple and ... not in typing.get_args(annotation)
 
 
-def _literal(value: Any, kind: Any) -> Any:
-    if not any(type(value) is type(choice) and value == choice for choice in typing.get_args(kind)):
+def _expect(value: Any, *allowed: type) -> None:
+    """The very type must match, since to `isinstance` True is a whole number."""
+    if type(value) not in allowed:
+        raise TypeError
+
+
+def _exact_hook(plain_type: type) -> Hook:
+    def structure(value: Any, _: Any) -> Any:
+        _expect(value, plain_type)
+        return value
+
+    return structure
+
+
+def _structure_float(value: Any, _: Any) -> float:
+    _expect(value, int, float)
+    if not math.isfinite(value):
         raise ValueError
-    return value
+    return float(value)
 
 
-def _first_member(value: Any, kind: Any) -> Any:
-    for member in members(kind):
+def _structure_path(value: Any, _: Any) -> Path:
+    """Absolute, so that the stored spec runs from any folder."""
+    _expect(value, str)
+    return Path(value).expanduser().absolute()
+
+
+def _structure_literal(value: Any, annotation: Any) -> Any:
+    for choice in typing.get_args(annotation):
+        if type(value) is type(choice) and value == choice:
+            return value
+    raise ValueError
+
+
+def _structure_union(value: Any, annotation: Any) -> Any:
+    """As the first member that takes it."""
+    for member in members(annotation):
         with contextlib.suppress(Exception):
             return converter.structure(value, member)
     raise ValueError
 
 
-def _fixed_tuple(value: Any, kind: Any) -> Any:
-    return (converter.structure(*pair) for pair in zip(value, typing.get_args(kind), strict=True))
+def _structure_fixed_tuple(value: Any, annotation: Any) -> list[Any]:
+    pairs = zip(value, typing.get_args(annotation), strict=True)
+    return [converter.structure(item, item_type) for item, item_type in pairs]
 
 
-def _container(kind: Any) -> Hook:
-    """cattrs' own hook, which by itself takes anything that it can iterate over."""
-    if (origin := typing.get_origin(kind)) is dict:
-        return _only((dict,), mapping_structure_factory(kind, converter))
-    hook = _fixed_tuple if _has_fixed_length(kind) else list_structure_factory(kind, converter)
-    return _only((list, tuple), lambda value, _: origin(hook(value, kind)))
+def _container_hook(annotation: Any) -> Hook:
+    """cattrs' own hook behind a check, since by itself it takes whatever it can iterate over."""
+    container = typing.get_origin(annotation)
+    structure_items: Hook
+    if container is dict:
+        structure_items = mapping_structure_factory(annotation, converter)
+    elif _has_fixed_length(annotation):
+        structure_items = _structure_fixed_tuple
+    else:
+        structure_items = list_structure_factory(annotation, converter)
+    allowed = (dict,) if container is dict else (list, tuple)
+
+    def structure(value: Any, _: Any) -> Any:
+        _expect(value, *allowed)
+        return container(structure_items(value, annotation))
+
+    return structure
 
 
 converter = cattrs.Converter(forbid_extra_keys=True)
-for _plain in (bool, int, str):
-    converter.register_structure_hook(_plain, _only((_plain,)))
-converter.register_structure_hook(float, _only((int, float), lambda value, _: float(value)))
-converter.register_structure_hook(  # absolute, so that the stored spec runs from any folder
-    Path, _only((str,), lambda value, _: Path(value).expanduser().absolute())
-)
-converter.register_structure_hook_func(_has_origin(Literal), _literal)
-converter.register_structure_hook_func(_is_union, _first_member)
-converter.register_structure_hook_factory(_has_origin(tuple, list, dict), _container)
+converter.register_structure_hook(bool, _exact_hook(bool))
+converter.register_structure_hook(int, _exact_hook(int))
+converter.register_structure_hook(str, _exact_hook(str))
+converter.register_structure_hook(float, _structure_float)
+converter.register_structure_hook(Path, _structure_path)
+converter.register_structure_hook_func(_is_literal, _structure_literal)
+converter.register_structure_hook_func(_is_union, _structure_union)
+converter.register_structure_hook_factory(_is_container, _container_hook)
