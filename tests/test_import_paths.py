@@ -17,7 +17,8 @@ from rg_studies.arms import arms_of
 from rg_studies.sweep.task import SweepTask
 from rgcore.plugin.code_digest import own_files
 from rgcore.plugin.registry import Registry
-from rgcore.spec.draft import Draft, flatten, parse_assignments, same_component
+from rgcore.spec.draft import Draft, flatten, parse_assignments
+from rgcore.spec.keys import same_component
 from rgcore.spec.structure import unstructure
 
 MINE = """
