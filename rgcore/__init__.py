@@ -7,7 +7,10 @@ The public API is what this module exports, and the modules `kernels`, `optim`, 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import applications
+from . import (
+    applications,
+    hookspecs,  # noqa: F401 - it declares the hooks to the registry
+)
 from .base.console import note, print_json, print_table, progress
 from .base.errors import DamagedError, InputError, RgError, first_line, is_out_of_memory, suggest
 from .base.extras import require
@@ -15,24 +18,24 @@ from .base.files import safe_name, sync_folder, write_bytes
 from .base.globs import select
 from .base.journal import Journal
 from .base.memory import check_memory
-from .plugin.analysis import (
+from .contracts.analysis import (
     Column,
     Fit,
     Fitter,
+    Lag,
     LawFitter,
     Metric,
     Null,
     SampledFit,
     Sink,
     Spectrum,
+    Status,
+    Subject,
     Unavailable,
 )
-from .plugin.hooks import API_VERSION, hookimpl
-from .plugin.kinds import Kind
-from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
-from .plugin.registry import installed
-from .plugin.trackers import Tracker
-from .plugin.training import (
+from .contracts.step import Step
+from .contracts.trackers import Tracker
+from .contracts.training import (
     Batch,
     Chart,
     DataInfo,
@@ -43,11 +46,11 @@ from .plugin.training import (
     Optimizer,
     Retraction,
     RetractionError,
+    Role,
     Schedule,
     Split,
 )
-from .plugin.weights import (
-    Checkpoint,
+from .contracts.weights import (
     Factors,
     MatrixRef,
     StoredTensor,
@@ -57,8 +60,12 @@ from .plugin.weights import (
     Whole,
     dtype_name,
 )
+from .plugin.hooks import API_VERSION, hookimpl
+from .plugin.kinds import Kind
+from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
+from .plugin.registry import installed
+from .plugin.weights import Checkpoint
 from .spec.structure import choose
-from .training.step import Step
 
 if TYPE_CHECKING:
     from .analysis.fit_array import fit
@@ -116,6 +123,7 @@ __all__ = [
     "JobIds",
     "Journal",
     "Kind",
+    "Lag",
     "Lagged",
     "LawFitter",
     "Layout",
@@ -132,6 +140,7 @@ __all__ = [
     "Retraction",
     "RetractionError",
     "RgError",
+    "Role",
     "Run",
     "SampledFit",
     "Schedule",
@@ -141,8 +150,10 @@ __all__ = [
     "Spectrum",
     "SpectrumValues",
     "Split",
+    "Status",
     "Step",
     "StoredTensor",
+    "Subject",
     "SweepInfo",
     "Task",
     "Tensors",

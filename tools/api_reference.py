@@ -1,4 +1,4 @@
-"""The Python API as Markdown, from the source's own docstrings and comments."""
+"""The Python API and the hooks as Markdown, from the source's own docstrings and comments."""
 
 import ast
 import importlib.util
@@ -9,101 +9,161 @@ from typing import NamedTuple
 import rgcore
 
 MODULES = ("rgcore.flows", "rgcore.optim", "rgcore.factors", "rgcore.kernels", "rgcore.testing")
+HOOKS = "rgcore.hookspecs"
+PUBLIC_HOOK_GROUPS = {
+    "ComponentHooks": "Hooks that offer components",
+    "ExtensionHooks": "Hooks that extend rg",
+    "RunHooks": "Hooks that follow a run",
+}
 
 
 class Entry(NamedTuple):
+    """A public name, as the reference shows it."""
+
     name: str
-    signature: str
+    signature: str  # what follows the name: arguments, a type or a value
     doc: str
     members: tuple["Entry", ...] = ()
 
 
 class Source:
-    """One module's file."""
+    """One module's file. It is parsed, since only the source has the comments beside fields."""
 
     def __init__(self, module):
         text = Path(importlib.util.find_spec(module).origin).read_text(encoding="utf-8")
-        self.lines, self.body = text.splitlines(), ast.parse(text).body
+        self.lines = text.splitlines()
+        self.body = ast.parse(text).body
 
-    def entries(self, statements, owner=None):
-        """Of the public names that these statements define. A later one replaces an overload."""
+    def entries(self, statements=None, scope="module"):
+        """The public names that these statements define, by default those of the whole module.
+
+        `scope` is where they stand: "module", "class" or "__init__".
+        """
         found = {}
-        for node in statements:
+        for node in statements or self.body:
             if isinstance(node, ast.FunctionDef) and node.name == "__init__":
-                found |= self.entries(node.body, owner="self")
-            elif isinstance(node, ast.FunctionDef) and owner != "self":
+                found |= self.entries(node.body, "__init__")
+            elif isinstance(node, ast.FunctionDef) and scope != "__init__":
+                # A later definition replaces an overload.
                 found[node.name] = Entry(node.name, _signature(node), ast.get_docstring(node) or "")
-            elif isinstance(node, ast.ClassDef) and owner is None:
+            elif isinstance(node, ast.ClassDef) and scope == "module":
                 found[node.name] = self._class(node)
             elif isinstance(node, ast.Assign | ast.AnnAssign):
-                fields = (x for x in self._fields(node, owner) if x.name not in found)
-                found |= {field.name: field for field in fields}
-        return {k: x for k, x in found.items() if not k.startswith("_") or k == "__call__"}
+                for field in self._fields(node, scope):
+                    found.setdefault(field.name, field)
+        return {name: entry for name, entry in found.items() if _is_public(name)}
+
+    def imported_from(self, package):
+        """For each name that the module imports relatively, the module that it comes from."""
+        homes = {}
+        for node in self.body:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                for alias in node.names:
+                    relative = "." * node.level + (node.module or alias.name)
+                    homes[alias.name] = importlib.util.resolve_name(relative, package)
+        return homes
 
     def _class(self, node):
-        made = [x for x in node.body if isinstance(x, ast.FunctionDef) and x.name == "__init__"]
-        members = tuple(self.entries(node.body, owner="class").values())
-        signature = _signature(made[0]).removesuffix(" -> None") if made else ""
+        signature = ""
+        for member in node.body:
+            if isinstance(member, ast.FunctionDef) and member.name == "__init__":
+                signature = _signature(member).removesuffix(" -> None")
+        members = tuple(self.entries(node.body, "class").values())
         return Entry(node.name, signature, ast.get_docstring(node) or "", members)
 
-    def _fields(self, node, owner):
-        """A field is described by the comment after it, or else by those above it."""
-        doc, above = self.lines[node.end_lineno - 1].partition("  # ")[2], node.lineno - 1
-        while not doc and self.lines[above - 1].lstrip().startswith("# "):
-            above -= 1
-        doc = doc or " ".join(x.lstrip()[2:] for x in self.lines[above : node.lineno - 1])
-        kind = f": {ast.unparse(node.annotation)}" if isinstance(node, ast.AnnAssign) else ""
-        for target in getattr(node, "targets", None) or [node.target]:
-            for each in getattr(target, "elts", [target]):
-                parent, _, name = ast.unparse(each).rpartition(".")
-                if name.isidentifier() and parent == ("self" if owner == "self" else ""):
-                    value = "" if owner else f" = {ast.unparse(node.value)}"
-                    yield Entry(name, value or kind, doc)
+    def _fields(self, node, scope):
+        """The constants or attributes that one assignment defines."""
+        if scope == "module":
+            signature = f" = {ast.unparse(node.value)}"
+        elif isinstance(node, ast.AnnAssign):
+            signature = f": {ast.unparse(node.annotation)}"
+        else:
+            signature = ""
+
+        expected_owner = "self" if scope == "__init__" else ""
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        for target in targets:
+            unpacked = target.elts if isinstance(target, ast.Tuple) else [target]
+            for each in unpacked:
+                owner, _, name = ast.unparse(each).rpartition(".")
+                if name.isidentifier() and owner == expected_owner:
+                    yield Entry(name, signature, self._comment(node))
+
+    def _comment(self, node):
+        """The comment after a statement, or else those above it."""
+        after = self.lines[node.end_lineno - 1].partition("  # ")[2]
+        if after:
+            return after
+        above = []
+        for line in reversed(self.lines[: node.lineno - 1]):
+            if not line.lstrip().startswith("# "):
+                break
+            above.insert(0, line.lstrip().removeprefix("# "))
+        return " ".join(above)
+
+
+def _is_public(name):
+    return not name.startswith("_") or name == "__call__"
 
 
 def _signature(node):
     result = ast.unparse(node.returns) if node.returns else "None"
     if any("property" in ast.unparse(each) for each in node.decorator_list):
         return f": {result}"
-    return f"({re.sub(r'^(self|cls)(, |$)', '', ast.unparse(node.args))}) -> {result}"
+    arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
+    return f"({arguments}) -> {result}"
 
 
 def entries(module):
     """What a public module offers: its `__all__`, or else all that it defines."""
     loaded = importlib.import_module(module)
+    source = Source(module)
     if not hasattr(loaded, "__all__"):
-        source = Source(module)
-        return list(source.entries(source.body).values())
+        return list(source.entries().values())
+
     lazy = rgcore._LAZY if loaded is rgcore else {}
-    homes = dict(lazy)
-    for node in Source(module).body:
-        for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
-            homes[alias.name] = importlib.util.resolve_name(
-                "." * node.level + (node.module or alias.name), loaded.__package__
-            )
-    return [_entry(name, homes.get(name, module)) for name in sorted({*loaded.__all__, *lazy})]
+    homes = lazy | source.imported_from(loaded.__package__)
+    names = sorted({*loaded.__all__, *lazy})
+    return [Source(homes.get(name, module)).entries()[name] for name in names]
 
 
-def _entry(name, home):
-    source = Source(home)
-    return source.entries(source.body)[name]
+def hook_entries():
+    """The groups of hooks that are promised to third parties."""
+    groups = Source(HOOKS).entries()
+    return [groups[name]._replace(name=title) for name, title in PUBLIC_HOOK_GROUPS.items()]
+
+
+def _entry_lines(entry, title):
+    yield from (f"### {title}", "")
+    if entry.signature:
+        yield from (f"`{entry.name}{entry.signature}`", "")
+    yield from (entry.doc, "")
+    for member in entry.members:
+        yield f"- `{member.name}{member.signature}`: {' '.join(member.doc.split())}"
+    if entry.members:
+        yield ""
 
 
 def lines():
+    """The lines of docs/python.md."""
     yield from ("# Python reference", "", "Generated from the code by `make docs`.", "")
     for module in ("rgcore", *MODULES):
         yield from (f"## `{module}`", "", importlib.import_module(module).__doc__.strip(), "")
         for entry in entries(module):
-            yield from (f"### `{entry.name}`", "")
-            yield from (f"`{entry.name}{entry.signature}`", "") if entry.signature else ()
-            yield from (entry.doc, "")
-            for member in entry.members:
-                yield f"- `{member.name}{member.signature}`: {' '.join(member.doc.split())}"
-            yield from [""] * bool(entry.members)
+            yield from _entry_lines(entry, f"`{entry.name}`")
+
+    yield from ("## Hooks", "")
+    yield from ("A plugin implements a hook as a function of its name, under `@hookimpl`.", "")
+    for group in hook_entries():
+        yield from _entry_lines(group, group.name)
 
 
 def undocumented():
-    for module in ("rgcore", *MODULES):
-        for entry in entries(module):
-            yield from [f"{module}.{entry.name}"] * (not entry.doc)
+    """The public names that have neither a docstring nor a comment."""
+    by_module = {module: entries(module) for module in ("rgcore", *MODULES)}
+    by_module[HOOKS] = hook_entries()
+    for module, found in by_module.items():
+        for entry in found:
+            if not entry.doc:
+                yield f"{module}.{entry.name}"
             yield from (f"{entry.name}.{each.name}" for each in entry.members if not each.doc)

@@ -57,5 +57,6 @@ for _command in (runs.run, runs.check, runs.analyze, plugins.list_plugins):
 
 
 def main() -> None:
+    """The entry point of the `rg` command."""
     tune_process()
     rg(prog_name="rg")

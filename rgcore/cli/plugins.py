@@ -1,14 +1,12 @@
-"""Commands about plugins."""
-
-from typing import Any
+"""The command `rg list-plugins`."""
 
 import click
 
-from ..base.console import print_json, print_table, printable
+from ..base.console import Row, print_json, print_table, printable
 from ..base.errors import InputError, suggest
 from ..plugin.plugins import Plugin
 from .plugin_problems import clashes, missing_libraries
-from .reference import describe_plugin
+from .reference import PluginDescription, describe_plugin
 from .shared import json_option, registry
 
 
@@ -18,57 +16,82 @@ from .shared import json_option, registry
 def list_plugins(name: str | None, as_json: bool) -> None:
     """List the plugins, or the options of the plugin or component NAME."""
     installed = registry().plugins
-    plugins = [describe_plugin(plugin) | _problems(plugin, installed) for plugin in installed]
+    plugins = [_describe_with_problems(plugin, installed) for plugin in installed]
     if name:
         plugins = _narrow(plugins, name)
+
     if as_json:
         print_json(plugins)
     elif name:
         for plugin in plugins:
             _print_options(plugin)
     else:
-        print_table([row for plugin in plugins for row in _overview(plugin)])
+        rows = []
+        for plugin in plugins:
+            rows += _overview(plugin)
+        print_table(rows)
 
 
-def _problems(plugin: Plugin, installed: list[Plugin]) -> dict[str, Any]:
-    """Its status, and a sentence for each thing that is wrong though it has loaded."""
+def _describe_with_problems(plugin: Plugin, installed: list[Plugin]) -> PluginDescription:
+    """With a sentence for each thing that is wrong though it has loaded, and a status to match."""
+    description = describe_plugin(plugin)
     if plugin.status != "ok":
-        return {"problems": []}
-    problems = clashes(plugin, installed)
-    status = "clash" if problems else "ok"
+        return description
+
     missing = missing_libraries(plugin)
+    shared_names = clashes(plugin, installed)
     if missing:
-        status = "incomplete"
-        problems.insert(0, f"Parts of it need what is not installed: {', '.join(missing)}.")
-    return {"status": status, "problems": problems}
+        description["status"] = "incomplete"
+        sentence = f"Parts of it need what is not installed: {', '.join(missing)}."
+        description["problems"].append(sentence)
+    elif shared_names:
+        description["status"] = "clash"
+    description["problems"] += shared_names
+    return description
 
 
-def _narrow(plugins: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+def _narrow(plugins: list[PluginDescription], name: str) -> list[PluginDescription]:
+    """The plugin of that name, and those that have a component of that name, with it alone."""
     found = []
+    known_names = []
     for plugin in plugins:
-        matching = [
-            c for c in plugin["components"] if name in (c["name"], f"{plugin['name']}:{c['name']}")
-        ]
-        if plugin["name"] == name or matching:
-            found.append(plugin if plugin["name"] == name else plugin | {"components": matching})
+        known_names.append(plugin["name"])
+        matching = []
+        for component in plugin["components"]:
+            known_names.append(component["name"])
+            if name in (component["name"], f"{plugin['name']}:{component['name']}"):
+                matching.append(component)
+
+        if plugin["name"] == name:
+            found.append(plugin)
+        elif matching:
+            found.append(plugin | {"components": matching})
+
     if not found:
-        names = [x["name"] for plugin in plugins for x in (plugin, *plugin["components"])]
-        raise InputError(f'There is no plugin or component "{name}". {suggest(name, names)}')
+        raise InputError(f'There is no plugin or component "{name}". {suggest(name, known_names)}')
     return found
 
 
-def _overview(plugin: dict[str, Any]) -> list[dict[str, Any]]:
-    kinds: dict[str, list[str]] = {}
+def _overview(plugin: PluginDescription) -> list[Row]:
+    """A row for each kind that it provides and for each problem. The first names the plugin."""
+    names_by_kind: dict[str, list[str]] = {}
     for component in plugin["components"]:
-        kinds.setdefault(component["kind"], []).append(component["name"])
-    rows = [{"kind": kind, "provides": ", ".join(names)} for kind, names in kinds.items()]
-    rows += [{"kind": "problem", "provides": problem} for problem in plugin["problems"]]
-    first, *rest = rows or [{"provides": plugin["error"]}]
+        names_by_kind.setdefault(component["kind"], []).append(component["name"])
+
+    rows: list[Row] = []
+    for kind, names in names_by_kind.items():
+        rows.append({"kind": kind, "provides": ", ".join(names)})
+    for problem in plugin["problems"]:
+        rows.append({"kind": "problem", "provides": problem})
+    if not rows:
+        rows.append({"provides": plugin["error"]})
+
     provider = f"{plugin['provider']} {plugin['version']}"
-    return [{"plugin": plugin["name"], "from": provider, "status": plugin["status"]} | first, *rest]
+    rows[0] = {"plugin": plugin["name"], "from": provider, "status": plugin["status"]} | rows[0]
+    return rows
 
 
-def _print_options(plugin: dict[str, Any]) -> None:
+def _print_options(plugin: PluginDescription) -> None:
     if plugin["status"] != "ok":
         print_table(_overview(plugin))
     for component in plugin["components"]:

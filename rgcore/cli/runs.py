@@ -2,11 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..base.console import note, print_json, print_table
+from ..base.console import Row, note, print_json, print_table
 from ..base.errors import InputError
 from ..spec.draft import Draft
 from ..spec.loading import choose_spec, list_specs
@@ -23,6 +23,9 @@ from .shared import (
     registry,
     set_option,
 )
+
+if TYPE_CHECKING:
+    from ..store.folder import RunFolder
 
 arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [sweep].")
 
@@ -51,32 +54,42 @@ def run(
     from ..training.start import Permissions, start_on_every_rank
 
     spec = choose_spec(Draft.read(spec_file), changes, arm, registry())
-    out = out or Path("runs", safe_name(f"{spec_file.stem}-{arm}" if arm else spec_file.stem))
+    if out is None:
+        name = f"{spec_file.stem}-{arm}" if arm else spec_file.stem
+        out = Path("runs", safe_name(name))
     folder = RunFolder(out)
-    if (summary := start_on_every_rank(spec, folder, registry(), Permissions(**choices))) is None:
+    summary = start_on_every_rank(spec, folder, registry(), Permissions(**choices))
+    if summary is None:  # under torchrun, only rank 0 reports
         return
+
     manifest = folder.manifest()
     status = manifest.status
-    final = manifest.final
     if status == "diverged":
         note_non_finite(folder)
     if as_json:
-        print_json({"run": out, "status": status, "metrics": final, "summary": summary})
+        print_json({"run": out, "status": status, "metrics": manifest.final, "summary": summary})
     elif status != "interrupted":
-        shown = {k: k for k in final if k == "step" or k.startswith(("train_", "val_", "test_"))}
-        print_table([final], shown)
+        _print_final_metrics(manifest.final)
         print_summary(folder, summary)
         note_report(out)
+
     if status != "complete":
-        if status == "interrupted":
-            note(
-                f"Interrupted at step {manifest.step}. Continue with the same command and --resume."
-            )
-        elif "final.safetensors" in folder.ledger.names():
-            note("The run diverged. final.safetensors holds the last finite weights.")
-        else:
-            note("The run diverged.")
+        note(_why_incomplete(folder))
         sys.exit(1)
+
+
+def _print_final_metrics(final: Row) -> None:
+    shown = [key for key in final if key == "step" or key.startswith(("train_", "val_", "test_"))]
+    print_table([final], {key: key for key in shown})
+
+
+def _why_incomplete(folder: "RunFolder") -> str:
+    manifest = folder.manifest()
+    if manifest.status == "interrupted":
+        return f"Interrupted at step {manifest.step}. Continue with the same command and --resume."
+    if "final.safetensors" in folder.ledger.names():
+        return "The run diverged. final.safetensors holds the last finite weights."
+    return "The run diverged."
 
 
 @click.command()
@@ -87,17 +100,19 @@ def run(
 def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bool) -> None:
     """Validate a spec; show its steps, parameter routing and storage."""
     arms = list_specs(Draft.read(spec_file), changes, arm, registry())
-    from ..training.preview import preview
+
+    from ..training.preview import preview  # torch loads here, once the spec is known to be sound
 
     previews = [preview(each.spec, on_cluster=not each.runs_here) for each in arms]
+    rows = [{"arm": each.name} | shown for each, shown in zip(arms, previews, strict=True)]
+    first = previews[0]
     if as_json:
-        listed = [{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)]
-        print_json(previews[0] | {"arms": listed} if len(arms) > 1 else previews[0])
+        print_json(first | {"arms": rows} if len(arms) > 1 else first)
         return
-    print_table(previews[0]["routing"], title=f"Parameters ({arms[0].name})")
-    headings = {"arm": "arm"} | {k: k.replace("_", " ") for k in previews[0] if k != "routing"}
-    del headings["capture_bytes"]
-    print_table([{"arm": a.name} | p for a, p in zip(arms, previews, strict=True)], headings)
+
+    print_table(first["routing"], title=f"Parameters ({arms[0].name})")
+    columns = [key for key in rows[0] if key not in ("routing", "capture_bytes")]
+    print_table(rows, {key: key.replace("_", " ") for key in columns})
 
 
 @click.command()
@@ -117,17 +132,16 @@ def analyze(
     for key in changes:
         if key.partition(".")[0] != "analysis":
             raise InputError(f"{key} is fixed once a run is trained; only analysis.* can change.")
+
     # Without the rest of the spec, so the model and data plugins need not be installed.
     table = {key: run.manifest().spec[key] for key in ("seed", "capture", "analysis")}
-    spec = (
-        Draft(table, str(folder))
-        .override({"analysis.device": device}, changes)
-        .check(AnalysisSpec, registry())
-    )
+    draft = Draft(table, str(folder)).override({"analysis.device": device}, changes)
+    spec = draft.check(AnalysisSpec, registry())
 
     from ..writing.replay import analyze_run
 
     sets_cadence = any(f"analysis.{key}" in changes for key in CADENCE_KEYS)
     if sets_cadence and run.manifest().kind == "inspection":
         check_no_cadence(spec.analysis)
-    conclude(folder, analyze_run(run, spec, registry(), skip_damaged=skip_damaged), as_json)
+    summary = analyze_run(run, spec, registry(), skip_damaged=skip_damaged)
+    conclude(folder, summary, as_json)

@@ -36,7 +36,7 @@ changed_code_option = click.option(
 
 
 def registry() -> Registry:
-    """Discovered once for each invocation."""
+    """The installed plugins. They are discovered once for each command line."""
     meta = click.get_current_context().meta
     if "registry" not in meta:
         meta["registry"] = Registry.discover()
@@ -44,7 +44,7 @@ def registry() -> Registry:
 
 
 def note_non_finite(run: "RunFolder") -> None:
-    """Before any table: that the run's weights or losses are not finite, if so."""
+    """Warn if the run's weights or losses are not finite. Call it before printing a table."""
     from ..store.non_finite import DIVERGED, find_non_finite
 
     manifest = run.manifest()
@@ -71,7 +71,7 @@ def print_summary(folder: "RunFolder", summary: list[Row]) -> None:
 
 
 def note_report(folder: Path) -> None:
-    """Where the page is, unless the application that writes it is switched off."""
+    """Say where the page is, unless the application that writes it is switched off."""
     if (folder.expanduser() / "report.html").exists():
         note(f"Report: {folder / 'report.html'}")
 

@@ -1,12 +1,12 @@
-"""Every hook that a plugin can implement, apart from those of the kinds that plugins declare."""
+"""How hooks are declared and implemented. rgcore/hookspecs.py has the hooks themselves.
 
-from collections.abc import Collection, Mapping
-from typing import Any
+Their arguments, such as a `Run`, come from parts of the host that stand above the registry. So the
+registry does not import them: each group of hooks enters itself here as rgcore is imported.
+"""
 
-import click
+from typing import TypeVar
+
 import pluggy
-
-from .kinds import Kind
 
 API_VERSION = 1  # rises when a change breaks plugins
 API_ADDITIONS = 3  # rises when the API gains something; a plugin may ask for (version, additions)
@@ -14,125 +14,19 @@ API_ADDITIONS = 3  # rises when the API gains something; a plugin may ask for (v
 hookspec = pluggy.HookspecMarker("rgcore")
 hookimpl = pluggy.HookimplMarker("rgcore")  # decorates each of a plugin's hooks
 
-
-class ComponentHooks:
-    """Each returns `{name: ConfigClass}`. A config class has the `build` that is given here."""
-
-    @hookspec
-    def rg_datasets(self) -> dict[str, type] | None:
-        """`build() -> Dataset`"""
-
-    @hookspec
-    def rg_models(self) -> dict[str, type] | None:
-        """`build(data: DataInfo) -> Model`"""
-
-    @hookspec
-    def rg_optimizers(self) -> dict[str, type] | None:
-        """`build(model: Model) -> Optimizer`"""
-
-    @hookspec
-    def rg_schedules(self) -> dict[str, type] | None:
-        """`build(steps: int, steps_per_epoch: float) -> Schedule`"""
-
-    @hookspec
-    def rg_interventions(self) -> dict[str, type] | None:
-        """`build(model: Model) -> Intervention`"""
-
-    @hookspec
-    def rg_sinks(self) -> dict[str, type] | None:
-        """`build(folder: Path) -> Sink`"""
-
-    @hookspec
-    def rg_spectra(self) -> dict[str, type] | None:
-        """`build() -> Spectrum`"""
-
-    @hookspec
-    def rg_nulls(self) -> dict[str, type] | None:
-        """`build() -> Null`"""
-
-    @hookspec
-    def rg_fitters(self) -> dict[str, type] | None:
-        """`build() -> Fitter`"""
-
-    @hookspec
-    def rg_metrics(self) -> dict[str, type] | None:
-        """`build() -> Metric`"""
-
-    @hookspec
-    def rg_trackers(self) -> dict[str, type] | None:
-        """`build() -> Tracker`"""
+T = TypeVar("T")
+HOOK_GROUPS: list[type] = []  # classes whose methods are the specifications of hooks
 
 
-class ExtensionHooks:
-    """These add to what a spec or the command line can say."""
-
-    @hookspec
-    def rg_commands(self) -> dict[str, click.Command] | None:
-        """Subcommands of `rg`."""
-
-    @hookspec
-    def rg_kinds(self) -> dict[str, Kind] | None:
-        """New kinds of component, by name. Any plugin may then offer components of them."""
-
-    @hookspec
-    def rg_tables(self) -> dict[str, type] | None:
-        """New top-level tables of the spec, each with the attrs class that checks it.
-
-        A run stores such a table with its spec. It must not decide the run's weights, since it may
-        differ when the run is resumed, and between runs that are pooled.
-        """
-
-    @hookspec(firstresult=True)
-    def rg_adapt(self, kind: str, target: Any, keys: Collection[str]) -> type | None:
-        """A config class for what a spec names by its import path. `keys` are its options."""
+def hook_group(group: type[T]) -> type[T]:
+    """Decorates a class of hook specifications, so that plugins may implement them."""
+    HOOK_GROUPS.append(group)
+    return group
 
 
-class RunHooks:
-    """These follow a run's life. Each is given a `Run`, and none can change its numbers."""
-
-    @hookspec
-    def rg_run_started(self, run: Any) -> None:
-        """A run, recording or inspection has begun in its folder, or goes on there."""
-
-    @hookspec
-    def rg_run_finished(self, run: Any) -> None:
-        """A run's tables have been written: it has ended, or been analysed or reported again.
-
-        This is the place to derive further files, with `run.write_file`.
-        """
-
-    @hookspec
-    def rg_terminal_summary(self, run: Any) -> None:
-        """A command has finished with a run: print what the user should know of it."""
-
-
-class ApplicationHooks:
-    """These are between the host and rg's own applications, and may change in any release."""
-
-    @hookspec
-    def rg_defaults(self) -> dict[str, Any] | None:
-        """The components that a spec gets where it names none, by dotted key."""
-
-    @hookspec
-    def rg_derived_files(self) -> list[str]:
-        """The files that it adds to every run. A user's file of such a name stops a new run."""
-
-    @hookspec
-    def rg_libraries(self) -> list[str]:
-        """The distributions whose versions a run records, since they may change its results."""
-
-    @hookspec(firstresult=True)
-    def rg_choose_spec(
-        self, draft: Any, changes: Mapping[str, Any], arm: str | None, registry: Any
-    ) -> Any:
-        """The one `Spec` that `rg run` is to train, of a `Draft` that stands for several."""
-
-    @hookspec(firstresult=True)
-    def rg_list_specs(
-        self, draft: Any, changes: Mapping[str, Any], arm: str | None, registry: Any
-    ) -> Any:
-        """Every `NamedSpec` that a `Draft` stands for, which `rg check` then checks."""
-
-
-HOOK_GROUPS = (ComponentHooks, ExtensionHooks, RunHooks, ApplicationHooks)
-HOST_HOOKS = tuple(name for group in HOOK_GROUPS for name in vars(group) if name.startswith("rg_"))
+def host_hooks() -> set[str]:
+    """The names of all hooks, apart from those of the kinds that plugins declare."""
+    names: set[str] = set()
+    for group in HOOK_GROUPS:
+        names.update(name for name in vars(group) if name.startswith("rg_"))
+    return names

@@ -14,7 +14,7 @@ import attrs
 
 from ..base.errors import InputError, RgError, suggest
 from .code_digest import source_digest
-from .hooks import HOST_HOOKS
+from .hooks import host_hooks
 from .import_paths import Imported, import_path
 from .kinds import HOST_KINDS, Kind
 from .plugins import Plugin, is_config
@@ -193,7 +193,7 @@ class Registry:
             plugin.fail(error)
 
     def _known_hooks(self) -> set[str]:
-        return {*HOST_HOOKS, *(kind.hook for kind in self.kinds.values())}
+        return {*host_hooks(), *(kind.hook for kind in self.kinds.values())}
 
     def _check_hook_names(self, plugin: Plugin, is_complete: bool) -> None:
         """Refuse a misspelt or undecorated hook, which would otherwise just never be called."""
