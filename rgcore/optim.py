@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from .base.errors import InputError
-from .plugin.training import Model
+from .contracts.training import Model
 
 State = dict[str, Any]  # one parameter's buffers
 # (parameters that have gradients, their states, learning rate, weight decay); updates in place.
@@ -38,12 +38,15 @@ def groups(
     """Parameter groups under one rule and schedule. Only the matrices among them decay."""
     parameters = list(parameters)
     shared = {"name": name, "rule": rule, "lr": lr, "min_lr": min_lr}
-    matrices, vectors = [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim < 2]
-    return [
-        shared | {"params": members, "weight_decay": decay}
-        for members, decay in ((matrices, weight_decay), (vectors, 0.0))
-        if members
-    ]
+    matrices = [p for p in parameters if p.ndim > 1]
+    vectors = [p for p in parameters if p.ndim < 2]
+
+    param_groups = []
+    if matrices:
+        param_groups.append(shared | {"params": matrices, "weight_decay": weight_decay})
+    if vectors:
+        param_groups.append(shared | {"params": vectors, "weight_decay": 0.0})
+    return param_groups
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -53,11 +56,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, param_groups: Sequence[dict[str, Any]]) -> None:
-        param_groups, defaults = list(param_groups), {"weight_decay": 0.0}
+        param_groups = list(param_groups)
+        defaults = {"weight_decay": 0.0}
         for key in ("rule", "lr", "min_lr", "weight_decay"):
-            given = [group.get(key) for group in param_groups]
-            if given and given[0] is not None and given.count(given[0]) == len(given):
-                defaults[key] = given[0]
+            values = [group.get(key) for group in param_groups]
+            is_shared = bool(values) and values.count(values[0]) == len(values)
+            if is_shared and values[0] is not None:
+                defaults[key] = values[0]
         super().__init__(param_groups, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -79,7 +84,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                if active := [p for p in group["params"] if p.grad is not None]:
+                active = [p for p in group["params"] if p.grad is not None]
+                if active:
                     states = [self.state[p] for p in active]
                     group["rule"](active, states, group["lr"], group["weight_decay"])
         return loss
@@ -103,14 +109,16 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _restore_uncast(self, state_dict: dict[str, Any]) -> None:
         """torch casts all state to its parameter's dtype, which would spoil a count or a mask."""
-        parameters = (p for group in self.param_groups for p in group["params"])
-        indexes = (index for group in state_dict["param_groups"] for index in group["params"])
-        for p, index in zip(parameters, indexes, strict=True):
-            for key, value in state_dict["state"].get(index, {}).items():
-                if not isinstance(value, Tensor):
-                    self.state[p][key] = value
-                elif value.dtype != p.dtype or key == "step":  # which torch leaves on the CPU
-                    self.state[p][key] = value.to(p.device, copy=True)
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+                self._restore_buffers(parameter, state_dict["state"].get(index, {}))
+
+    def _restore_buffers(self, parameter: Tensor, saved: State) -> None:
+        for key, value in saved.items():
+            if not isinstance(value, Tensor):
+                self.state[parameter][key] = value
+            elif value.dtype != parameter.dtype or key == "step":  # which torch leaves on the CPU
+                self.state[parameter][key] = value.to(parameter.device, copy=True)
 
 
 def check_real(rule: str, model: Model, parameters: Iterable[Tensor]) -> None:
@@ -125,7 +133,7 @@ def check_real(rule: str, model: Model, parameters: Iterable[Tensor]) -> None:
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Of those parameters that have one."""
+    """The gradients of those parameters that have one."""
     return [p.grad for p in parameters if p.grad is not None]
 
 
@@ -145,7 +153,7 @@ class AdamWRule:
     eps: float = 1e-8  # added to the denominator
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
-        """As a `Rule`."""
+        """Update the parameters in place, as a `Rule` does."""
         for p, state in zip(params, states, strict=True):
             if "step" not in state:
                 state["step"] = torch.zeros((), device=p.device)
@@ -154,7 +162,7 @@ class AdamWRule:
             gradients(params),
             buffers(params, states, "exp_avg"),
             buffers(params, states, "exp_avg_sq"),
-            [],
+            [],  # the maxima that only AMSGrad keeps
             [state["step"] for state in states],
             fused=True,
             amsgrad=False,
@@ -175,11 +183,14 @@ class SgdRule:
     nesterov: bool = True  # whether it looks ahead along the momentum
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
-        """As a `Rule`."""
+        """Update the parameters in place, as a `Rule` does."""
+        momenta: list[Tensor | None] = []
+        if self.momentum:
+            momenta.extend(buffers(params, states, "momentum_buffer"))
         sgd(
             params,
             gradients(params),
-            list(buffers(params, states, "momentum_buffer")) if self.momentum else [],
+            momenta,
             # torch's foreach route adds the Nesterov term into .grad; these two do not.
             foreach=False,
             fused=params[0].is_cuda and not any(p.is_complex() for p in params),

@@ -104,8 +104,8 @@ def test_a_compiled_model_accumulates_as_an_eager_one_does(monkeypatch):
 def nccl_group(tmp_path):
     """Of one rank, since NCCL gives no GPU to two."""
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    ranks = Ranks(count=2)
-    ranks.connect(torch.device("cuda"))
+    ranks = Ranks(world_size=2)
+    ranks.init_device_group(torch.device("cuda"))
     yield ranks
     torch.cuda.set_sync_debug_mode("default")
     ranks.group.abort()  # as after a failure
@@ -115,7 +115,10 @@ def nccl_group(tmp_path):
 def test_a_step_under_ddp_does_not_wait_for_the_gpu(nccl_group):
     layer = torch.nn.Linear(8, 8).cuda()
     model = SimpleNamespace(
-        module=layer, batches_per_pass=lambda batch: 1, loss=lambda batch: layer(batch[0]).mean()
+        module=layer,
+        loss_terms=lambda batch: len(batch[0]),
+        batches_per_pass=lambda batch: 1,
+        loss=lambda batch: layer(batch[0]).mean(),
     )
     spec = SimpleNamespace(train=Train(), seed=0)
     experiment = SimpleNamespace(spec=spec, model=model, device=torch.device("cuda"))

@@ -120,7 +120,7 @@ class Wave(nn.Linear):
 @pytest.mark.parametrize("large_model", [2**24, 0])
 @pytest.mark.parametrize("optimizer", ["sgd", "torch.optim.AdamW"])
 def test_a_complex_layer_is_trained_and_skipped(optimizer, large_model, monkeypatch):
-    monkeypatch.setattr("rgcore.training.earlier.LARGE_MODEL", large_model)
+    monkeypatch.setattr("rgcore.training.snapshots.LARGE_MODEL", large_model)
     run = train("run", Wave, {"optimizer": optimizer, "analysis.matrices": ["*"]})
     assert run.status == "complete" and run.weights()["middle.weight"].is_complex()
     assert set(run.fits.matrix) == {"fc1.weight", "fc2.weight", "fc3.weight"}

@@ -17,7 +17,7 @@ from torch import distributed
 import rgcore
 from rgcore.spec.sections import Train
 from rgcore.training import follower
-from rgcore.training.batches import joined, part
+from rgcore.training.batches import joined, shard
 from rgcore.training.gradients import Gradients
 from rgcore.training.ranks import Ranks
 
@@ -44,7 +44,7 @@ def test_ranks_divide_the_examples_in_order():
     for _ in range(100):
         sizes, ranks = rng.integers(1, 9, rng.integers(1, 5)).tolist(), int(rng.integers(1, 7))
         batches = [{"x": x, "y": -x} for x in torch.arange(sum(sizes)).split(sizes)]
-        parts = [part(batches, rank, ranks) for rank in range(ranks)]
+        parts = [shard(batches, rank, ranks) for rank in range(ranks)]
         rows = [[n for batch in joined(own, 2) for n in batch["y"].tolist()] for own in parts]
         assert [-n for own in rows for n in own] == list(range(sum(sizes)))
         assert max(map(len, rows)) - min(map(len, rows)) <= 1
@@ -134,8 +134,8 @@ def test_a_failing_rank_gives_up_on_the_gpus_at_once(monkeypatch):
     monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
     monkeypatch.setattr(distributed, "new_group", new_group)
     monkeypatch.setattr(distributed, "destroy_process_group", lambda: done.append("destroy"))
-    with pytest.raises(ZeroDivisionError), Ranks.joined() as ranks:
-        ranks.connect(torch.device("cuda"))
+    with pytest.raises(ZeroDivisionError), Ranks.from_environment() as ranks:
+        ranks.init_device_group(torch.device("cuda"))
         raise ZeroDivisionError
     assert done == [("nccl", 600), "abort", "destroy"]
 
@@ -146,8 +146,8 @@ def test_a_resume_sends_the_other_ranks_no_tensor_to_unpickle(spec, monkeypatch)
     sent = []
 
     def as_if_on_two_ranks(ranks, learner, data):
-        two = SimpleNamespace(count=2, from_leader=sent.append)
-        two.agree = two.connect = lambda _: True
+        two = SimpleNamespace(world_size=2, broadcast=sent.append)
+        two.all_equal = two.init_device_group = lambda _: True
         follower.call_followers(two, learner, data)
 
     monkeypatch.setattr("rgcore.training.launch.call_followers", as_if_on_two_ranks)

@@ -27,8 +27,8 @@ from ..store.folder import RunFolder
 from ..store.run import open_run
 from ..store.weights import load_checkpoint, save_checkpoint
 from ..training.learner import has_modes, step_optimizer
-from ..training.optimizer_state import restore_optimizer, saved_optimizer
 from ..training.start import Permissions, start
+from ..training.state import IS_PLAIN, state_keeper
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits
 
@@ -164,9 +164,13 @@ def check_optimizer(chosen: Component) -> None:
     other.module.load_state_dict(model.module.state_dict())
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            state = saved_optimizer(optimizer, model.parameters())["optimizer"]  # its state_dict()
-            save_checkpoint(file := Path(scratch, "state.pt"), {"optimizer": state})
-            restore_optimizer(resumed, other.parameters(), load_checkpoint(file))
+            registry = Registry.discover()
+            state = state_keeper(model, optimizer, registry).state_dict()
+            # The contract is that its state_dict() is enough, whatever else a plugin may save.
+            state = {key: state[key] for key in ("optimizer", IS_PLAIN) if key in state}
+            file = Path(scratch, "state.pt")
+            save_checkpoint(file, state)
+            state_keeper(other, resumed, registry).load_state_dict(load_checkpoint(file))
         except RgError as error:
             raise ContractError(str(error)) from error
     _descend(model, optimizer, 30, 3)

@@ -5,20 +5,23 @@ import math
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..analysis.limits import analysed_matrices
 from ..analysis.pipeline import Pipeline
 from ..analysis.sampling import Cadence, Sampling
 from ..base.errors import InputError
 from ..base.memory import check_memory
+from ..contracts.training import Dataset, Intervention, MatrixInfo, Model, Optimizer, Schedule
+from ..contracts.weights import Factors, MatrixRef, View, Whole, dtype_name
 from ..kernels.threads import core_count
-from ..plugin.training import Dataset, Intervention, Model, Optimizer, Schedule
-from ..plugin.weights import Factors, MatrixRef, Whole, dtype_name
+from ..plugin.options import Component
 from ..spec.sections import MAX_STEPS, Spec
 from ..spec.structure import unstructure
 from ..store.manifest import digest
 from ..writing.capture_plan import CapturePlan
 from .device import seed_everything
+from .rates import describe_groups
 from .sizing import build_within_memory
 
 SMALL_STEP = 2**27  # multiply-adds in a forward pass
@@ -29,8 +32,12 @@ class Experiment:
     """The built components. Unless it `runs_here`, the run will have another machine's memory."""
 
     def __init__(self, spec: Spec, device: torch.device, *, runs_here: bool = True) -> None:
-        self.spec, self.device, train = spec, device, spec.train
+        self.spec = spec
+        self.device = device
         self._runs_here = runs_here
+        train = spec.train
+
+        # The data decides how long the run is.
         self.dataset: Dataset = spec.data.build()
         self.steps_per_epoch = self.dataset.batches_per_epoch(train.batch_size) / train.accumulate
         self.epochs = Cadence(self.steps_per_epoch)
@@ -40,53 +47,51 @@ class Experiment:
         self.steps = train.last_step(self.steps_per_epoch)
         self.schedule: Schedule = spec.schedule.build(self.horizon, self.steps_per_epoch)
 
+        # Interventions may alter the model, so the optimizer comes after them.
         self.pipeline = Pipeline(spec.analysis, spec.seed)
-        built = build_within_memory(spec.model.use, self._build, self._check_size)
+        built = build_within_memory(spec.model.use, self._build_model, self._check_size)
         self.model, self.interventions = built
         self._check_weights_can_be_saved()
         self.model.module.to(device)
         self.optimizer: Optimizer = spec.optimizer.build(self.model)
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
-        self.matrices = self._describe(self.model)
+        self.matrices = self._real_matrices(self.model)
         self.skipped = {name: COMPLEX for name in self.model.matrices if name not in self.matrices}
-        self.groups = self._name_groups()
+        self.groups = describe_groups(spec.optimizer, self.optimizer, self.schedule, self.horizon)
+
+        # What is captured and analysed, and when.
         sampling = Sampling.of(self.pipeline, self.steps, self.steps_per_epoch)
         self.plan = CapturePlan.of(
             spec.capture, self.pipeline, sampling, self.matrices, runs_here=runs_here
         )
-        self._check_needs_of_interventions()
+        for chosen, intervention in self.chosen_interventions():
+            self._check_needs(chosen, intervention)
+
+    def chosen_interventions(self) -> list[tuple[Component, Intervention]]:
+        """Each intervention, after the entry of the spec that it was built from."""
+        return list(zip(self.spec.interventions, self.interventions, strict=True))
 
     def capture_bytes(self) -> int:
-        return self.plan.estimate(self.steps, {n: p.numel() for n, p in self.parameters.items()})
+        """An estimate of what the whole run's captures will take on disk."""
+        sizes = {name: parameter.numel() for name, parameter in self.parameters.items()}
+        return self.plan.estimate(self.steps, sizes)
 
     def spare_cores(self) -> int:
-        """A small step gains little from the last core, and stalls whenever a writer takes it.
+        """How many cores training leaves to the analysis and the writer.
 
-        The capture settings have no say in this: the thread count decides the last bits.
+        A small step gains little from the last core, and stalls whenever a writer takes it. The
+        capture settings have no say in this, since the thread count decides the last bits.
         """
-        if self.device.type != "cpu":  # the CPU only makes batches; leave it to the analysis
+        if self.device.type != "cpu":  # the CPU only makes batches
             return core_count()
-        info, examples = self.dataset.info, self.spec.train.batch_size
-        rows = examples * (info.input_size if info.kind == "tokens" else 1)
-        return int(rows * sum(p.numel() for p in self.model.module.parameters()) < SMALL_STEP)
-
-    def routing(self) -> list[dict[str, Any]]:
-        """Which group updates each parameter."""
-        group_of = {
-            id(p): {"group": name, "lr": peak, "min_lr": floor}
-            | {"weight_decay": group.get("weight_decay")}
-            for (name, peak, floor), group in zip(
-                self.groups, self.optimizer.param_groups, strict=True
-            )
-            for p in group["params"]
-        }
-        return [
-            {"parameter": name, "shape": "x".join(map(str, p.shape)), "role": self.model.role(name)}
-            | group_of.get(id(p), {"group": "not trained"})
-            for name, p in self.model.module.named_parameters()
-        ]
+        rows = self.spec.train.batch_size
+        if self.dataset.info.kind == "tokens":
+            rows *= self.dataset.info.input_size
+        weights = sum(parameter.numel() for parameter in self.model.module.parameters())
+        return 1 if rows * weights < SMALL_STEP else 0
 
     def model_identity(self) -> dict[str, Any]:
+        """The model as the manifest describes it."""
         shapes = {name: list(p.shape) for name, p in self.model.module.named_parameters()}
         return {
             "use": self.spec.model.use,
@@ -94,26 +99,33 @@ class Experiment:
             "identity": digest([unstructure(self.spec.model), shapes]),
         }
 
-    def _build(self) -> tuple[Model, list[Intervention]]:
-        seed_everything(self.spec.seed)  # on the CPU, so that every device has the same weights
+    def _build_model(self) -> tuple[Model, list[Intervention]]:
+        """Build on the CPU, so that every device starts from the same weights."""
+        seed_everything(self.spec.seed)
         model = self.spec.model.build(self.dataset.info)
         if not model.matrices:
             model.infer_matrices(self.dataset.info)
-        return model, [chosen.build(model) for chosen in self.spec.interventions]
+        interventions = [chosen.build(model) for chosen in self.spec.interventions]
+        return model, interventions
 
     def _check_size(self, built: tuple[Model, list[Intervention]]) -> None:
-        model = built[0]
-        analysed_matrices(self.pipeline, self._describe(model), runs_here=self._runs_here)
+        """Refuse a model that is too large to analyse or to train. It may have only shapes."""
+        model, _ = built
+        analysed_matrices(self.pipeline, self._real_matrices(model), runs_here=self._runs_here)
+
         wanted = self.spec.train.device
         on_cpu = wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available())
-        if self._runs_here and on_cpu:
-            # A trained weight has a gradient, and at least one number of the optimizer's.
-            parameters = list(model.module.parameters())
-            check_memory(
-                sum(p.nbytes * (3 if p.requires_grad else 1) for p in parameters),
-                f"Training {sum(p.numel() for p in parameters):,} parameters on the CPU",
-                "Make the model smaller, or give rg more memory.",
-            )
+        if not (self._runs_here and on_cpu):
+            return
+        parameters = list(model.module.parameters())
+        weight_bytes = sum(p.nbytes for p in parameters)
+        # A trained weight also has a gradient, and at least one number of the optimizer's.
+        training_bytes = sum(2 * p.nbytes for p in parameters if p.requires_grad)
+        check_memory(
+            weight_bytes + training_bytes,
+            f"Training {sum(p.numel() for p in parameters):,} parameters on the CPU",
+            "Make the model smaller, or give rg more memory.",
+        )
 
     def _check_weights_can_be_saved(self) -> None:
         for name, parameter in self.model.module.named_parameters():
@@ -123,26 +135,27 @@ class Experiment:
                     "trained weights could not be saved. Make it complex64."
                 )
 
-    def _check_needs_of_interventions(self) -> None:
+    def _check_needs(self, chosen: Component, intervention: Intervention) -> None:
+        """Refuse a spec whose analysis lacks a fit or a metric that the intervention reads."""
         analysed = {matrix.name for matrix in self.plan.analysed}
-        metrics = {chosen.use.rpartition(":")[2] for chosen in self.spec.analysis.metrics}
-        for chosen, intervention in zip(self.spec.interventions, self.interventions, strict=True):
-            for matrix, spectrum in getattr(intervention, "needs_fits", ()):
-                reads = f"The {chosen} reads {spectrum} of {matrix}"
-                if matrix in self.skipped:
-                    raise InputError(f"{reads}, but {self.skipped[matrix]}.")
-                if spectrum not in self.pipeline.lags:
-                    raise InputError(f'{reads}. Add "{spectrum}" to analysis.spectra.')
-                if matrix not in analysed:
-                    raise InputError(f'{reads}. Add "{matrix}" to analysis.matrices.')
-            for metric in getattr(intervention, "needs_metrics", ()):
-                if metric not in metrics:
-                    raise InputError(
-                        f'The {chosen} reads a metric\'s columns. Add "{metric}" to '
-                        "analysis.metrics."
-                    )
+        for matrix, spectrum in getattr(intervention, "needs_fits", ()):
+            reads = f"The {chosen} reads {spectrum} of {matrix}"
+            if matrix in self.skipped:
+                raise InputError(f"{reads}, but {self.skipped[matrix]}.")
+            if spectrum not in self.pipeline.lags:
+                raise InputError(f'{reads}. Add "{spectrum}" to analysis.spectra.')
+            if matrix not in analysed:
+                raise InputError(f'{reads}. Add "{matrix}" to analysis.matrices.')
 
-    def _describe(self, model: Model) -> dict[str, MatrixRef]:
+        # Without the "plugin:" that a name may begin with.
+        metrics = {metric.use.rpartition(":")[2] for metric in self.spec.analysis.metrics}
+        for metric in getattr(intervention, "needs_metrics", ()):
+            if metric not in metrics:
+                raise InputError(
+                    f'The {chosen} reads a metric\'s columns. Add "{metric}" to analysis.metrics.'
+                )
+
+    def _real_matrices(self, model: Model) -> dict[str, MatrixRef]:
         """The matrices that can be captured and analysed, which leaves out the complex ones."""
         parameters = dict(model.module.named_parameters(remove_duplicate=False))
         matrices = {}
@@ -153,13 +166,8 @@ class Experiment:
                     raise InputError(
                         f"{self.spec.model} lists {part}, which is not a parameter of it."
                     )
-            if any(parameters[part].is_complex() for part in parts):
-                continue
-            first = parameters[parts[0]]
-            shape = (len(first), len(parameters[parts[2]])) if info.factors else tuple(first.shape)
-            view = Factors(*info.factors) if info.factors else Whole(name)
-            dtype = dtype_name(first.dtype)
-            matrices[name] = MatrixRef(name, shape, dtype, view, info.role, info.type, info.block)
+            if not any(parameters[part].is_complex() for part in parts):
+                matrices[name] = _matrix_ref(name, info, parameters)
 
         for glob in self.spec.analysis.matrices:
             asked_for = fnmatch.filter(model.matrices, glob)
@@ -167,37 +175,18 @@ class Experiment:
                 raise InputError(f'analysis.matrices: "{glob}" is {asked_for[0]}, but {COMPLEX}.')
         return matrices
 
-    def _name_groups(self) -> list[tuple[str, float, float]]:
-        """(name, peak, floor) of each parameter group. Groups of one name have the same rates."""
-        groups = self.optimizer.param_groups
-        members = [id(p) for group in groups for p in group["params"]]
-        if len(members) != len(set(members)):
-            raise InputError(f"{self.spec.optimizer} would update a parameter twice.")
-        ends = {self.schedule(update, 1.0, 0.0) for update in (0, self.horizon - 1)}
-        if ends != {1.0} and any(group.get("lr") is None for group in groups):
-            raise InputError(
-                f"{self.spec.optimizer} has no lr for a schedule to set. Drop the schedule."
-            )
-        given = []
-        for number, group in enumerate(groups):
-            name = group.get("name", f"group{number}")
-            given.append((name, float(group.get("lr") or 0), float(group.get("min_lr", 0))))
-        return _with_distinct_names(given, getattr(self.spec.optimizer.config, "lr", None))
 
-
-def _with_distinct_names(
-    groups: list[tuple[str, float, float]], spec_rate: object
-) -> list[tuple[str, float, float]]:
-    """Each name is a column of metrics.csv, so groups that differ in their rates cannot share one.
-
-    The group with the spec's own rate keeps the name, or else the first. Others add their number.
-    """
-    renamed = []
-    for group in groups:
-        name, peak, floor = group
-        namesakes = [other for other in groups if other[0] == name]
-        keeper = next((other for other in namesakes if other[1] == spec_rate), namesakes[0])
-        if group != keeper:
-            name = f"{name}-group{groups.index(group)}"
-        renamed.append((name, peak, floor))
-    return renamed
+def _matrix_ref(name: str, info: MatrixInfo, parameters: dict[str, nn.Parameter]) -> MatrixRef:
+    """How the analysis finds a model's matrix among its parameters."""
+    view: View
+    if info.factors:
+        left = parameters[info.factors[0]]  # [rows, rank]
+        right = parameters[info.factors[2]]  # [columns, rank]
+        shape: tuple[int, ...] = (len(left), len(right))
+        dtype = left.dtype
+        view = Factors(*info.factors)
+    else:
+        shape = tuple(parameters[name].shape)
+        dtype = parameters[name].dtype
+        view = Whole(name)
+    return MatrixRef(name, shape, dtype_name(dtype), view, info.role, info.type, info.block)

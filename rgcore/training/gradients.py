@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError
+from ..contracts.training import Batch, Model
 from ..optim import gradients
-from ..plugin.training import Batch, Model
-from .batches import examples, joined, move, part
+from .batches import example_count, joined, move, shard
 from .device import autocast
 from .experiment import Experiment
 from .ranks import Ranks
@@ -39,15 +39,10 @@ class Gradients:
     """Each rank takes its stretch of the step's examples, and DDP adds up their gradients."""
 
     def __init__(self, experiment: Experiment, ranks: Ranks) -> None:
-        self._experiment, self._ranks, train = experiment, ranks, experiment.spec.train
-        if (count := train.batch_size * train.accumulate) < ranks.count:
-            raise InputError(f"A step has {count} examples, too few for {ranks.count} ranks.")
-        for name, layer in experiment.model.module.named_modules() if ranks.count > 1 else ():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
-                raise InputError(
-                    f"{name} normalises over a batch, so dividing the examples among ranks would "
-                    "change the experiment. Train this model in one process."
-                )
+        self._experiment = experiment
+        self._ranks = ranks
+        if ranks.world_size > 1:
+            _check_step_can_be_divided(experiment, ranks.world_size)
 
     def compute(self, batches: Sequence[Batch], step: int) -> tuple[Tensor, Tensor]:
         """Fills `.grad`. Returns the loss, and the gradient's norm before clipping."""
@@ -64,19 +59,21 @@ class Gradients:
                     _take_ownership_of_gradients(module)
 
         norm = self._clip()
-        return self._ranks.reduce(loss, "sum"), norm
+        return self._ranks.all_reduce(loss, "sum"), norm
 
     def _passes(self, batches: Sequence[Batch]) -> list[tuple[Batch, float]]:
         """This rank's forward passes, each with its share of the terms of the step's loss."""
         ranks = self._ranks
         model = self._experiment.model
-        own = batches if ranks.count == 1 else part(batches, ranks.rank, ranks.count)
+        own = batches
+        if ranks.world_size > 1:
+            own = shard(batches, ranks.rank, ranks.world_size)
         own = [batch for batch in own if model.loss_terms(batch)]
         if not own:
             # An idle rank must still join DDP's sum, so it takes one example with no weight.
-            count = sum(examples(batch) for batch in batches)
-            each_example = (part(batches, number, count)[0] for number in range(count))
-            return [(max(each_example, key=model.loss_terms), 0.0)]
+            count = sum(example_count(batch) for batch in batches)
+            examples = (shard(batches, number, count)[0] for number in range(count))
+            return [(max(examples, key=model.loss_terms), 0.0)]
 
         total = sum(model.loss_terms(batch) for batch in batches)
         passes = joined(own, model.batches_per_pass(batches[0]))
@@ -88,22 +85,24 @@ class Gradients:
         batch = move(batch, experiment.device)
         mixed_precision = autocast(experiment.spec.train, experiment.device)
 
-        if self._ranks.count == 1:
+        if self._ranks.world_size == 1:
             with mixed_precision:
                 share = experiment.model.loss(batch) * weight
             share.backward()
             return share.detach()
 
         self._ddp.module.mark_spare_as_used()
-        with contextlib.nullcontext() if is_last else self._ddp.no_sync():
+        # The ranks add up their gradients once, in the last pass.
+        syncing = contextlib.nullcontext() if is_last else self._ddp.no_sync()
+        with syncing:
             with mixed_precision:
                 share = self._ddp(batch) * weight
-            (share * self._ranks.count).backward()  # since DDP takes the mean over the ranks
+            (share * self._ranks.world_size).backward()  # since DDP takes the mean over the ranks
         return share.detach()
 
     @torch.no_grad()
     def _clip(self) -> Tensor:
-        """Returns the gradient's norm as it was."""
+        """Clip the gradient, and return its norm from before."""
         experiment = self._experiment
         parameters = [p for p in experiment.model.module.parameters() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients(parameters)).to(experiment.device)
@@ -123,15 +122,31 @@ class Gradients:
     @contextlib.contextmanager
     def _own_randomness(self, step: int) -> Iterator[None]:
         """Each rank drops out other units, and yet their generators stay in step."""
-        if self._ranks.count == 1:
+        if self._ranks.world_size == 1:
             yield
             return
         device = self._experiment.device
         keys = [self._experiment.spec.seed, step, self._ranks.rank]
         seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-        with torch.random.fork_rng([device] * (device.type == "cuda"), device_type="cuda"):
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"):
             torch.manual_seed(seed)
             yield
+
+
+def _check_step_can_be_divided(experiment: Experiment, world_size: int) -> None:
+    """Refuse to share a step among ranks if that would change its result."""
+    train = experiment.spec.train
+    count = train.batch_size * train.accumulate
+    if count < world_size:
+        raise InputError(f"A step has {count} examples, too few for {world_size} ranks.")
+
+    for name, layer in experiment.model.module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
+            raise InputError(
+                f"{name} normalises over a batch, so dividing the examples among ranks would "
+                "change the experiment. Train this model in one process."
+            )
 
 
 def _take_ownership_of_gradients(module: nn.Module) -> None:

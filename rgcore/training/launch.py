@@ -1,6 +1,6 @@
-"""One launch of a run: from a spec and a folder to a trainer that is ready to step."""
+"""One launch of a run: from a spec and a folder to a trainer, and from there to the results."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -39,68 +39,108 @@ _FILES = (
     "log/metrics.jsonl",
     "metrics.csv",
 )
+# The fields of a launch that may change the last bits of a result.
+_ENVIRONMENT = ("device", "device_name", "threads", "ranks", "versions", "plugins")
 
 
 def launch(
     spec: Spec, folder: RunFolder, registry: Registry, allowed: "Permissions", ranks: Ranks
 ) -> list[Row]:
     """Train. Nothing on disk changes until the spec has proved sound. Returns the summary."""
-    stopwatch, device, asked = Stopwatch(), ranks.device(spec.train.device), spec.analysis
-    if stored := ResumeCheck(folder) if allowed.resume and folder.exists() else None:
-        # A bootstrap or a trimmed fit that `rg analyze` has added stays.
-        added = {key: stored.merged_analysis(spec)[key] for key in ("bootstrap", "drop_largest")}
-        spec = attrs.evolve(spec, analysis=attrs.evolve(asked, **added))
+    stopwatch = Stopwatch()
+    device = ranks.device(spec.train.device)
+    asked_analysis = unstructure(spec.analysis)
+    stored = ResumeCheck.if_resuming(folder, allowed.resume)
+    if stored:
+        spec = stored.with_added_fits(spec)
     if spec.train.precision == "bfloat16" and device.type == "cpu" and not cpu_has_bfloat16():
         note('This CPU has no bfloat16 instructions, so train.precision = "float32" is far faster.')
+
     with configured(spec.train, device):
         experiment = Experiment(spec, device)
-        held = sum(file.stat().st_size for file in folder.captures.rglob("*") if file.is_file())
-        was_allowed = bool(stored and held and (stored.manifest.steps or 0) >= experiment.steps)
-        large = allowed.allow_large_capture or was_allowed
-        check_storage(
-            experiment.capture_bytes(), folder.captures, allow_large=large, reclaimed=held
-        )
-        manifest = _manifest(experiment, registry, unstructure(asked), ranks.count)
+        _check_room_for_captures(experiment, folder, stored, allowed)
+        manifest = _new_manifest(experiment, registry, asked_analysis, ranks)
         writer = RunWriter(
             folder, spec.for_analysis(), experiment.pipeline, registry, device, _FILES
         )
         writer.stopwatch = stopwatch
         trainer = Trainer(experiment, writer, ranks)
+
         with writer.claimed(allowed.refusal):
-            stored = ResumeCheck(folder) if allowed.resume and folder.exists() else None
-            if not (stored and _resume(stored, trainer, manifest, allowed.allow_changed_code)):
-                writer.begin(manifest, lambda trial: _rehearse(experiment, trial))
-            checkpoints = Checkpoints(trainer)
-            with stop_on_signals() as stop:
-                call_followers(ranks, trainer.learner, manifest.data["identity"])
-                status = trainer.run(checkpoints.save, stop)
-            checkpoints.save_results(status)
-            if status == "interrupted":
-                write_log_tables(folder)
-            return writer.finish(status, report=status != "interrupted")
+            _resume_or_begin(trainer, manifest, allowed)
+            return _train_and_finish(trainer, manifest.data["identity"])
 
 
-def _manifest(experiment: Experiment, registry: Registry, asked: Table, ranks: int) -> Manifest:
+def _train_and_finish(trainer: Trainer, data_identity: str) -> list[Row]:
+    checkpoints = Checkpoints(trainer)
+    with stop_on_signals() as stop:
+        call_followers(trainer.ranks, trainer.learner, data_identity)
+        status = trainer.run(checkpoints.save, stop)
+
+    checkpoints.save_results(status)
+    if status == "interrupted":
+        write_log_tables(trainer.writer.folder)
+    return trainer.writer.finish(status, report=status != "interrupted")
+
+
+def _check_room_for_captures(
+    experiment: Experiment, folder: RunFolder, stored: ResumeCheck | None, allowed: "Permissions"
+) -> None:
+    files = [file for file in folder.captures.rglob("*") if file.is_file()]
+    held = sum(file.stat().st_size for file in files)
+
+    allow_large = allowed.allow_large_capture
+    if stored and held and (stored.manifest.steps or 0) >= experiment.steps:
+        allow_large = True  # the user has allowed this much already
+    needed = experiment.capture_bytes()
+    check_storage(needed, folder.captures, allow_large=allow_large, reclaimed=held)
+
+
+def _new_manifest(
+    experiment: Experiment, registry: Registry, asked_analysis: Table, ranks: Ranks
+) -> Manifest:
     spec = experiment.spec
     now = Launch.now(spec, registry, experiment.device)
+    charts = []
+    for intervention in experiment.interventions:
+        charts += list(intervention.charts)
     return Manifest.new(
         "training",
         spec,
         experiment.matrices.values(),
-        attrs.evolve(now, code=training_code(spec, []), ranks=ranks),
+        attrs.evolve(now, code=training_code(spec, []), ranks=ranks.world_size),
         steps=experiment.steps,
         horizon=experiment.horizon,
         steps_per_epoch=experiment.steps_per_epoch,
         data=data_record(spec, experiment.dataset),
         model=experiment.model_identity(),
         precision=spec.train.precision,
-        launch_analysis=asked,
-        charts=[chart for each in experiment.interventions for chart in each.charts],
+        launch_analysis=asked_analysis,
+        charts=charts,
     )
 
 
+def _resume_or_begin(trainer: Trainer, manifest: Manifest, allowed: "Permissions") -> None:
+    """Open the run folder, which the writer has claimed."""
+    # The stored run is read and checked again, now that nobody else can change it.
+    stored = ResumeCheck.if_resuming(trainer.writer.folder, allowed.resume)
+    if stored:
+        stored.continuation(trainer.experiment.spec, allowed.allow_changed_code)
+        stored.check_identity("data", manifest.data)
+        stored.check_identity("model", manifest.model)
+        stored.folder.check_record_links()
+        if stored.has_checkpoint():
+            _resume(stored, trainer, manifest)
+            return
+        note("There is no checkpoint yet, so the run starts afresh.")
+    trainer.writer.begin(manifest, lambda trial: _rehearse(trainer.experiment, trial))
+
+
 def _rehearse(experiment: Experiment, writer: RunWriter) -> None:
-    """One step of a twin, with its evaluation, capture and checkpoint."""
+    """Take one step of a twin, with its evaluation, capture and checkpoint.
+
+    A spec that fails at its first step then fails before it has replaced another run.
+    """
     with own_generators():
         twin = Experiment(experiment.spec, experiment.device)
         twin.dataset = experiment.dataset  # which is loaded
@@ -108,48 +148,43 @@ def _rehearse(experiment: Experiment, writer: RunWriter) -> None:
         trainer.run(Checkpoints(trainer).save, stop=lambda: True)
 
 
-def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest, changed_code: bool) -> bool:
-    """Wind the stored run back to its checkpoint, and load that. False if it never had one."""
+def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest) -> None:
+    """Load the stored run's checkpoint, and rewind its folder to that step."""
     folder = stored.folder
     old = stored.manifest
     writer = trainer.writer
-    spec = trainer.experiment.spec
-    stored.continuation(spec, changed_code)  # again, now that nobody else can change it
-    stored.check_identity("data", new.data)
-    stored.check_identity("model", new.model)
-    folder.check_record_links()
-    if not folder.checkpoint.exists() or folder.ledger.foreign([folder.checkpoint.name]):
-        if old.step > 0:
-            raise InputError(
-                f"{folder.checkpoint} is gone, so the run cannot go on from step {old.step}. "
-                "Restore it; or, to train from step 0, pass --overwrite or move the run away."
-            )
-        note("There is no checkpoint yet, so the run starts afresh.")
-        return False
+    experiment = trainer.experiment
+
     folder.check_records_present()
-    state: dict[str, Any] = load_checkpoint(folder.checkpoint)
+    state = load_checkpoint(folder.checkpoint)
     step = state["step"]
-    if trainer.experiment.steps <= step and new.steps != old.steps:
+    if experiment.steps <= step and new.steps != old.steps:
         raise InputError(f"{folder.path} has reached step {step}; train.max_steps must be later.")
     trainer.load_state_dict(state)  # before anything is removed, since it may fail
-    keys = ("device", "device_name", "threads", "ranks", "versions", "plugins")
-    changed = [key for key in keys if getattr(old.launch, key) != getattr(new.launch, key)]
-    if changed:
-        note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")
+
+    _note_changed_environment(old.launch, new.launch)
     new.earlier_launches = [*old.earlier_launches, old.launch]
     new.analysis = old.analysis
     new.step = step
     new.seconds = old.seconds
-    note_feedback(new, spec, old.spectra_read)
+    note_feedback(new, experiment.spec, old.spectra_read)
+
     same_test = folder.analysis(old.analysis).record.test == writer.record.test
-    same_analysis = same_test and stored.has_analysis(writer.spec)
-    if not same_analysis:
-        new.spec = new.spec | {"analysis": old.spec["analysis"]}  # until the other is there
-    writer.rewind(new, state["log"])
-    if not same_analysis:
+    if same_test and stored.has_analysis(writer.spec):
+        writer.rewind(new, state["log"])
+    else:
+        # The manifest describes the old analysis until the new one is whole.
+        new.spec = new.spec | {"analysis": old.spec["analysis"]}
+        writer.rewind(new, state["log"])
         replace_analysis(writer, allow_gaps=True)
-    if not trainer.experiment.plan.sampling.samples(step):  # sampled only for having been the last
+
+    if not experiment.plan.sampling.samples(step):  # it was sampled only for having been the last
         writer.results.forget_after(step - 1)
-    trainer.observer.load_state_dict(state["observer"], step)
+    trainer.observation.observer.load_state_dict(state["observer"], step)
     note(f"Resuming from step {step}.")
-    return True
+
+
+def _note_changed_environment(old: Launch, new: Launch) -> None:
+    changed = [key for key in _ENVIRONMENT if getattr(old, key) != getattr(new, key)]
+    if changed:
+        note(f"Changed since the last launch: {', '.join(changed)}. The last bits may differ.")

@@ -1,7 +1,7 @@
 """One step, as every rank takes it: backward, clip, optimizer, interventions, in that order."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,72 +9,139 @@ import xxhash
 from torch import Tensor
 
 from ..base.errors import RgError
+from ..contracts.step import Step
+from ..contracts.training import Batch
+from ..contracts.weights import GRADIENT
 from ..kernels.fused_attention import first_order_only
 from ..optim import RuleOptimizer
-from ..plugin.training import Batch
-from ..plugin.weights import GRADIENT
-from .attributes import ModelAttributes
+from ..plugin.registry import Registry
 from .device import rng_state, set_rng_state
 from .experiment import Experiment
 from .gradients import Gradients
 from .monitor import StepMonitor
-from .optimizer_state import restore_optimizer, saved_optimizer
+from .observation import Observation
 from .ranks import Ranks
-from .step import Step, Watcher
+from .rates import LearningRates
+from .state import state_keeper
+from .step import LiveStep
+
+Closure = Callable[[], Tensor]  # as in torch: computes the loss and the gradients again
 
 
 class Learner:
-    """The part of a run that decides its weights. Only the leader has a `watcher`."""
+    """The part of a run that decides its weights. Only rank 0 has an `observation`."""
 
-    def __init__(self, experiment: Experiment, ranks: Ranks, watcher: Watcher | None) -> None:
-        self.experiment, self.ranks, self.watcher = experiment, ranks, watcher
-        self.step = 0
-        self.monitor = self._new_monitor()
-        self._gradients = Gradients(experiment, ranks)
-        self._batches: Iterator[Batch] | None = None
-        self._attributes = ModelAttributes(experiment.model)
-        self.lost_attributes: list[str] = []  # of the model, which a resume could not bring back
-        # Of each group's scheduled rate, for an optimizer that adapts group["lr"] itself.
-        self._rate_scales = [1.0] * len(experiment.groups)
+    def __init__(
+        self,
+        experiment: Experiment,
+        registry: Registry,
+        ranks: Ranks,
+        observation: Observation | None,
+    ) -> None:
+        self.experiment = experiment
+        self.ranks = ranks
+        self.observation = observation
+
         optimizer: Any = experiment.optimizer
-        self._needs_closure = False  # until it has refused to step without one
+        self.step = 0
+        self.rates = LearningRates(
+            optimizer, experiment.groups, experiment.schedule, experiment.horizon
+        )
+        self.monitor = self._new_monitor()
+        self.lost_state: list[str] = []  # the names of what a resume could not bring back
+
+        self._gradients = Gradients(experiment, ranks)
+        self._stream: Iterator[Batch] | None = None
+        self._state_keeper = state_keeper(experiment.model, optimizer, registry)
+        self._needs_closure = False  # until the optimizer has refused to step without one
         self._has_modes = has_modes(optimizer)
         if self._has_modes:
             optimizer.train()
 
     def advance(self) -> Step:
-        experiment, train = self.experiment, self.experiment.spec.train
-        if self._batches is None:
-            start = self.step * train.accumulate
-            self._batches = experiment.dataset.batches(
-                experiment.spec.seed, train.batch_size, start
-            )
+        """Take the next step."""
+        batches = self._next_batches()
         self.step += 1
-        batches = [next(self._batches) for _ in range(train.accumulate)]
-        for group, rate in zip(experiment.optimizer.param_groups, self.rates(), strict=True):
-            if group.get("lr") is not None:
-                group["lr"] = rate
-        closure, step = self._closure(batches), Step(self, self.step, batches)
+        self.rates.apply(self.step)
+        step = LiveStep(self, self.step, batches)
+        closure = self._closure(batches)
+
         with first_order_only():
-            loss, norm = self._gradients.compute(batches, self.step)
+            loss, grad_norm = self._gradients.compute(batches, self.step)
+
         with torch.no_grad():
             try:
-                if self.monitor.earlier.admits(loss, norm):
+                if self.monitor.before_update(loss, grad_norm):
                     self._update(step, closure)
             except Exception:
-                self.monitor.record(loss, norm, train.clip_norm)
-                if self.monitor.alive():  # otherwise it only choked on a run that had diverged
+                # An optimizer may choke on numbers that are not finite. The loop reports such a
+                # run as diverged, and any other error is a real one.
+                self.monitor.after_update(loss, grad_norm)
+                if not self.monitor.has_diverged():
                     raise
             else:
-                self.monitor.record(loss, norm, train.clip_norm)
+                self.monitor.after_update(loss, grad_norm)
         return step
 
-    def rates(self) -> list[float]:
-        """Of the update that produces the current step."""
-        schedule, groups = self.experiment.schedule, self.experiment.groups
-        update = min(self.step, self.experiment.horizon) - 1
-        scaled = zip(self._rate_scales, groups, strict=True)
-        return [scale * schedule(update, peak, floor) for scale, (_, peak, floor) in scaled]
+    def _update(self, step: Step, closure: Closure) -> None:
+        """Move the weights by the gradients that are ready."""
+        experiment = self.experiment
+        interventions = experiment.chosen_interventions()
+
+        for chosen, intervention in interventions:
+            chosen.call(intervention.before_step, step)
+
+        kept_gradients = self._gradients_to_keep(step)
+        with self.rates.tracking_changes():
+            self._needs_closure = experiment.spec.optimizer.call(
+                step_optimizer, experiment.optimizer, closure, self._needs_closure
+            )
+
+        for chosen, intervention in interventions:
+            chosen.call(intervention.after_step, step)
+
+        for parameter, gradient in kept_gradients.items():
+            parameter.grad = gradient
+
+    def _next_batches(self) -> list[Batch]:
+        spec = self.experiment.spec
+        if self._stream is None:
+            position = self.step * spec.train.accumulate
+            dataset = self.experiment.dataset
+            self._stream = dataset.batches(spec.seed, spec.train.batch_size, position)
+        return [next(self._stream) for _ in range(spec.train.accumulate)]
+
+    def _gradients_to_keep(self, step: Step) -> dict[Tensor, Tensor]:
+        """Copies of the gradients, if a spectrum is going to read them.
+
+        Many optimizers write into `.grad`, and a closure replaces it. Rules leave it alone.
+        """
+        if not step.wanted(GRADIENT) or isinstance(self.experiment.optimizer, RuleOptimizer):
+            return {}
+        parameters = self.experiment.parameters.values()
+        return {p: p.grad.clone() for p in parameters if p.grad is not None}
+
+    def _closure(self, batches: Sequence[Batch]) -> Closure:
+        """The step's own loss at any weights, with the same dropout and no new running means."""
+        module = self.experiment.model.module
+        device = self.experiment.device
+        generator = torch if device.type == "cpu" else torch.get_device_module(device)
+        state_at_start = generator.get_rng_state()
+
+        def closure() -> Tensor:
+            state_now = generator.get_rng_state()
+            generator.set_rng_state(state_at_start)
+            with _restored(module.buffers()), first_order_only():
+                loss, _ = self._gradients.compute(batches, self.step)
+            generator.set_rng_state(state_now)
+            return loss
+
+        return closure
+
+    def rewind(self) -> bool:
+        """After a divergence, go back to the last finite step. False if its weights are lost."""
+        self.step = self.monitor.last_finite_step
+        return self.monitor.snapshot.rewind()
 
     @contextlib.contextmanager
     def at_evaluation_point(self) -> Iterator[None]:
@@ -84,7 +151,7 @@ class Learner:
             return
         optimizer: Any = self.experiment.optimizer
         # Going there and back rounds, and how often we look must not change the run.
-        with _restored(list(self.experiment.model.parameters().values())):
+        with _restored(self.experiment.model.parameters().values()):
             optimizer.eval()
             try:
                 yield
@@ -92,10 +159,12 @@ class Learner:
                 optimizer.train()
 
     def compare_ranks(self) -> None:
+        """Raise unless all ranks hold the same weights, bit for bit. Every rank must call it."""
         digest = xxhash.xxh3_128()
         for parameter in self.experiment.model.module.parameters():
-            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        if not self.ranks.agree(digest.digest()):
+            as_bytes = parameter.detach().cpu().flatten().view(torch.uint8)
+            digest.update(as_bytes.numpy().data)
+        if not self.ranks.all_equal(digest.digest()):
             raise RgError(
                 f"By step {self.step} the ranks hold different weights. A plugin that acts on what "
                 "one rank has seen must pass that through Step.reduce."
@@ -107,9 +176,8 @@ class Learner:
         return {
             "step": self.step,
             "model": experiment.model.module.state_dict(),
-            "model_attributes": self._attributes.state_dict(),
-            **saved_optimizer(experiment.optimizer, experiment.parameters),
-            "rate_scales": list(self._rate_scales),
+            **self._state_keeper.state_dict(),
+            "rate_scales": list(self.rates.factors),
             "interventions": [each.state_dict() for each in experiment.interventions],
             "rng": rng_state(experiment.device),
             "vitals": self.monitor.state_dict(),
@@ -117,68 +185,49 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         experiment = self.experiment
-        self.step, self._batches = state["step"], None
+        self.step = state["step"]
+        self._stream = None
+
         experiment.model.module.load_state_dict(state["model"])
-        self.lost_attributes = self._attributes.load_state_dict(state.get("model_attributes", {}))
-        restore_optimizer(experiment.optimizer, experiment.parameters, state)
-        self._rate_scales = state.get("rate_scales", self._rate_scales)
+        self.lost_state = self._state_keeper.load_state_dict(state)
+        self.rates.factors = state.get("rate_scales", self.rates.factors)
         for each, saved in zip(experiment.interventions, state["interventions"], strict=True):
             each.load_state_dict(saved)
         set_rng_state(state["rng"], experiment.device)
-        self.monitor = self._new_monitor()
+
+        self.monitor = self._new_monitor()  # its snapshot must be of the loaded weights
         self.monitor.load_state_dict(state["vitals"])
 
-    def _update(self, step: Step, closure: Callable[[], Tensor]) -> None:
-        experiment = self.experiment
-        acting = list(zip(experiment.spec.interventions, experiment.interventions, strict=True))
-        for chosen, intervention in acting:
-            chosen.call(intervention.before_step, step)
-        # Many optimizers write into .grad, and a closure replaces it. A spectrum wants this one.
-        is_read = step.wanted(GRADIENT) and not isinstance(experiment.optimizer, RuleOptimizer)
-        parameters = experiment.parameters.values() if is_read else ()
-        gradients = {p: p.grad.clone() for p in parameters if p.grad is not None}
-        before = self._live_rates()
-        self._needs_closure = experiment.spec.optimizer.call(
-            step_optimizer, experiment.optimizer, closure, self._needs_closure
-        )
-        for at, (was, now) in enumerate(zip(before, self._live_rates(), strict=True)):
-            if was and now != was:
-                self._rate_scales[at] *= now / was
-        for chosen, intervention in acting:
-            chosen.call(intervention.after_step, step)
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-
-    def _live_rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self.experiment.optimizer.param_groups]
-
-    def _closure(self, batches: Sequence[Batch]) -> Callable[[], Tensor]:
-        """The step's own loss at any weights: the same dropout, and no new running means."""
-        module, device = self.experiment.model.module, self.experiment.device
-        generator = torch if device.type == "cpu" else torch.get_device_module(device)
-        first = generator.get_rng_state()
-
-        def closure() -> Tensor:
-            latest = generator.get_rng_state()
-            generator.set_rng_state(first)
-            with _restored(list(module.buffers())), first_order_only():
-                loss = self._gradients.compute(batches, self.step)[0]
-            generator.set_rng_state(latest)
-            return loss
-
-        return closure
-
     def _new_monitor(self) -> StepMonitor:
-        declared = [each.needs_updates for each in self.experiment.interventions]
-        everything, parameters = None in declared, self.experiment.parameters
-        names = parameters if everything else {name for each in declared for name in each or ()}
-        copied = [parameters[name] for name in names if name in parameters]
-        return StepMonitor(self.experiment.model.module, self.step, copied)
+        experiment = self.experiment
+        return StepMonitor(
+            experiment.model.module,
+            self.step,
+            clip_norm=experiment.spec.train.clip_norm,
+            tracked=self._parameters_whose_update_is_read(),
+        )
+
+    def _parameters_whose_update_is_read(self) -> list[Tensor]:
+        parameters = self.experiment.parameters
+        names: set[str] = set()
+        for intervention in self.experiment.interventions:
+            if intervention.needs_updates is None:
+                return list(parameters.values())
+            names.update(intervention.needs_updates)
+        return [parameter for name, parameter in parameters.items() if name in names]
 
 
-def step_optimizer(optimizer: Any, closure: Callable[[], Tensor], sure: bool = False) -> bool:
-    """Returns whether it has needed the closure, which would cost any other a second gradient."""
-    if not (sure or getattr(optimizer, "needs_closure", False)):
+def has_modes(optimizer: object) -> bool:
+    """Whether the optimizer has `train()` and `eval()`, as schedule-free ones do."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def step_optimizer(optimizer: Any, closure: Closure, needs_closure: bool = False) -> bool:
+    """Call `optimizer.step`, and return whether it needed the closure.
+
+    It gets the closure only if it must, since any other optimizer would compute a second gradient.
+    """
+    if not (needs_closure or getattr(optimizer, "needs_closure", False)):
         try:
             optimizer.step()
             return False
@@ -190,15 +239,11 @@ def step_optimizer(optimizer: Any, closure: Callable[[], Tensor], sure: bool = F
 
 
 @contextlib.contextmanager
-def _restored(tensors: Sequence[Tensor]) -> Iterator[None]:
-    copies = [tensor.detach().clone() for tensor in tensors]
+def _restored(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Put the tensors' values back at the end of the block."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
     try:
         yield
     finally:
-        for tensor, copy in zip(tensors, copies, strict=True):
+        for tensor, copy in saved:
             tensor.detach().copy_(copy)
-
-
-def has_modes(optimizer: object) -> bool:
-    """Whether the optimizer has `train()` and `eval()`, as schedule-free ones do."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))

@@ -1,84 +1,139 @@
-"""Per-step statistics, which stay on the device until they are asked for."""
+"""Statistics of every step. They stay on the device until they are asked for."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
-from .earlier import NoCopy, WholeCopy, is_large
+from .snapshots import FullSnapshot, SampledSnapshot, is_large
 
 COLUMNS = ("batch_loss", "grad_norm", "update_ratio", "clip_fraction", "max_update_ratio")
 
 
+@attrs.define
+class _Window:
+    """Sums over the steps since the last row of metrics."""
+
+    steps: float = 0.0
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    clipped_steps: float = 0.0
+    max_update_ratio: float = 0.0
+
+
+@attrs.define
+class _Totals:
+    """Over all the windows that have ended. The names are keys of a checkpoint."""
+
+    steps: float = 0.0
+    clipped: float = 0.0
+    max_update_ratio: float = 0.0
+
+
 class StepMonitor:
-    """Sees each step's loss, gradient and update. It can give the update of those `copied`."""
+    """Sees each step's loss, gradient and update, and finds the first step that is not finite.
 
-    def __init__(self, module: nn.Module, step: int, copied: Sequence[Tensor]) -> None:
+    Whatever is to look at every step belongs in `before_update` and `after_update`. Its `snapshot`
+    can give the weights from before the step, at least of the parameters that are `tracked`.
+    """
+
+    def __init__(
+        self, module: nn.Module, step: int, *, clip_norm: float, tracked: Sequence[Tensor]
+    ) -> None:
         parameters = [p for p in module.parameters() if p.requires_grad]
-        # Buffers such as running means belong to the last good state too.
-        buffers = [b for b in module.buffers() if b.is_floating_point()]
-        self.earlier = (
-            NoCopy(parameters, buffers, copied)
-            if is_large(module)
-            else WholeCopy(parameters, buffers)
-        )
-        self._is_matrix = [p.ndim > 1 for p in parameters]
-        self._unread: list[tuple[Tensor, float]] = []
-        self._alive, self.good_step = True, step
-        # Since the last row of metrics: steps, summed loss, summed gradient norm, clipped steps.
-        self._sums, self._largest_ratio = [0.0] * 4, 0.0
-        self._totals = {"steps": 0.0, "clipped": 0.0, "max_update_ratio": 0.0}
+        # Buffers such as running means belong to the last finite state too.
+        buffers = [buffer for buffer in module.buffers() if buffer.is_floating_point()]
+        self.snapshot: FullSnapshot | SampledSnapshot
+        if is_large(module):
+            self.snapshot = SampledSnapshot(parameters, buffers, tracked)
+        else:
+            self.snapshot = FullSnapshot(parameters, buffers)
 
-    def record(self, loss: Tensor, gradient_norm: Tensor, clip_norm: float) -> None:
-        """Take in a finished step. From the first that is not finite on, nothing is taken in."""
-        self._unread.append((self.earlier.figures(loss, gradient_norm), clip_norm or math.inf))
+        self.last_finite_step = step
+        self._has_diverged = False
+        self._clip_norm = clip_norm or math.inf
+        self._is_matrix = [parameter.ndim > 1 for parameter in parameters]
+        self._unread: list[Tensor] = []  # the measurements of each step, still on the device
+        self._window = _Window()
+        self._totals = _Totals()
 
-    def alive(self) -> bool:
-        """Waits for the device."""
-        self._read()
-        return self._alive
+    def before_update(self, loss: Tensor, grad_norm: Tensor) -> bool:
+        """The gradients are ready and clipped. Returns whether the update is to be applied."""
+        return self.snapshot.prepare(loss, grad_norm)
 
-    def _read(self) -> None:
-        if not self._unread:
-            return
-        (figures, limits), self._unread = zip(*self._unread, strict=True), []
-        for row, limit in zip(torch.stack(figures).tolist(), limits, strict=True):
-            self._alive &= math.isfinite(sum(row))
-            if not self._alive:
-                return
-            (loss, norm, *norms), count = row, len(self._is_matrix)
-            self.good_step += 1
-            self._sums = list(map(operator.add, self._sums, (1, loss, norm, norm > limit)))
-            each = zip(self._is_matrix, norms[:count], norms[count:], strict=True)
-            ratios = (moved / size for is_matrix, moved, size in each if is_matrix and size)
-            self._largest_ratio = max([self._largest_ratio, *ratios])
+    def after_update(self, loss: Tensor, grad_norm: Tensor) -> None:
+        """The optimizer and the interventions have moved the weights."""
+        self._unread.append(self.snapshot.measure(loss, grad_norm))
 
-    def take_row(self) -> dict[str, float]:
-        """Columns of metrics.csv over the steps since the last row, and over all steps."""
-        self._read()
-        (steps, loss, norm, clipped), ratio = self._sums, self._largest_ratio
-        self._sums, self._largest_ratio = [0.0] * 4, 0.0
-        if not steps:
+    def has_diverged(self) -> bool:
+        """Whether any step so far was not finite. This waits for the device."""
+        self._read_steps()
+        return self._has_diverged
+
+    def take_columns(self) -> dict[str, float]:
+        """The columns for a row of metrics.csv. A new window then begins."""
+        self._read_steps()
+        window = self._window
+        self._window = _Window()
+        if not window.steps:
             return {}
+
         totals = self._totals
-        totals["steps"] += steps
-        totals["clipped"] += clipped
-        totals["max_update_ratio"] = max(totals["max_update_ratio"], ratio)
+        totals.steps += window.steps
+        totals.clipped += window.clipped_steps
+        totals.max_update_ratio = max(totals.max_update_ratio, window.max_update_ratio)
         return {
-            "batch_loss": loss / steps,
-            "grad_norm": norm / steps,
-            "update_ratio": ratio,
-            "clip_fraction": totals["clipped"] / totals["steps"],
-            "max_update_ratio": totals["max_update_ratio"],
+            "batch_loss": window.loss / window.steps,
+            "grad_norm": window.grad_norm / window.steps,
+            "update_ratio": window.max_update_ratio,
+            "clip_fraction": totals.clipped / totals.steps,
+            "max_update_ratio": totals.max_update_ratio,
         }
 
+    def _read_steps(self) -> None:
+        """Fetch the unread steps. From the first that is not finite on, none is counted."""
+        if not self._unread:
+            return
+        steps = torch.stack(self._unread).tolist()  # [steps, 2 + 2 * parameters]
+        self._unread = []
+
+        for measurements in steps:
+            if self._has_diverged or not math.isfinite(sum(measurements)):
+                self._has_diverged = True
+                return
+            self._count_step(measurements)
+
+    def _count_step(self, measurements: list[float]) -> None:
+        loss, grad_norm, *norms = measurements
+        update_norms = norms[: len(self._is_matrix)]
+        weight_norms = norms[len(self._is_matrix) :]
+
+        self.last_finite_step += 1
+        window = self._window
+        window.steps += 1
+        window.loss += loss
+        window.grad_norm += grad_norm
+        if grad_norm > self._clip_norm:
+            window.clipped_steps += 1
+
+        per_parameter = zip(self._is_matrix, update_norms, weight_norms, strict=True)
+        for is_matrix, update_norm, weight_norm in per_parameter:
+            if is_matrix and weight_norm > 0:
+                window.max_update_ratio = max(window.max_update_ratio, update_norm / weight_norm)
+
     def state_dict(self) -> dict[str, Any]:
-        self._read()
-        return {"sums": self._sums, "ratio": self._largest_ratio, "totals": self._totals}
+        self._read_steps()
+        window = self._window
+        return {
+            "sums": [window.steps, window.loss, window.grad_norm, window.clipped_steps],
+            "ratio": window.max_update_ratio,
+            "totals": attrs.asdict(self._totals),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums, self._largest_ratio = list(map(float, state["sums"])), float(state["ratio"])
-        self._totals = state["totals"]
+        steps, loss, grad_norm, clipped_steps = map(float, state["sums"])
+        self._window = _Window(steps, loss, grad_norm, clipped_steps, float(state["ratio"]))
+        self._totals = _Totals(**state["totals"])

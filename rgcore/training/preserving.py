@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..plugin.training import Model
+from ..contracts.training import Model
 from .device import rng_state, set_rng_state
 
 
@@ -21,19 +21,7 @@ def preserved(model: Model, device: torch.device, *, parameters: bool) -> Iterat
     """
     with contextlib.ExitStack() as undo:
         undo.callback(set_rng_state, rng_state(device), device)
-        tensors: dict[int, Tensor] = {}
-        for layer in model.module.modules():
-            _keep_contents(undo, vars(layer))
-            # torch keeps a layer's hooks, buffers and parameters in dicts among these.
-            for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
-                if isinstance(value, dict | list | set):
-                    _keep_contents(undo, value)
-                elif isinstance(value, Tensor) and value.is_leaf:
-                    tensors[id(value)] = value
-                elif isinstance(value, torch.Generator):
-                    undo.callback(value.set_state, value.get_state())
-        for tensor in tensors.values():
-            _keep_values(undo, tensor)
+        _keep_layers(undo, model.module)
         if parameters:
             _keep_contents(undo, vars(model))
             for parameter in model.module.parameters():
@@ -41,7 +29,26 @@ def preserved(model: Model, device: torch.device, *, parameters: bool) -> Iterat
         yield
 
 
+def _keep_layers(undo: contextlib.ExitStack, module: nn.Module) -> None:
+    """Have `undo` put back all that the layers hold, apart from their parameters' values."""
+    tensors: dict[int, Tensor] = {}  # by id, so that a shared tensor is copied once
+    for layer in module.modules():
+        _keep_contents(undo, vars(layer))
+        # torch keeps a layer's hooks, buffers and parameters in dicts among these.
+        for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
+            if isinstance(value, dict | list | set):
+                _keep_contents(undo, value)
+            elif isinstance(value, Tensor) and value.is_leaf:
+                tensors[id(value)] = value
+            elif isinstance(value, torch.Generator):
+                undo.callback(value.set_state, value.get_state())
+
+    for tensor in tensors.values():
+        _keep_values(undo, tensor)
+
+
 def _keep_contents(undo: contextlib.ExitStack, container: Any) -> None:
+    """Have `undo` refill a dict, list or set with the members that it has now."""
     if type(container).__module__ not in ("builtins", "collections"):  # it may be immutable
         return
     contents = copy.copy(container) if container else ()  # most are a layer's empty dicts of hooks
@@ -66,7 +73,9 @@ def _keep_parameter(undo: contextlib.ExitStack, parameter: nn.Parameter) -> None
 
 def _keep_values(undo: contextlib.ExitStack, tensor: Tensor) -> None:
     if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
-        undo.callback(_put_back, tensor, tensor.detach(), tensor.detach().to("cpu", copy=True))
+        memory = tensor.detach()
+        values = memory.to("cpu", copy=True)
+        undo.callback(_put_back, tensor, memory, values)
 
 
 def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:

@@ -12,14 +12,18 @@ from .experiment import Experiment
 
 
 def preview(spec: Spec, *, on_cluster: bool = False) -> dict[str, Any]:
-    """Built on the CPU, so a spec for a GPU can be checked on a login node.
+    """The size of the run, and how its parameters would be updated.
 
-    For a cluster's job, only the weights need to fit in this machine's memory.
+    It is built on the CPU, so a spec for a GPU can be checked on a login node. For a cluster's
+    job, only the weights need to fit in this machine's memory.
     """
     parse_device(spec.train.device)
     experiment = Experiment(spec, torch.device("cpu"), runs_here=not on_cluster)
     size = experiment.capture_bytes()
-    advice = ", which needs --allow-large-capture" if size > LARGE_CAPTURE else ""
+    storage = in_binary_units(size)
+    if size > LARGE_CAPTURE:
+        storage += ", which needs --allow-large-capture"
+
     return {
         "parameters": experiment.model_identity()["parameters"],
         "steps": experiment.steps,
@@ -28,6 +32,26 @@ def preview(spec: Spec, *, on_cluster: bool = False) -> dict[str, Any]:
         "sampled_steps": sum(1 for _ in experiment.plan.sampling.steps(experiment.steps)),
         "captures": experiment.plan.count(experiment.steps),
         "capture_bytes": size,
-        "storage": in_binary_units(size) + advice,
-        "routing": experiment.routing(),
+        "storage": storage,
+        "routing": _routing(experiment),
     }
+
+
+def _routing(experiment: Experiment) -> list[dict[str, Any]]:
+    """A row for each parameter, which says what group updates it."""
+    columns_by_id = {}
+    for rates, group in zip(experiment.groups, experiment.optimizer.param_groups, strict=True):
+        for parameter in group["params"]:
+            columns_by_id[id(parameter)] = {
+                "group": rates.name,
+                "lr": rates.peak,
+                "min_lr": rates.floor,
+                "weight_decay": group.get("weight_decay"),
+            }
+
+    rows = []
+    for name, parameter in experiment.model.module.named_parameters():
+        shape = "x".join(map(str, parameter.shape))
+        row = {"parameter": name, "shape": shape, "role": experiment.model.role(name)}
+        rows.append(row | columns_by_id.get(id(parameter), {"group": "not trained"}))
+    return rows

@@ -22,16 +22,16 @@ class _OverBudget(BaseException):
 
 
 def build_within_memory(name: str, build: Callable[[], T], check: Callable[[T], None]) -> T:
-    """`build()`, once it has passed `check`. It may be called again, so it must seed itself."""
-    try:
-        with _budget(SMALL_MODEL):
-            built = build()
-    except (_OverBudget, MemoryError, RuntimeError) as error:
-        if not (isinstance(error, _OverBudget) or is_out_of_memory(error)):
-            raise
-    else:
-        check(built)
-        return built
+    """Return `build()`, once it has passed `check`.
+
+    A small model is built and then checked. A large one is checked first, from its shapes alone.
+    So `build` may be called up to three times, and must seed itself.
+    """
+    small = _build_if_small(build)
+    if small is not None:
+        check(small)
+        return small
+
     limit, cause = memory_limit()
     try:
         with _budget(limit):
@@ -50,8 +50,20 @@ def build_within_memory(name: str, build: Callable[[], T], check: Callable[[T], 
     return built
 
 
+def _build_if_small(build: Callable[[], T]) -> T | None:
+    try:
+        with _budget(SMALL_MODEL):
+            return build()
+    except _OverBudget:
+        return None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
 def _on_meta_device(build: Callable[[], T]) -> T | None:
-    """With shapes and no values, or None for a build that needs values."""
+    """The model with shapes and no values, or None for a build that needs values."""
     with contextlib.suppress(Exception), torch.device("meta"):  # a real fault will show again
         return build()
     return None
@@ -60,7 +72,8 @@ def _on_meta_device(build: Callable[[], T]) -> T | None:
 @contextlib.contextmanager
 def _budget(limit: int) -> Iterator[None]:
     """Stops this thread once it has made that many bytes of parameters, before they are filled."""
-    thread, total = threading.get_ident(), 0
+    thread = threading.get_ident()
+    total = 0
     made = WeakIdKeyDictionary()  # a tied parameter counts once
 
     def count(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
@@ -68,7 +81,8 @@ def _budget(limit: int) -> Iterator[None]:
         is_new = threading.get_ident() == thread and parameter not in made
         if is_new and not nn.parameter.is_lazy(parameter):
             made[parameter] = True
-            if (total := total + parameter.nbytes) > limit:
+            total += parameter.nbytes
+            if total > limit:
                 raise _OverBudget
 
     with nn.modules.module.register_module_parameter_registration_hook(count):

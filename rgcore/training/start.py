@@ -37,8 +37,9 @@ class Permissions:
         """The advice to give if the folder holds a run."""
         if self.resume and self.overwrite:
             raise InputError("Choose one of --resume and --overwrite.")
-        advice = "Continue it with --resume, replace it with --overwrite, or choose another --out."
-        return None if self.resume or self.overwrite else advice
+        if self.resume or self.overwrite:
+            return None
+        return "Continue it with --resume, replace it with --overwrite, or choose another --out."
 
 
 def run(
@@ -84,9 +85,10 @@ def start_on_every_rank(
     from .follower import follow
     from .ranks import Ranks
 
-    with Ranks.joined() as ranks:
+    with Ranks.from_environment() as ranks:
         table = unstructure(spec)
-        if not ranks.agree([recipe(table), table["train"].get("max_steps"), allowed]):
+        request = [recipe(table), table["train"].get("max_steps"), allowed]
+        if not ranks.all_equal(request):
             raise InputError("The ranks were given different specs, and they are to share one run.")
         if ranks.rank > 0:
             follow(ranks, registry)
@@ -94,8 +96,8 @@ def start_on_every_rank(
         try:
             return start(spec, folder, registry, allowed, ranks)
         finally:
-            if not ranks.have_met:
-                ranks.from_leader(None)
+            if not ranks.followers_called:  # they are still waiting for a spec
+                ranks.broadcast(None)
 
 
 def start(
@@ -107,10 +109,11 @@ def start(
 ) -> list[Row]:
     """Train, resume, or find that there is nothing to do. Returns the summary."""
     folder.check_claim(allowed.refusal)
-    if stored := ResumeCheck(folder) if allowed.resume and folder.exists() else None:
+    stored = ResumeCheck.if_resuming(folder, allowed.resume)
+    if stored:
         spec = stored.continuation(spec, allowed.allow_changed_code)
 
-    # Only now, so that a refusal is quick.
+    # These load torch. They come only now, so that a refusal is quick.
     from ..kernels.isolation import default_settings, own_generators
     from .launch import launch
     from .ranks import Ranks
@@ -122,11 +125,15 @@ def start(
 
 
 def _revisit(stored: ResumeCheck, spec: Spec, registry: Registry) -> list[Row]:
+    """Resume a run that has ended. Only its analysis can be left to do."""
     from ..writing.replay import analyze_run
 
-    folder, asked = stored.folder, unstructure(spec.analysis)
+    folder = stored.folder
+    asked = unstructure(spec.analysis)
     stored.check_identity("data", data_record(spec, spec.data.build()))
-    if pending := stored.pending_analysis(spec, registry):
+
+    pending = stored.pending_analysis(spec, registry)
+    if pending:
         return analyze_run(folder, pending, registry, asked=asked)
     note(
         f"{folder.path} has already ended as {stored.manifest.status}; there is nothing to resume."

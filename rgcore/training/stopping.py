@@ -10,7 +10,10 @@ requested = threading.Event()
 
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[Callable[[], bool]]:
-    """SIGINT and SIGTERM make a request, which this block uses up. Two Ctrl-Cs do not wait."""
+    """In this block, SIGINT and SIGTERM only request a stop. It gives a function that tells.
+
+    A second Ctrl-C interrupts at once. The request is forgotten when the block ends.
+    """
 
     def handle(number: int, _: object) -> None:
         if number == signal.SIGINT and requested.is_set():
@@ -19,7 +22,9 @@ def stop_on_signals() -> Iterator[Callable[[], bool]]:
 
     with contextlib.ExitStack() as undo:
         undo.callback(requested.clear)
+        # Python lets only the main thread handle signals.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, handle))
+                previous_handler = signal.signal(number, handle)
+                undo.callback(signal.signal, number, previous_handler)
         yield requested.is_set

@@ -5,7 +5,7 @@ import inspect
 import keyword
 from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
 import torch
@@ -18,9 +18,18 @@ from .models import DATA_ARGUMENTS, build_model
 from .optimizers import AUX_NAMES, Arguments, build_optimizer, wants_muon_groups
 from .signatures import Signature, is_subclass, option_type
 
-Fields = dict[str, tuple[Any, Any]]  # an option's type, and its attrs field
 _Globs = tuple[str, ...]
 _Roles = dict[Literal["hidden", "head", "embedding", "none"], _Globs]
+
+
+class _Field(NamedTuple):
+    """One option of a config class that is being made."""
+
+    annotation: Any
+    definition: Any  # its attrs field
+
+
+_Fields = dict[str, _Field]
 
 
 @attrs.frozen(kw_only=True)
@@ -33,66 +42,94 @@ class _Adapted:
     _builder: ClassVar[Callable[..., Any]]
 
     def build(self, *arguments: Any) -> Any:
-        options = attrs.asdict(self, recurse=False).items()
-        given = {key: value for key, value in options if value is not None}
+        options = attrs.asdict(self, recurse=False)
+        given = {key: value for key, value in options.items() if value is not None}
         own = {key: given.pop(key) for key in self._own if key in given}
+
         cls = type(self)
-        return cls._builder(Call(cls._target, cls._signature, given), own, *arguments)
+        call = Call(cls._target, cls._signature, given)
+        return cls._builder(call, own, *arguments)
 
 
 @functools.cache
 def config_class(kind: str, target: Any, keys: frozenset[str]) -> type | None:
-    is_torchs = is_subclass(target, torch.nn.Module, torch.optim.Optimizer)
-    if inspect.isclass(target) and hasattr(target, "build") and not is_torchs:
-        signature = Signature.of(target)
-        return _make(target, signature, _fields(signature, keys), {}, _build_plain)
-    if kind not in ("model", "optimizer"):
-        return None
-    if is_subclass(target, torch.optim.Optimizer if kind == "model" else torch.nn.Module):
-        raise rgcore.InputError(f"{target.__name__} is no {kind}.")
-    return (_model_config if kind == "model" else _optimizer_config)(target, keys)
+    """A config class for a class or function, to which a spec gives the options `keys`."""
+    is_torch_class = is_subclass(target, torch.nn.Module, torch.optim.Optimizer)
+    if inspect.isclass(target) and hasattr(target, "build") and not is_torch_class:
+        return _plain_config(target, keys)
+
+    if kind == "model":
+        if is_subclass(target, torch.optim.Optimizer):
+            raise rgcore.InputError(f"{target.__name__} is no model.")
+        return _model_config(target, keys)
+    if kind == "optimizer":
+        if is_subclass(target, torch.nn.Module):
+            raise rgcore.InputError(f"{target.__name__} is no optimizer.")
+        return _optimizer_config(target, keys)
+    return None
 
 
-def _build_plain(call: Call, _: Mapping[str, Any], *arguments: Any) -> Any:
-    return call().build(*arguments)
+def _plain_config(target: Any, keys: frozenset[str]) -> type:
+    """For a class that has a config's `build`, but is no attrs class."""
+
+    def build(call: Call, _own: Mapping[str, Any], *arguments: Any) -> Any:
+        return call().build(*arguments)
+
+    signature = Signature.of(target)
+    return _make_class(target, signature, _target_fields(signature, keys), {}, build)
 
 
 def _model_config(target: Any, keys: frozenset[str]) -> type:
     signature = Signature.of(target)
-    own: Fields = {"roles": (_Roles, option(None, "For each role, matrices or globs."))}
-    fields = _fields(signature, keys - own.keys(), optional=DATA_ARGUMENTS)
-    return _make(target, signature, fields, own, build_model)
+    own = {"roles": _Field(_Roles, option(None, "For each role, matrices or globs."))}
+    fields = _target_fields(signature, keys - own.keys(), optional=DATA_ARGUMENTS)
+    return _make_class(target, signature, fields, own, build_model)
 
 
 def _optimizer_config(target: Any, keys: frozenset[str]) -> type:
     signature = Signature.of(target)
     arguments = Arguments.of(signature)
-    if arguments.base:  # whose options are all the rest
-        own: Fields = {}
+    own: _Fields = {}
+
+    if arguments.base:  # a wrapper; any option that it does not name is its base's
         signature = Signature.of(target, named_only=True)
-        fields = _fields(signature, keys)
+        fields = _target_fields(signature, keys)
         base = rgcore.component("optimizer", REQUIRED, "What it wraps.", takes_rest=True)
-        fields[arguments.base] = rgcore.Component, base
+        fields[arguments.base] = _Field(rgcore.Component, base)
     else:
-        own = {"min_lr": (float, option(None, "Floor of the schedule.", ge=0))}
-        own |= _routing_fields() if arguments.parameters else {}
-        fields = _fields(signature, keys - own.keys())
-        for ours, theirs in AUX_NAMES.items() if wants_muon_groups(target) else ():
-            if theirs in fields:
-                fields[theirs] = fields[theirs][0], option(None, "", one_of=ours)
-    for supplied in (arguments.parameters, arguments.module):
-        fields.pop(supplied, None)
-    return _make(target, signature, fields, own, build_optimizer)
+        own["min_lr"] = _Field(float, option(None, "Floor of the schedule.", ge=0))
+        if arguments.parameters:
+            own |= _routing_fields()
+        fields = _target_fields(signature, keys - own.keys())
+        if wants_muon_groups(target):
+            _allow_one_spelling(fields)
+
+    # rg supplies these two.
+    fields.pop(arguments.parameters, None)
+    fields.pop(arguments.module, None)
+    return _make_class(target, signature, fields, own, build_optimizer)
 
 
-def _routing_fields() -> Fields:
-    def aux(name: str, kind: Any, doc: str, **bounds: float) -> Fields:
-        return {name: (kind, option(None, doc, one_of=name, **bounds))}
+def _allow_one_spelling(fields: _Fields) -> None:
+    """A spec may set an inner AdamW's option by rg's name or by the optimizer's, but not both."""
+    for ours, theirs in AUX_NAMES.items():
+        if theirs in fields:
+            fields[theirs] = _Field(fields[theirs].annotation, option(None, "", one_of=ours))
+
+
+def _routing_fields() -> _Fields:
+    """The options that divide the parameters between an optimizer and AdamW."""
+
+    def routing(annotation: Any, doc: str) -> _Field:
+        return _Field(annotation, option(None, doc))
+
+    def aux(name: str, annotation: Any, doc: str, **bounds: float) -> _Fields:
+        return {name: _Field(annotation, option(None, doc, one_of=name, **bounds))}
 
     return {
-        "applies_to": (Literal["all", "hidden"], option(None, "AdamW gets the other parameters.")),
-        "to_optimizer": (_Globs, option(None, "Parameters, or globs, for it whatever their role.")),
-        "to_adamw": (_Globs, option(None, "The same for AdamW.")),
+        "applies_to": routing(Literal["all", "hidden"], "AdamW gets the other parameters."),
+        "to_optimizer": routing(_Globs, "Parameters, or globs, for it whatever their role."),
+        "to_adamw": routing(_Globs, "The same for AdamW."),
         **aux("aux_lr", float, "AdamW's peak learning rate.", gt=0),
         **aux("aux_min_lr", float, "AdamW's floor.", ge=0),
         **aux("aux_betas", tuple[float, float], "AdamW's betas.", ge=0, lt=1),
@@ -101,13 +138,19 @@ def _routing_fields() -> Fields:
     }
 
 
-def _fields(signature: Signature, keys: Collection[str], optional: Collection[str] = ()) -> Fields:
-    fields: Fields = {}
+def _target_fields(
+    signature: Signature, keys: Collection[str], optional: Collection[str] = ()
+) -> _Fields:
+    """A field for each of the target's parameters, and for all `keys` if it takes any keyword."""
+    fields = {}
     for name, parameter in signature.parameters.items():
         is_required = parameter.default is Parameter.empty and name not in optional
-        fields[name] = option_type(parameter), option(REQUIRED if is_required else None, "")
-    for key in sorted(keys) if signature.is_open else ():
-        fields.setdefault(key, (Any, option(None, "")))
+        default = REQUIRED if is_required else None
+        fields[name] = _Field(option_type(parameter), option(default, ""))
+
+    if signature.is_open:
+        for key in sorted(keys):
+            fields.setdefault(key, _Field(Any, option(None, "")))
     return {name: field for name, field in fields.items() if _can_be_a_field(name)}
 
 
@@ -116,12 +159,14 @@ def _can_be_a_field(name: str) -> bool:
     return is_a_name and not name.startswith("_") and name not in ("build", "self")
 
 
-def _make(
-    target: Any, signature: Signature, fields: Fields, own: Fields, builder: Callable[..., Any]
+def _make_class(
+    target: Any, signature: Signature, fields: _Fields, own: _Fields, builder: Callable[..., Any]
 ) -> type:
-    """Where the target has an option of one of our names, it is the target's."""
+    """The config class. Where the target has an option of one of our names, it is the target's."""
     own = {name: field for name, field in own.items() if name not in fields}
-    body = {name: field for name, (_, field) in (fields | own).items()}
-    body["__annotations__"] = {name: kind for name, (kind, _) in (fields | own).items()}
+    all_fields = fields | own
+
+    body = {name: field.definition for name, field in all_fields.items()}
+    body["__annotations__"] = {name: field.annotation for name, field in all_fields.items()}
     body |= {"_target": target, "_signature": signature, "_own": tuple(own), "_builder": builder}
     return attrs.frozen(type("Adapted", (_Adapted,), body), kw_only=True)

@@ -14,7 +14,9 @@ class _States(Mapping[Tensor, dict[str, Any]]):
         self._owners = owners
 
     def __getitem__(self, parameter: Tensor) -> dict[str, Any]:
-        return self._owners[parameter].state[parameter] if parameter in self._owners else {}
+        if parameter not in self._owners:
+            return {}
+        return self._owners[parameter].state[parameter]
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._owners)
@@ -27,13 +29,18 @@ class _States(Mapping[Tensor, dict[str, Any]]):
 
 
 class Joined(torch.optim.Optimizer):
-    """It keeps nothing of its own. It is a torch optimizer since wrappers insist on one."""
+    """Steps a main optimizer, and then an auxiliary one.
+
+    It is a torch optimizer since wrappers insist on one. Checkpoints hold the names of this class,
+    its module and its attributes, so those must stay.
+    """
 
     def __init__(self, main: Any, aux: Any) -> None:
-        self.main, self.aux, self.defaults = main, aux, {}
-        self._owners = {
-            p: part for part in (main, aux) for group in part.param_groups for p in group["params"]
-        }
+        self.main = main
+        self.aux = aux
+        self.defaults = {}
+        self._owners = dict.fromkeys(_parameters_of(main), main)
+        self._owners |= dict.fromkeys(_parameters_of(aux), aux)
         inherit_contract(self, main)
 
     @property
@@ -44,7 +51,10 @@ class Joined(torch.optim.Optimizer):
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         """As SAM does to its base, when it loads a checkpoint."""
         count = len(self.main.param_groups)
-        self.main.param_groups[:], self.aux.param_groups[:] = groups[:count], groups[count:]
+        main_groups = groups[:count]
+        aux_groups = groups[count:]
+        self.main.param_groups[:] = main_groups
+        self.aux.param_groups[:] = aux_groups
 
     @property
     def state(self) -> Any:
@@ -57,9 +67,10 @@ class Joined(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """The closure is the main optimizer's. The other steps by the gradient that it has now."""
-        held = {p: p.grad for group in self.aux.param_groups for p in group["params"]}
+        aux_gradients = {p: p.grad for p in _parameters_of(self.aux)}
         loss = self.main.step() if closure is None else self.main.step(closure)
-        for parameter, gradient in held.items():
+
+        for parameter, gradient in aux_gradients.items():
             if gradient is not None:
                 parameter.grad = gradient
         self.aux.step()
@@ -75,6 +86,11 @@ class Joined(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.main.load_state_dict(state_dict["main"])
         self.aux.load_state_dict(state_dict["aux"])
+
+
+def _parameters_of(optimizer: Any) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
 
 
 def inherit_contract(outer: Any, inner: Any) -> None:

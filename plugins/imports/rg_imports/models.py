@@ -33,17 +33,23 @@ class ImportedModel(Model):
         return cross_entropy(*self._logits_and_targets(batch))
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        first = next(remaining := iter(batches))
+        remaining = iter(batches)
+        first = next(remaining)
         batches = itertools.chain([first], remaining)
         if isinstance(first, Mapping):
             return super().evaluate(batches)
-        loss = correct = count = 0.0
+
+        loss = 0.0
+        correct = 0.0
+        count = 0
         for logits, targets in map(self._logits_and_targets, batches):
             loss += cross_entropy(logits.float(), targets, reduction="sum").item()
             correct += (logits.argmax(1) == targets).sum().item()
             count += len(targets)
+
         scores = {"loss": loss / count, "accuracy": correct / count}
         if self._data.kind == "tokens":
+            # In torch, since math.exp raises where this overflows to infinity.
             scores["perplexity"] = float(torch.tensor(loss / count, dtype=torch.float64).exp())
         return scores
 
@@ -51,15 +57,15 @@ class ImportedModel(Model):
         inputs, targets = batch
         logits = self.module_logits(inputs)
         _check_logits(logits, (*targets.shape, self._data.classes))
-        return logits.flatten(0, -2), targets.flatten()
+        return logits.flatten(0, -2), targets.flatten()  # [terms, classes] and [terms]
 
 
 def build_model(call: Call, own: Mapping[str, Any], data: DataInfo) -> Model:
-    known: dict[str, Any] = {"data": data} | dict.fromkeys(_INPUTS, data.input_size)
-    known |= dict.fromkeys(_CLASSES, data.classes)
-    built = call(**{name: x for name, x in known.items() if call.value(name) is Parameter.empty})
+    """Build the module, and find its matrices. `own` are the options that are rg's."""
+    built = call(**_arguments_from_data(call, data))
     if not isinstance(built, nn.Module | Model):
         raise InputError(f"model: {call.name} gives a {type(built).__name__}, not a torch module.")
+
     model = built if isinstance(built, Model) else ImportedModel(built, data)
     if not model.matrices:
         logits = model.infer_matrices(data)
@@ -68,6 +74,14 @@ def build_model(call: Call, own: Mapping[str, Any], data: DataInfo) -> Model:
             _check_logits(logits, (*example, data.classes))
     model.matrices = with_roles(model.module, model.matrices, own.get("roles", {}))
     return model
+
+
+def _arguments_from_data(call: Call, data: DataInfo) -> dict[str, Any]:
+    """The required arguments that the spec has left out and the data set can give."""
+    known: dict[str, Any] = {"data": data}
+    known |= dict.fromkeys(_INPUTS, data.input_size)
+    known |= dict.fromkeys(_CLASSES, data.classes)
+    return {name: value for name, value in known.items() if call.value(name) is Parameter.empty}
 
 
 def _check_logits(logits: Any, needed: tuple[int, ...]) -> None:

@@ -9,7 +9,7 @@ from support import plugin, train_toy
 
 import rgcore
 from rgcore.testing import toy
-from rgcore.training import earlier
+from rgcore.training import snapshots
 
 CPU = {"train.device": "cpu"}
 
@@ -25,7 +25,7 @@ def with_intervention(out, intervention, changes=None, **others):
 
 @pytest.fixture
 def large(monkeypatch):
-    return lambda: monkeypatch.setattr(earlier, "LARGE_MODEL", 0)
+    return lambda: monkeypatch.setattr(snapshots, "LARGE_MODEL", 0)
 
 
 def test_a_step_offers_its_batches_rate_sampling_and_fits():
@@ -88,7 +88,7 @@ def test_a_large_model_trains_and_resumes_as_a_small_one(large, monkeypatch):
     changes = CPU | {"optimizer.lr": 0.3, "train.eval_every": 1}
     small = train_toy("small", changes)
     large()
-    monkeypatch.setattr(earlier, "SAMPLE", 1000)
+    monkeypatch.setattr(snapshots, "SAMPLE", 1000)
     train_toy("large", changes | {"train.max_steps": 7})
     run = train_toy("large", changes, resume=True)
     for which in ("final", "best"):

@@ -1,11 +1,11 @@
 """Whatever an optimizer keeps goes through a checkpoint that runs no code."""
 
 import dataclasses
+import io
 import itertools
 import logging
 import random
 from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import rgcore
-from rgcore.store.weights import load_checkpoint, save_checkpoint
-from rgcore.training.optimizer_state import restore_optimizer, saved_optimizer
+from rgcore.plugin.registry import Registry
+from rgcore.testing import toy
 
 
 @dataclasses.dataclass(slots=True)
@@ -56,12 +56,19 @@ def fresh(make=Hoarder):
     return make(list(parameters.values())), parameters
 
 
+def keeper(optimizer, parameters):
+    model = rgcore.Model(nn.ParameterDict(parameters), {})
+    return Registry.discover().first("rg_state_keeper", model=model, optimizer=optimizer)
+
+
 def resumed(optimizer, parameters, make=Hoarder):
-    save_checkpoint(Path("state.pt"), saved_optimizer(optimizer, parameters))
+    file = io.BytesIO()
+    torch.save(keeper(optimizer, parameters).state_dict(), file)
+    file.seek(0)
     twin, others = fresh(make)
     for name, parameter in parameters.items():
         others[name].detach().copy_(parameter)
-    restore_optimizer(twin, others, load_checkpoint(Path("state.pt")))
+    keeper(twin, others).load_state_dict(torch.load(file, weights_only=True))
     return twin, others
 
 
@@ -89,3 +96,24 @@ def test_no_object_is_made_of_another_package():
     optimizer.extra = Tally()
     with pytest.raises(rgcore.InputError, match="Tally, which is no part of its package"):
         resumed(optimizer, parameters, torch.optim.SGD)
+
+
+def train(out, steps, **choices):
+    spec = {"data": "toy", "model": "toy", "optimizer": "adamw", "capture": "none"}
+    spec["train"] = {"steps": 6, "max_steps": steps}
+    spec["analysis"] = {"matrices": ["fc2.weight"], "nulls": [], "metrics": []}
+    return rgcore.run(spec, out, plugins={"toy": toy}, **choices)
+
+
+def test_without_this_plugin_only_a_plain_checkpoint_resumes(monkeypatch, tmp_path):
+    whole = train(tmp_path / "whole", 6).weights()
+    train(tmp_path / "packed", 3)
+    with monkeypatch.context() as patch:
+        patch.setenv("RG_DISABLE_PLUGINS", "imports")
+        with pytest.raises(rgcore.InputError, match=r'cannot be resumed.*"imports" is disabled'):
+            train(tmp_path / "packed", 6, resume=True)
+        train(tmp_path / "plain", 2)
+        train(tmp_path / "plain", 4, resume=True)
+    for name in ("plain", "packed"):
+        resumed_weights = train(tmp_path / name, 6, resume=True).weights()
+        torch.testing.assert_close(resumed_weights, whole, rtol=0, atol=0)

@@ -14,9 +14,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from ..base.errors import InputError
-from ..plugin.training import Model
-from .optimizer_state import TAG, Packer, Unpacker
+from rgcore import InputError, Model
+
+from .packing import TAG, Packer
+from .unpacking import Unpacker
 
 # What torch itself keeps in every layer. Of that, only the mode can be the model's own doing.
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
@@ -35,21 +36,25 @@ class _Attribute:
 
 
 class ModelAttributes:
-    """Saves and restores them. Make it before the model's first step."""
+    """Saves and restores a model's changed attributes. Make it before the first step."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._parameters = dict(model.module.named_parameters(remove_duplicate=False))
-        self._as_built = {name: self._pack(each)[1] for name, each in self._attributes()}
+        self._digests_as_built = {}
+        for name, attribute in self._attributes():
+            _, digest = self._pack(attribute)
+            self._digests_as_built[name] = digest
 
     def state_dict(self) -> dict[str, Any]:
         """Each changed attribute as (packed value, digest). The digest is None if it is lost."""
         changed = {}
         for name, attribute in self._attributes():
             packed, digest = self._pack(attribute)
-            is_new_code = name not in self._as_built and inspect.isroutine(attribute.get())
-            if not is_new_code and (digest is None or digest != self._as_built.get(name)):
-                changed[name] = packed, digest
+            if name not in self._digests_as_built and inspect.isroutine(attribute.get()):
+                continue  # a function that was attached later is no state
+            if digest is None or digest != self._digests_as_built.get(name):
+                changed[name] = (packed, digest)
         return changed
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
@@ -61,22 +66,26 @@ class ModelAttributes:
             if digest is None or path not in owners:
                 lost.append(name)
                 continue
+
             attribute = _Attribute(owners[path], key)
             unpacker = Unpacker(self._parameters, packages=set(), objects={})
             with torch.no_grad(), contextlib.suppress(InputError):  # the digest then differs
                 setattr(attribute.owner, key, unpacker.unpack(packed, attribute.get()))
-            if self._pack(attribute)[1] != digest:
+            _, restored_digest = self._pack(attribute)
+            if restored_digest != digest:
                 lost.append(name)
         return lost
 
     def _owners(self) -> dict[str, Any]:
+        """The `Model` and each of its layers, by dotted path."""
         layers = self._model.module.named_modules(prefix="model.module")
         return {"model": self._model, **dict(layers)}
 
     def _attributes(self) -> Iterator[tuple[str, _Attribute]]:
         for path, owner in self._owners().items():
             if isinstance(owner, nn.Module):
-                keys = vars(owner).keys() - _TORCHS_OWN | owner._non_persistent_buffers_set
+                keys = vars(owner).keys() - _TORCHS_OWN
+                keys |= owner._non_persistent_buffers_set  # which state_dict() leaves out
             else:
                 keys = vars(owner).keys() - _MODELS_OWN
             for key in sorted(keys):
@@ -89,6 +98,7 @@ class ModelAttributes:
         value = attribute.get()
         if type(value) in (bool, int, float, str, type(None)):  # as nearly all are
             return value, repr(value)
+
         digest = xxhash.xxh3_128()
         try:
             packed = Packer(self._parameters).pack(value)
@@ -99,7 +109,7 @@ class ModelAttributes:
 
 
 def _add_to_digest(digest: Any, packed: Any) -> None:
-    """Raises TypeError for what a checkpoint cannot hold."""
+    """Hash a packed value. Raises TypeError for what a checkpoint cannot hold."""
     if isinstance(packed, Tensor):
         if type(packed) not in (Tensor, nn.Parameter):
             raise TypeError("a subclass of Tensor needs code to load")
