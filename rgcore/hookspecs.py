@@ -10,12 +10,14 @@ import click
 from .plugin.hooks import hook_group, hookspec
 
 if TYPE_CHECKING:
+    from .contracts.training import Model, Optimizer
     from .plugin.kinds import Kind
     from .plugin.registry import Registry
     from .spec.draft import Draft
     from .spec.loading import NamedSpec
     from .spec.sections import Spec
     from .store.run import Run
+    from .training.state import StateKeeper
 
 
 @hook_group
@@ -145,3 +147,7 @@ class ApplicationHooks:
         self, draft: Draft, changes: Mapping[str, Any], arm: str | None, registry: Registry
     ) -> list[NamedSpec] | None:
         """Every `NamedSpec` that a `Draft` stands for, which `rg check` then checks."""
+
+    @hookspec(firstresult=True)
+    def rg_state_keeper(self, model: Model, optimizer: Optimizer) -> StateKeeper | None:
+        """An object that checkpoints what these two keep outside their `state_dict()`."""
