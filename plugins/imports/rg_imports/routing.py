@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rgcore import InputError, Model, select
 
-Constructor = Callable[[list[Tensor]], Any]
+Constructor = Callable[[list[Any]], Any]  # builds the optimizer, from parameters or groups of them
 
 
 def route(
