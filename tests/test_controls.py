@@ -10,15 +10,15 @@ from scipy import stats
 from support import ROOT, gaussian, refusal, rg, rg_json, sets
 
 import rgcore
-from rg_reports.spectrum_panels import Curves, tail_panel
+from rg_reports.spectrum_panels import read_curves, tail_panel
 
 SHORT = {"train.max_steps": 3, "capture": "none", "analysis.spectra": ["weight-esd"]}
 
 
 def curves(run):
     """The theory's line in each plot of a spectrum, by the plot's title."""
-    stored = run.folder.analysis(run.manifest["analysis"])
-    panels = [tail_panel(Curves.read(row, stored.spectra(row.step))) for row in stored.rows()]
+    rows = [row for _, rows in run.fits_by_step() for row in rows]
+    panels = [tail_panel(each) for each in read_curves(run, rows)]
     return {x.title: line for x in panels for line in x.series if line.label == "half-Cauchy"}
 
 

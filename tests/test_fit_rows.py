@@ -7,9 +7,10 @@ import pytest
 from support import gaussian, plugin, train_toy
 
 import rgcore
-from rg_reports.history import ALPHA, read_histories
+from rg_reports.fits import ALPHA
+from rg_reports.history import read_histories
 from rg_reports.layer_panels import LayerPanels
-from rg_reports.spectrum_panels import Curves, tail_panel
+from rg_reports.spectrum_panels import read_curves, tail_panel
 from rg_reports.wording import sentence
 from rgcore.analysis.rows import RESERVED, FitRow
 from rgcore.analysis.summary import summarise
@@ -19,8 +20,8 @@ NOISE = {"w": gaussian(60, 600)}  # a narrow spectrum, so a steep tail
 
 def panels_of(run):
     stored = run.folder.analysis(1)
-    by_step = LayerPanels(read_histories(stored, [ALPHA])["weight-esd"]).by_step(ALPHA)
-    log_log = tail_panel(Curves.read(next(stored.rows()), stored.spectra(0)))
+    by_step = LayerPanels(read_histories(run, [ALPHA])["weight-esd"]).by_step(ALPHA)
+    log_log = tail_panel(next(read_curves(run, stored.rows())))
     return summarise(stored.rows()), (by_step, log_log)
 
 

@@ -12,7 +12,7 @@ from support import gaussian, with_singular_values
 
 import rgcore
 from rg_reports.figures import AMBER
-from rg_reports.spectrum_panels import Curves
+from rg_reports.spectrum_panels import read_curves
 from rg_reports.wording import overall, sentence
 from rgcore.analysis import steady
 from rgcore.analysis.rows import FitRow, tail_length
@@ -118,7 +118,7 @@ def test_a_short_tail_is_called_so_everywhere(mixed):
         for table in (mixed.fits, mixed.summary, mixed.verdicts):
             assert table.set_index("matrix")["tail"][name] == tail
         (text,) = (sentence(row) for row in summary if row["matrix"] == name)
-        line = Curves.read(stored.latest(name, "weight-esd"), stored.spectra(0)).fitted_line()
+        line = next(read_curves(mixed, [stored.latest(name, "weight-esd")])).fitted_line()
         said = ("too short a tail" in text, "short tail" in line.label, line.colour == AMBER)
         assert set(said) == {tail == "short"}
     assert "4 of the fitted tails are too short" in overall(summary)

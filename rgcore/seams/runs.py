@@ -9,7 +9,8 @@ from ..analysis.rows import TRIMMED_ALPHA, tail_length
 from ..base.console import Row
 from ..base.files import read_csv
 from ..base.ledger import Ledger
-from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
+from ..contracts.analysis import DIFFERS, INCONCLUSIVE, SAME
+from ..plugin.registry import Registry
 from ..store import recipe as recipes
 from ..store.analyses import AnalysisRecord
 from ..store.folder import RunFolder
@@ -30,6 +31,7 @@ __all__ = [
     "ledger_of",
     "published_summary",
     "recipes",
+    "republish",
     "tail_length",
 ]
 
@@ -53,3 +55,11 @@ def published_summary(run: Run) -> list[Row]:
     if file.exists() and file.name in ledger_of(run).names():
         return read_csv(file, text_columns=("matrix", "spectrum", "type"))
     return run.rows("summary")
+
+
+def republish(run: Run, registry: Registry) -> list[Row]:
+    """Write a run's tables and derived files again from its records. Returns the summary."""
+    from ..writing.publish import publish  # those who only read need none of the writer
+
+    run.folder.check_records_present()
+    return publish(run.folder, registry)

@@ -17,8 +17,8 @@ from ..analysis.rows import FIT_COLUMNS, FitRow
 from ..analysis.summary import SUMMARY_COLUMNS
 from ..base.console import Row
 from ..base.errors import InputError, suggest
-from ..plugin.analysis import Column, Sink, Unavailable
-from ..plugin.weights import MatrixRef
+from ..contracts.analysis import Column, Sink, Unavailable
+from ..contracts.weights import MatrixRef
 from . import derived
 from .analyses import AnalysisRecord, StoredAnalysis
 from .captures import open_sink
@@ -213,6 +213,11 @@ class Run:
         return []
 
     # Its spectra.
+
+    @property
+    def n_analysed_steps(self) -> int:
+        """How many steps `fits_by_step` gives. Counting them is far quicker than reading them."""
+        return len(self._stored.journal)
 
     def fits_by_step(self) -> Iterator[tuple[int, list[FitRow]]]:
         """Each analysed step with its fits, oldest first. One step is in memory at a time."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from rgcore.base.console import note
-from rgcore.base.errors import InputError
-from rgcore.cli.shared import PATH, conclude, json_option, registry
+import rgcore
+from rgcore import InputError, note
+from rgcore.seams.commands import PATH, conclude, json_option, registry
 
 
 @click.command()
@@ -34,12 +34,16 @@ from rgcore.cli.shared import PATH, conclude, json_option, registry
 @click.option("--width", default=5.5, show_default=True, help="In inches.")
 def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen: Any) -> None:
     """Draw a figure for a paper, of chosen runs and layers."""
-    if labels and not len(set(labels)) == len(labels) == len(runs):
+    has_repeats = len(set(labels)) < len(labels)
+    if labels and (has_repeats or len(labels) != len(runs)):
         raise InputError(f"Give each of the {len(runs)} runs a --label of its own, or give none.")
 
-    from .paper import figure as draw
+    from . import paper  # matplotlib loads here, not at discovery
 
-    draw(dict(zip(labels, runs, strict=True)) if labels else runs, out=out, **chosen)
+    if labels:
+        paper.figure(dict(zip(labels, runs, strict=True)), out=out, **chosen)
+    else:
+        paper.figure(runs, out=out, **chosen)
     note(f"Figure: {out}")
 
 
@@ -48,9 +52,7 @@ def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen:
 @json_option
 def report(folder: Path, as_json: bool) -> None:
     """Write a run's tables and report from what it has committed."""
-    from rgcore.store.folder import RunFolder
-    from rgcore.writing.publish import publish
+    from rgcore.seams.runs import republish  # numpy loads here, not at discovery
 
-    run = RunFolder.open(folder)
-    run.check_records_present()
-    conclude(folder, publish(run, registry()), as_json)
+    summary = republish(rgcore.open_run(folder), registry())
+    conclude(folder, summary, as_json)

@@ -1,23 +1,16 @@
-"""A run's fits as arrays of matrix by step, from one pass over its journal."""
+"""A run's fits as the report plots them: for each spectrum, arrays of matrix by step."""
 
-import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
 import attrs
 import numpy as np
 
-from rgcore.analysis.rows import FitRow
+from rgcore import Column, FitRow, Run
 from rgcore.base.console import Row
-from rgcore.plugin.analysis import Column
-from rgcore.store.analyses import StoredAnalysis
 
+from .fits import AT_BOUND, NULL_ALPHA, Fits
 from .layer_types import type_names
-
-ALPHA = Column("alpha", level=2)
-HILL = Column("alpha_hill", "Hill exponent")
-EFFECT = Column("spectrum_effect", "distance from the null")
-OWN_COLUMNS = (ALPHA, HILL, EFFECT, Column("n_tail", "tail size"), Column("ks", "KS distance"))
 
 
 @attrs.frozen
@@ -25,8 +18,22 @@ class Layer:
     """A matrix's place in its model."""
 
     name: str
-    type: str
+    type: str  # as `type_names` calls it
     block: int | None
+
+
+@attrs.define
+class Landmarks:
+    """The first, middle and last fits of one spectrum that have values. The page draws these."""
+
+    first: FitRow
+    middle: FitRow
+    last: FitRow
+
+    def rows(self) -> list[FitRow]:
+        """Each of them once, oldest first."""
+        by_step = {row.step: row for row in (self.first, self.middle, self.last)}
+        return list(by_step.values())
 
 
 @attrs.frozen
@@ -36,71 +43,47 @@ class History:
     spectrum: str
     layers: list[Layer]
     steps: np.ndarray
-    # [layers, steps] for each column, with NaN for a gap; "null_alpha" and "at_bound" too
-    values: dict[str, np.ndarray]
-    landmarks: dict[str, list[FitRow]]  # by matrix: its first, middle and last rows with values
+    values: dict[str, np.ndarray]  # by column: [layers, steps], with NaN for a gap
+    landmarks: dict[str, Landmarks]  # by matrix
 
     def only(self, names: Container[str]) -> "History":
-        """Without the other matrices."""
+        """The history of these matrices alone."""
         kept = [index for index, layer in enumerate(self.layers) if layer.name in names]
+        layers = [self.layers[index] for index in kept]
         values = {column: array[kept] for column, array in self.values.items()}
-        return attrs.evolve(self, layers=[self.layers[index] for index in kept], values=values)
+        return attrs.evolve(self, layers=layers, values=values)
 
 
-def read_histories(stored: StoredAnalysis, columns: Sequence[Column]) -> dict[str, History]:
-    """By spectrum."""
-    keys = list(dict.fromkeys([*(column.name for column in columns), "null_alpha", "at_bound"]))
-    places: dict[str, dict[str, int]] = defaultdict(dict)
-    pieces: dict[str, list[tuple[int, list[int], np.ndarray]]] = defaultdict(list)
-    landmarks: dict[str, dict[str, list[FitRow]]] = defaultdict(dict)
-    latest: dict[str, Row] = {}
-    middle = len(stored.journal) // 2
-    for position, (step, rows) in enumerate(stored.by_step()):
-        by_spectrum = defaultdict(list)
+def read_histories(run: Run, columns: Sequence[Column]) -> dict[str, History]:
+    """By spectrum. Each has `NULL_ALPHA` and `AT_BOUND` too, which plots of alpha need."""
+    fits = Fits([*columns, NULL_ALPHA, AT_BOUND])
+    landmarks: dict[str, dict[str, Landmarks]] = defaultdict(dict)  # by spectrum and matrix
+    latest_columns: dict[str, Row] = {}  # by matrix
+    middle = run.n_analysed_steps // 2
+    for position, (step, rows) in enumerate(run.fits_by_step()):
+        fits.add(step, rows)
         for row in rows:
-            by_spectrum[row.spectrum].append(row)
-            latest[row.matrix] = row.columns
-            if row.fit.n_values and row.fit.status != "non-finite":
-                first, mid, _ = landmarks[row.spectrum].get(row.matrix, [row] * 3)
-                landmarks[row.spectrum][row.matrix] = [
-                    first,
-                    mid if position > middle else row,
-                    row,
-                ]
-        for spectrum, members in by_spectrum.items():
-            place = places[spectrum]
-            indices = [place.setdefault(row.matrix, len(place)) for row in members]
-            numbers = np.array([_numbers(row, keys) for row in members], dtype=float)
-            pieces[spectrum].append((step, indices, numbers))
-    types = type_names(latest)
+            latest_columns[row.matrix] = row.columns
+            _update_landmarks(landmarks[row.spectrum], row, is_past_middle=position > middle)
+
+    types = type_names(latest_columns)
     histories = {}
-    for spectrum, place in places.items():
-        values = np.full((len(keys), len(place), len(pieces[spectrum])), np.nan)
-        for position, (_, indices, numbers) in enumerate(pieces[spectrum]):
-            values[:, indices, position] = numbers.T
+    for spectrum, grid in fits.grids().items():
+        layers = [
+            Layer(name, types[name], latest_columns[name].get("block")) for name in grid.matrices
+        ]
         histories[spectrum] = History(
-            spectrum,
-            [Layer(name, types[name], latest[name].get("block")) for name in place],
-            np.array([step for step, _, _ in pieces[spectrum]]),
-            dict(zip(keys, values, strict=True)),
-            {
-                name: list({row.step: row for row in three}.values())
-                for name, three in landmarks[spectrum].items()
-            },
+            spectrum, layers, grid.steps, grid.values, landmarks[spectrum]
         )
     return histories
 
 
-def _numbers(row: FitRow, keys: Sequence[str]) -> list[float]:
-    flat = row.flat()
-    flat[EFFECT.name] = next((test.distance for test in row.nulls.values()), None)
-    flat["at_bound"] = row.fit.status == "at-bound"
-    cells = (flat.get(key) for key in keys)
-    return [x if isinstance(x, int | float) and math.isfinite(x) else np.nan for x in cells]
-
-
-def medians(values: np.ndarray) -> np.ndarray:
-    """Over the first axis, without NaN. It is ten times as quick as numpy's, and never warns."""
-    ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(0, keepdims=True)
-    low, high = (np.take_along_axis(ordered, at, 0)[0] for at in ((count - 1) // 2, count // 2))
-    return np.asarray((low + high) / 2)
+def _update_landmarks(by_matrix: dict[str, Landmarks], row: FitRow, is_past_middle: bool) -> None:
+    if not row.fit.n_values or row.fit.status == "non-finite":
+        return
+    if row.matrix not in by_matrix:
+        by_matrix[row.matrix] = Landmarks(row, row, row)
+    landmarks = by_matrix[row.matrix]
+    landmarks.last = row
+    if not is_past_middle:
+        landmarks.middle = row

@@ -1,11 +1,12 @@
-"""A summary's rows, gathered by the type of their layer. Nothing here imports a heavy library."""
+"""A summary's rows, gathered by the type of their layer."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
 from rgcore.base.console import Row
-from rgcore.plugin.analysis import DIFFERS
+from rgcore.seams.runs import DIFFERS
 
 MAX_UNTYPED = 12  # matrices of no type that each count as a type of their own
 UNTYPED = "(no type)"
@@ -24,46 +25,72 @@ TYPE_HEADINGS = {
 }
 ABOUT_TYPES = "early and late are alpha in the first and last third of the blocks"
 
+# The parts of a matrix's name that come before its block's number, such as ("encoder", "layers").
+Stack = tuple[str, ...]
+
 
 def type_names(rows: Mapping[str, Row]) -> dict[str, str]:
-    """What each matrix's type is called, from any row of it.
+    """What each matrix's type is called. `rows` has any one row of each matrix, by its name."""
+    types = {name: row["type"] for name, row in rows.items() if row.get("type")}
+    types |= _types_by_stack(types, rows)
+
+    n_untyped = len(rows) - len(types)
+    if n_untyped <= MAX_UNTYPED:
+        return {name: types.get(name, name) for name in rows}
+    return {name: types.get(name, UNTYPED) for name in rows}
+
+
+def _types_by_stack(types: Mapping[str, str], rows: Mapping[str, Row]) -> dict[str, str]:
+    """Names such as "encoder fc1", if any type occurs in two stacks of blocks.
 
     An encoder and a decoder each count their blocks from 0, so their types must stay apart.
     """
-    types = {name: row["type"] for name, row in rows.items() if row.get("type")}
-    stacks = {name: stack for name in types if (stack := _stack(name, rows[name].get("block")))}
-    if len({(types[name], x) for name, x in stacks.items()}) > len({types[x] for x in stacks}):
-        common = set.intersection(*map(set, set(stacks.values())))
-        for name, stack in stacks.items():
-            types[name] = f"{'.'.join(x for x in stack if x not in common)} {types[name]}".strip()
-    are_few = len(rows) - len(types) <= MAX_UNTYPED
-    return {name: types.get(name, name if are_few else UNTYPED) for name in rows}
+    stacks: dict[str, Stack] = {}
+    stacks_of_type: dict[str, set[Stack]] = defaultdict(set)
+    for name, layer_type in types.items():
+        stack = _stack(name, rows[name].get("block"))
+        if stack:
+            stacks[name] = stack
+            stacks_of_type[layer_type].add(stack)
+    if all(len(own) == 1 for own in stacks_of_type.values()):
+        return {}
+
+    common_parts = set.intersection(*(set(stack) for stack in stacks.values()))
+    renamed = {}
+    for name, stack in stacks.items():
+        prefix = ".".join(part for part in stack if part not in common_parts)
+        renamed[name] = f"{prefix} {types[name]}".strip()
+    return renamed
 
 
-def _stack(name: str, block: int | None) -> tuple[str, ...]:
-    """The parts of a name that come before its block's number."""
+def _stack(name: str, block: int | None) -> Stack:
     parts = name.split(".")
-    return tuple(parts[: parts.index(str(block))]) if str(block) in parts else ()
+    if str(block) not in parts:
+        return ()
+    return tuple(parts[: parts.index(str(block))])
 
 
-def type_table(summary: Sequence[Row], medians: Iterable[str] = ()) -> list[Row]:
+def type_table(summary: Sequence[Row], more_columns: Iterable[str] = ()) -> list[Row]:
     """Medians and counts for each spectrum and type, heaviest tails first.
 
-    It is empty if no two matrices share a type. `medians` names further columns.
+    The table is empty if no two matrices share a type. It has the medians of `more_columns` too.
     """
-    names = type_names({row["matrix"]: row for row in summary})
+    types = type_names({row["matrix"]: row for row in summary})
+    if len(set(types.values())) == len(types):
+        return []
+
     groups: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in summary:
-        groups[row["spectrum"]][names[row["matrix"]]].append(row)
-    if len(set(names.values())) == len(names):
-        return []
-    keys, table = ("alpha_median", "null_alpha_median", "spectrum_effect", *medians), []
-    for spectrum, types in groups.items():
+        groups[row["spectrum"]][types[row["matrix"]]].append(row)
+
+    columns = ("alpha_median", "null_alpha_median", "spectrum_effect", *more_columns)
+    table = []
+    for spectrum, by_type in groups.items():
         rows = [
-            {"spectrum": spectrum, "type": kind} | _condense(members, keys)
-            for kind, members in types.items()
+            {"spectrum": spectrum, "type": layer_type} | _medians_and_counts(members, columns)
+            for layer_type, members in by_type.items()
         ]
-        table += sorted(rows, key=lambda row: row["alpha_median"] or float("inf"))
+        table += sorted(rows, key=lambda row: row["alpha_median"] or math.inf)
     return table
 
 
@@ -72,24 +99,29 @@ def early_and_late(rows: Sequence[Row]) -> tuple[float | None, float | None]:
     blocks = sorted({row["block"] for row in rows if row.get("block") is not None})
     if len(blocks) < 2:
         return None, None
+
     third = max(1, len(blocks) // 3)
-    early, late = (
-        _median([row for row in rows if row["block"] in part], "alpha_median")
-        for part in (set(blocks[:third]), set(blocks[-third:]))
-    )
-    return early, late
+    early = [row for row in rows if row["block"] in blocks[:third]]
+    late = [row for row in rows if row["block"] in blocks[-third:]]
+    return _median(early, "alpha_median"), _median(late, "alpha_median")
 
 
-def _condense(rows: Sequence[Row], keys: Sequence[str]) -> Row:
+def _medians_and_counts(rows: Sequence[Row], columns: Sequence[str]) -> Row:
     early, late = early_and_late(rows)
-    condensed: Row = {"matrices": len(rows), "alpha_early": early, "alpha_late": late}
-    condensed["short"] = sum(row["tail"] == "short" for row in rows)
+    condensed: Row = {
+        "matrices": len(rows),
+        "alpha_early": early,
+        "alpha_late": late,
+        "short": sum(row["tail"] == "short" for row in rows),
+    }
     if any(row["null"] for row in rows):
-        for key in ("verdict", "spectrum_verdict"):
-            condensed[key] = sum(row[key] == DIFFERS for row in rows)
-    return condensed | {key: _median(rows, key) for key in keys}
+        for verdict in ("verdict", "spectrum_verdict"):
+            condensed[verdict] = sum(row[verdict] == DIFFERS for row in rows)
+    for column in columns:
+        condensed[column] = _median(rows, column)
+    return condensed
 
 
-def _median(rows: Sequence[Row], key: str) -> float | None:
-    present = [row[key] for row in rows if row.get(key) is not None]
+def _median(rows: Sequence[Row], column: str) -> float | None:
+    present = [row[column] for row in rows if row.get(column) is not None]
     return median(present) if present else None

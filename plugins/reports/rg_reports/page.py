@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import itertools
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -15,7 +14,8 @@ from rgcore.base.console import Row, cell, used_columns
 from rgcore.base.files import safe_name, write_bytes
 from rgcore.base.ledger import Ledger
 
-from .figures import Panel, draw
+from .drawing import draw
+from .figures import Panel
 
 MAX_FINDINGS = 5
 ROWS_IN_HTML = 50  # for readers without scripts; the script has every row
@@ -40,11 +40,16 @@ class Section:
     title: str
     text: str = ""
     rows: Sequence[Row] = ()
-    headings: Mapping[str, str] | None = None
+    headings: Mapping[str, str] | None = None  # by column; by default every column, by its name
     panels: Sequence[Panel] = ()
     code: str = ""
-    folded: bool = False
+    folded: bool = False  # whether it is closed until the reader opens it
     spectra: Mapping[str, Any] | None = None  # from `viewer_data`: what choosing a row shows
+
+    @property
+    def has_content(self) -> bool:
+        """Whether there is anything under the heading but text."""
+        return bool(self.rows or self.panels or self.code)
 
 
 @attrs.frozen
@@ -56,13 +61,43 @@ class Page:
 
     def write(self, ledger: Ledger) -> None:
         """Replace the folder's report and plots, but no file of somebody else's."""
-        ledger.remove(*(n for n in ledger.names() - self.plots.keys() if n.startswith("plots/")))
+        old_plots = {name for name in ledger.names() if name.startswith("plots/")}
+        ledger.remove(*(old_plots - self.plots.keys()))
+
         for name, path in ledger.claim_vacant(self.plots).items():
             path.parent.mkdir(exist_ok=True)
             path.unlink(missing_ok=True)  # a hard link may share the old one with another folder
             path.write_bytes(self.plots[name])
-        for path in ledger.claim_vacant(["report.html"]).values():
-            write_bytes(path, self.html.encode(errors="backslashreplace"))
+
+        vacant = ledger.claim_vacant(["report.html"])
+        if "report.html" in vacant:
+            write_bytes(vacant["report.html"], self.html.encode(errors="backslashreplace"))
+
+
+class _Gallery:
+    """Draws the panels that the template asks for, each of them once, and names their files."""
+
+    def __init__(self) -> None:
+        self.plots: dict[str, bytes] = {}  # by path within the folder
+        self._paths: dict[int, str] = {}  # by the panel's id
+
+    def data_url(self, panel: Panel) -> str:
+        """The picture as the source of an image, so that the page needs no other file."""
+        if id(panel) not in self._paths:
+            path = self._free_path(panel.title)
+            self._paths[id(panel)] = path
+            self.plots[path] = draw(panel)
+        picture = self.plots[self._paths[id(panel)]]
+        return f"data:image/svg+xml;base64,{_base64(picture)}"
+
+    def _free_path(self, title: str) -> str:
+        stem = safe_name(title.replace(": ", "-").replace(" ", "-"))
+        path = f"plots/{stem}.svg"
+        copy = 1
+        while path in self.plots:
+            copy += 1
+            path = f"plots/{stem}-{copy}.svg"
+        return path
 
 
 def render(
@@ -76,49 +111,58 @@ def render(
 
     `notes` stand above them: what a reader must know first, such as that runs are missing.
     """
-    plots: dict[str, bytes] = {}
-    files: dict[int, str] = {}  # a panel that is shown twice is drawn once
-
-    def image(panel: Panel) -> str:
-        if id(panel) not in files:
-            stem = safe_name(panel.title.replace(": ", "-").replace(" ", "-"))
-            names = (f"plots/{stem}{f'-{n}' * (n > 1)}.svg" for n in itertools.count(1))
-            files[id(panel)] = name = next(name for name in names if name not in plots)
-            plots[name] = draw(panel)
-        return "data:image/svg+xml;base64," + base64.b64encode(plots[files[id(panel)]]).decode()
-
-    found = [Finding(each) if isinstance(each, str) else each for each in findings]
-    has_viewer = any(section.spectra for section in sections)
-    script = "\n".join(map(_asset, ["tables.js", *["plots.js", "viewer.js"] * has_viewer]))
+    records = [Finding(each) if isinstance(each, str) else each for each in findings]
+    script = _script(sections)
+    gallery = _Gallery()
     html = _template().render(
         title=title,
         subtitle=subtitle,
         notes=notes,
-        findings=found[:MAX_FINDINGS],
-        more_findings=found[MAX_FINDINGS:],
-        sections=[each for each in sections if each.rows or each.panels or each.code],
-        image=image,
-        table_of=_table,
+        findings=records[:MAX_FINDINGS],
+        more_findings=records[MAX_FINDINGS:],
+        sections=[section for section in sections if section.has_content],
+        image=gallery.data_url,
+        table_of=_table_data,
         rows_in_html=ROWS_IN_HTML,
         style=_asset("page.css"),
         script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # The page's content security policy lets only the script with this hash run.
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
-    return Page(html, plots)
+    return Page(html, gallery.plots)
 
 
-def _table(section: Section) -> dict[str, Any]:
-    columns = used_columns(section.rows, section.headings)
-    text = functools.lru_cache(None, typed=True)(cell)  # most texts are in many rows
+def _script(sections: Sequence[Section]) -> str:
+    """The page's one script. Each of its files uses those before it."""
+    files = ["tables.js"]
+    if any(section.spectra for section in sections):
+        files += ["plots.js", "viewer.js"]
+    return "\n".join(_asset(name) for name in files)
+
+
+def _table_data(section: Section) -> dict[str, Any]:
+    """A section's table as tables.js reads it, with every cell as text."""
+    keys = []
+    headings = []
+    numeric = []
+    for key, heading, is_numeric in used_columns(section.rows, section.headings):
+        keys.append(key)
+        headings.append(heading)
+        numeric.append(is_numeric)
+
+    cached_cell = functools.cache(cell)  # most texts are in many rows
 
     def shown(value: Any) -> str:
-        return text(value) if isinstance(value, str) else cell(value)
+        return cached_cell(value) if isinstance(value, str) else cell(value)
 
-    return {
-        "headings": [heading for _, heading, _ in columns],
-        "numeric": [numeric for _, _, numeric in columns],
-        "rows": [[shown(row.get(key)) for key, _, _ in columns] for row in section.rows],
-    }
+    rows = []
+    for row in section.rows:
+        rows.append([shown(row.get(key)) for key in keys])
+    return {"headings": headings, "numeric": numeric, "rows": rows}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _asset(name: str) -> str:

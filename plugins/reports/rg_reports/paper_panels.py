@@ -1,199 +1,180 @@
 """The plots of each kind of figure, for one run or for several side by side."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
-from rgcore.base.errors import InputError, suggest
-from rgcore.base.globs import select
-from rgcore.plugin.analysis import Column
-from rgcore.store.folder import RunFolder
+from rgcore import Column, InputError, Run, suggest
 
+from .depth import DepthLine, depth_panel
 from .figures import Panel, Series, colour
-from .findings import is_finite
-from .history import OWN_COLUMNS, medians, read_histories
-from .layer_panels import LayerPanels, depth_lines, is_log
+from .fits import ALPHA, NULL_ALPHA, medians
+from .layer_panels import is_log
+from .selection import Selection, Selections
 from .spectrum_panels import Curves, density_panel, tail_panel
+from .training_panels import is_finite
 
 MAX_PANELS = 24
 
 
-@attrs.frozen
-class Choice:
-    """What a figure is of, as `figure` describes it."""
-
-    column: str | None
-    spectrum: str | None
-    matrices: Sequence[str]
-    step: int | None
-
-
-class Selection:
-    """The chosen column, spectrum, matrices and step of one run."""
-
-    def __init__(self, folder: RunFolder, choice: Choice) -> None:
-        self.path, name = folder.path, choice.column or "alpha"
-        self.stored = stored = folder.analysis(folder.manifest().analysis)
-        known = {column.name: column for column in (*OWN_COLUMNS, *stored.record.columns)}
-        self.column = known.get(name, Column(name))
-        if not (histories := read_histories(stored, [self.column])):
-            raise InputError(f"{self.path} has analysed no spectrum.")
-        usual = "weight-esd" if "weight-esd" in histories else next(iter(histories))
-        if (spectrum := choice.spectrum or usual) not in histories:
-            hint = suggest(spectrum, histories)
-            raise InputError(f'{self.path} has no spectrum "{spectrum}". {hint}')
-        history = histories[spectrum]
-        if choice.matrices:
-            names = dict.fromkeys(x for layer in history.layers for x in (layer.name, layer.type))
-            kept = set(select(names, choice.matrices, str(self.path)))
-            history = history.only({x.name for x in history.layers if kept & {x.name, x.type}})
-        self.history, self.layers, steps = history, LayerPanels(history), history.steps.tolist()
-        self.step = steps[-1] if choice.step is None else choice.step
-        if self.step not in steps:
-            nearest = min(steps, key=lambda step: abs(step - self.step))
-            raise InputError(
-                f"{self.path} has no {spectrum} at step {self.step}. The nearest is {nearest}."
-            )
-
-    def values(self) -> np.ndarray:
-        """[layers, steps]"""
-        name, spectrum = self.column.name, self.history.spectrum
-        if np.isfinite(values := self.history.values[name]).any():
-            return values
-        rows = (row.flat() for row in self.stored.rows() if row.spectrum == spectrum)
-        names = {key for row in rows for key, x in row.items() if isinstance(x, int | float)}
-        hint = "" if name in names else suggest(name, names)
-        raise InputError(f'{self.path} has no "{name}" for {spectrum} of these matrices. {hint}')
-
-    def at_step(self, values: np.ndarray) -> np.ndarray:
-        """The part of [layers, steps] that is of the chosen step."""
-        return values[:, self.history.steps.searchsorted(self.step)]
-
-    def curves(self) -> dict[str, Curves]:
-        """By matrix, of those that have values at the step."""
-        names = {layer.name for layer in self.history.layers}
-        check_count(len(names))
-        rows = next(rows for step, rows in self.stored.by_step() if step == self.step)
-        rows = [r for r in rows if r.spectrum == self.history.spectrum and r.matrix in names]
-        spectra = self.stored.spectra(self.step)
-        found = (Curves.read(row, spectra) for row in rows)
-        return {curves.row.matrix: curves for curves in found if curves}
-
-
-Selections = dict[str, Selection]  # by the run's label
-
-
-def check_count(panels: int) -> None:
+def check_count(n_panels: int) -> None:
     """Refuse a figure of more plots than a page can hold."""
-    if panels > MAX_PANELS:
+    if n_panels > MAX_PANELS:
         raise InputError(
-            f"That figure would have {panels} plots, and the limit is {MAX_PANELS}. "
+            f"That figure would have {n_panels} plots, and the limit is {MAX_PANELS}. "
             "Choose fewer matrices."
         )
 
 
-def depth(runs: Selections) -> list[Panel]:
+def depth_panels(runs: Selections) -> list[Panel]:
     """A line for each type; of several runs, a plot for each type with a line for each run."""
-    lines: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = defaultdict(dict)
-    for label, run in runs.items():
-        values = run.at_step(run.values())
-        if not run.layers.deep_types:
-            raise InputError(
-                f"{run.path}: no type of the chosen matrices is in two blocks, so there is no "
-                'depth to draw. Try the kind "types" or "steps".'
-            )
-        if len(runs) == 1:
-            return [run.layers.by_depth(run.column, values)]
-        for kind in run.layers.deep_types:
-            lines[kind][label] = run.layers.along_depth(kind, values)
-    colours = {label: colour(index) for index, label in enumerate(runs)}
-    drawn = {kind: depth_lines(by_run, colours) for kind, by_run in lines.items()}
-    return [_of_runs(kind, series, x_label, runs) for kind, (x_label, series) in drawn.items()]
+    first = _first(runs)
+    column = first.column
+    if len(runs) == 1:
+        return [first.panels.by_depth(column, _values_by_depth(first))]
 
-
-def steps(runs: Selections) -> list[Panel]:
-    """As `depth`, against the step. Up to ten matrices are each drawn alone."""
-    groups = defaultdict(list)
+    lines_of_type: dict[str, list[DepthLine]] = defaultdict(list)
     for index, (label, run) in enumerate(runs.items()):
-        values = run.values()
-        if len(runs) == 1:
-            return [run.layers.by_step(run.column)]
-        for name, members in run.layers.step_groups.items():
-            line = medians(values[members])
-            groups[name].append(Series(label, run.history.steps, line, "line", colour(index)))
-    return [_of_runs(name, series, "step", runs) for name, series in groups.items()]
+        values = _values_by_depth(run)
+        for layer_type in run.panels.deep_types:
+            line = run.panels.along_depth(layer_type, values)
+            lines_of_type[layer_type].append(attrs.evolve(line, label=label, colour=colour(index)))
+
+    panels = []
+    for layer_type, lines in lines_of_type.items():
+        log = is_log(column, np.concatenate([line.values for line in lines]))
+        panels.append(depth_panel(layer_type, lines, column.title, column.level, log, smooth=True))
+    return panels
 
 
-def types(runs: Selections) -> list[Panel]:
+def _values_by_depth(run: Selection) -> np.ndarray:
+    values = run.at_step(run.values())
+    if not run.panels.deep_types:
+        raise InputError(
+            f"{run.run.path}: no type of the chosen matrices is in two blocks, so there is no "
+            'depth to draw. Try the kind "types" or "steps".'
+        )
+    return values
+
+
+def step_panels(runs: Selections) -> list[Panel]:
+    """As `depth_panels`, against the step. Up to ten matrices are each drawn alone."""
+    values = {label: run.values() for label, run in runs.items()}
+    first = _first(runs)
+    column = first.column
+    if len(runs) == 1:
+        return [first.panels.by_step(column)]
+
+    series_of_group: dict[str, list[Series]] = defaultdict(list)
+    for index, (label, run) in enumerate(runs.items()):
+        for group, members in run.panels.step_groups.items():
+            centres = medians(values[label][members])
+            line = Series(label, run.history.steps, centres, "line", colour(index))
+            series_of_group[group].append(line)
+
+    panels = []
+    for group, series in series_of_group.items():
+        log = is_log(column, np.concatenate([line.y for line in series]))
+        panels.append(Panel(group, series, "step", column.title, log_y=log, level=column.level))
+    return panels
+
+
+def type_panels(runs: Selections) -> list[Panel]:
     """A row for each type, in a plot for each run. They share their axis."""
     panels = []
     for run in runs.values():
-        values, layers = run.at_step(run.values()), run.layers
-        nulls = run.at_step(run.history.values["null_alpha"])
-        is_alpha = run.column.name == "alpha"
-        panels.append(layers.by_type(run.column, values, layers.types, nulls if is_alpha else None))
-    shown = np.array([x for panel in panels for series in panel.series for x in series.x])
-    if len(runs) > 1 and len(shown := shown[np.isfinite(shown)]) and np.ptp(shown):
-        low, high, log = shown.min(), shown.max(), is_log(run.column, shown)
+        values = run.at_step(run.values())
+        nulls = None
+        if run.column.name == ALPHA.name:
+            nulls = run.at_step(run.history.values[NULL_ALPHA.name])
+        panels.append(run.panels.by_type(run.column, values, run.panels.types, nulls))
+
+    if len(runs) == 1:
+        return panels
+    return _titled_by_run(_with_one_x_axis(panels, _first(runs).column), runs)
+
+
+def _with_one_x_axis(panels: list[Panel], column: Column) -> list[Panel]:
+    drawn: list[float] = []
+    for panel in panels:
+        for series in panel.series:
+            drawn.extend(float(x) for x in series.x if np.isfinite(x))
+    if len(set(drawn)) < 2:
+        return panels
+
+    low = min(drawn)
+    high = max(drawn)
+    log = is_log(column, np.array(drawn))
+    if log:
+        limits = (low / 1.15, high * 1.15)
+    else:
         margin = 0.05 * (high - low)
-        limits = (low / 1.15, high * 1.15) if log else (low - margin, high + margin)
-        panels = [attrs.evolve(panel, log_x=log, x_limits=limits) for panel in panels]
-    return _titled(panels, runs)
+        limits = (low - margin, high + margin)
+    return [attrs.evolve(panel, log_x=log, x_limits=limits) for panel in panels]
 
 
-def maps(runs: Selections) -> list[Panel]:
+def map_panels(runs: Selections) -> list[Panel]:
     """Layer by step, in a plot for each run. They share their colours."""
-    everything = np.concatenate([run.values().ravel() for run in runs.values()])
+    all_values = np.concatenate([run.values().ravel() for run in runs.values()])
     panels = []
     for run in runs.values():
-        panel = run.layers.map(run.column)
-        assert panel.cells
-        cells = attrs.evolve(panel.cells, scale_of=everything, log=is_log(run.column, everything))
+        panel = run.panels.map(run.column)
+        assert panel.cells  # `values` has refused a column without a finite number
+        cells = attrs.evolve(panel.cells, scale_of=all_values, log=is_log(run.column, all_values))
         panels.append(attrs.evolve(panel, cells=cells))
-    return _titled(panels, runs)
+
+    if len(runs) == 1:
+        return panels
+    return _titled_by_run(panels, runs)
 
 
-def spectra(runs: Selections, draw: Callable[[Curves], Panel]) -> list[Panel]:
+def spectrum_panels(runs: Selections, plot: Callable[[Curves], Panel]) -> list[Panel]:
     """A plot for each matrix. Several runs leave no room for their nulls and theories."""
-    panels: dict[str, Panel] = {}
+    for run in runs.values():
+        check_count(len(run.history.layers))  # before any spectrum is read
+    if len(runs) == 1:
+        return [plot(curves) for curves in _first(runs).curves()]
+
+    panels: dict[str, Panel] = {}  # by matrix
     for index, (label, run) in enumerate(runs.items()):
-        for matrix, curves in run.curves().items():
-            if len(runs) == 1:
-                panels[matrix] = draw(curves)
-                continue
-            own = draw(attrs.evolve(curves, draws=[], predictions={}))
-            measured, *fitted = (attrs.evolve(each, colour=colour(index)) for each in own.series)
-            shared = panels.setdefault(matrix, attrs.evolve(own, title=matrix, series=[]))
-            shared.series.extend([attrs.evolve(measured, label=label), *fitted])
+        for curves in run.curves():
+            matrix = curves.row.matrix
+            own = plot(attrs.evolve(curves, draws=[], predictions={}))
+            if matrix not in panels:
+                panels[matrix] = attrs.evolve(own, title=matrix, series=[])
+
+            measured, *fitted = [attrs.evolve(each, colour=colour(index)) for each in own.series]
+            panels[matrix].series.append(attrs.evolve(measured, label=label))
+            panels[matrix].series.extend(fitted)
     return list(panels.values())
 
 
-def metric(folders: dict[str, RunFolder], column: str) -> Panel:
+def metric_panel(runs: dict[str, Run], column: str) -> Panel:
     """A column of metrics.csv, with a line for each run."""
     series = []
-    for index, (label, folder) in enumerate(folders.items()):
-        rows = list(folder.read_table("metrics"))
-        found = [row for row in rows if is_finite(row.get(column))]
-        if not found:
-            hint = suggest(column, {key for row in rows for key in row} - {"step", column})
-            raise InputError(f'{folder.path} has no metric "{column}". {hint}')
-        x, y = ([row[key] for row in found] for key in ("step", column))
-        series.append(Series(label, x, y, "line", colour(index)))
-    log = is_log(Column(column), np.concatenate([each.y for each in series]))
+    for index, (label, run) in enumerate(runs.items()):
+        metrics = run.rows("metrics")
+        rows = [row for row in metrics if is_finite(row.get(column))]
+        if not rows:
+            others = set().union(*metrics) - {"step", column}
+            raise InputError(f'{run.path} has no metric "{column}". {suggest(column, others)}')
+
+        steps = [row["step"] for row in rows]
+        values = [row[column] for row in rows]
+        series.append(Series(label, steps, values, "line", colour(index)))
+
+    log = is_log(Column(column), np.concatenate([line.y for line in series]))
     return Panel("", series, "step", column, log_y=log)
 
 
-def _of_runs(title: str, series: list[Series], x_label: str, runs: Selections) -> Panel:
-    column = next(iter(runs.values())).column
-    log = is_log(column, np.concatenate([each.y for each in series]))
-    return Panel(title, series, x_label, column.title, log_y=log, level=column.level)
+def _first(runs: Selections) -> Selection:
+    return next(iter(runs.values()))
 
 
-def _titled(panels: list[Panel], runs: Selections) -> list[Panel]:
-    if len(runs) == 1:
-        return panels
+def _titled_by_run(panels: Sequence[Panel], runs: Selections) -> list[Panel]:
     return [
         attrs.evolve(panel, title=f"{label}: {run.column.title}")
         for panel, (label, run) in zip(panels, runs.items(), strict=True)
@@ -201,10 +182,10 @@ def _titled(panels: list[Panel], runs: Selections) -> list[Panel]:
 
 
 KINDS: dict[str, Callable[[Selections], list[Panel]]] = {
-    "depth": depth,
-    "steps": steps,
-    "types": types,
-    "map": maps,
-    "tail": lambda runs: spectra(runs, tail_panel),
-    "density": lambda runs: spectra(runs, density_panel),
+    "depth": depth_panels,
+    "steps": step_panels,
+    "types": type_panels,
+    "map": map_panels,
+    "tail": functools.partial(spectrum_panels, plot=tail_panel),
+    "density": functools.partial(spectrum_panels, plot=density_panel),
 }

@@ -1,104 +1,212 @@
 // The spectra of the row that is chosen in the table above. viewer.py describes the data.
 
-const BLUE = "#1f77b4", GREY = "#8c8c8c", RED = "#c1272d", BLACK = "#111";
-const MAX_LINEAR_ALPHA = 12;
+const BLUE = "#1f77b4";
+const GREY = "#8c8c8c";
+const LIGHT_GREY = "#b5b5b5";
+const RED = "#c1272d";
+const BLACK = "#111";
 
-class Viewer {
-  constructor(root, table) {
-    Object.assign(this, JSON.parse(root.firstElementChild.textContent), { root, table });
-    table.offerChoice((index) => this.show(index));
-    table.choose(Math.max(0, this.entries.findIndex((entry) => entry.snapshots.length)));
+const MAX_LINEAR_ALPHA = 12; // past it the axis is logarithmic, so that 2 and 3 stay apart
+const MAX_SHARE_IN_VIEW = 0.85; // the smallest values would leave the tail a sliver of the axis
+
+// The outline of a curve's histogram, in which all of its values would have an area of 1.
+function histogramOutline(curve, [low, high]) {
+  const [count, bins] = curve;
+  const width = (high - low) / bins.length;
+  const x = [low];
+  const y = [0];
+  bins.forEach((inBin, bin) => {
+    const height = inBin / count / width;
+    x.push(low + bin * width, low + (bin + 1) * width);
+    y.push(height, height);
+  });
+  x.push(x.at(-1));
+  y.push(0);
+  return { x, y };
+}
+
+function densityPlot(snapshot, nullName) {
+  const outline = (curve) => histogramOutline(curve, snapshot.range);
+  const series = [];
+  if (snapshot.null) {
+    const label = `${nullName} null`;
+    series.push({ ...outline(snapshot.null), label, colour: GREY, style: "area" });
+  }
+  series.push({ ...outline(snapshot.values), label: "measured", colour: BLUE });
+  for (const [theory, curve] of snapshot.theories ?? []) {
+    series.push({ ...outline(curve), label: theory, colour: BLACK });
   }
 
-  show(index) {
-    const entry = this.entries[index];
-    const [matrix, spectrum] = this.table.rows[index];
-    const densities = this.shared(entry.snapshots.map((each) => this.density(each, entry.null)));
-    const tails = this.shared(entry.snapshots.map((each) => this.tail(each, entry.null)));
-    const figures = densities.length > 1
-      ? densities.map((density, at) => element("div", {}, plot(...density), plot(...tails[at])))
-      : [...densities, ...tails].map((each) => plot(...each));
-    const steps = element("div", { className: "panels steps" }, ...figures);
-    steps.style.setProperty("--across", figures.length);
-    this.root.replaceChildren(
-      element("h3", {}, `${matrix} · ${spectrum}`),
-      element("p", { className: "quiet" }, entry.text),
-      steps,
-      element("div", { className: "panels" }, ...this.trends(entry)),
-    );
-  }
+  const highest = Math.max(...series.flatMap((each) => each.y));
+  return {
+    title: `density, step ${snapshot.step}`,
+    xAxis: { label: "value", range: paddedRange(snapshot.range), log: true },
+    yAxis: { label: "density of log10", range: [0, 1.05 * highest] },
+    series,
+  };
+}
 
-  // The steps share their axes, unless that would leave one of them a sliver.
-  shared(plots) {
-    for (const axes of [1, 2].map((which) => plots.map((each) => each[which]))) {
-      const ends = axes.flatMap(({ range }) => range);
-      const [low, high] = [Math.min(...ends), Math.max(...ends)];
-      if (axes.every(({ range }) => 5 * (range[1] - range[0]) > high - low)) {
-        for (const axis of axes) axis.range = [low, high];
-      }
+// Each tail of a curve as { x, y }: log10 of the values, and of the share at least as large.
+function decodeTails(curve, [low, high], data) {
+  const tails = curve.slice(2);
+  return tails.map(([count, topLevel, ...drops]) => {
+    const levels = [topLevel];
+    for (const drop of drops) {
+      levels.push(levels.at(-1) - drop);
     }
-    return plots;
-  }
-
-  density({ step, range: [low, high], values, null: drawn, theories = [] }, nullName) {
-    const stairs = ([count, bins]) => {
-      const width = (high - low) / bins.length;
-      const x = [...bins, 0].flatMap((_, bin) => [low + bin * width, low + bin * width]);
-      return { x, y: [0, ...bins.flatMap((inside) => Array(2).fill(inside / count / width)), 0] };
+    return {
+      x: levels.map((level) => low + (level / data.levels) * (high - low)),
+      y: data.ranks[count].map((rank) => Math.log10(rank / count)),
     };
-    const series = [
-      ...(drawn ? [{ ...stairs(drawn), label: `${nullName} null`, colour: GREY, style: "area" }] : []),
-      { ...stairs(values), label: "measured", colour: BLUE },
-      ...theories.map(([label, curve]) => ({ ...stairs(curve), label, colour: BLACK })),
-    ];
-    const top = 1.05 * Math.max(...series.flatMap(({ y }) => y));
-    const x = { label: "value", range: extent([low, high]), log: true };
-    return [`density, step ${step}`, x, { label: "density of log10", range: [0, top] }, series];
+  });
+}
+
+// The x of the points that a tail's axis must hold. A series always has its largest value in view.
+function valuesInView({ x, y, style }) {
+  const isFittedLine = style === "dashes";
+  if (isFittedLine) {
+    return x;
+  }
+  return x.filter((_, index) => index === 0 || y[index] < Math.log10(MAX_SHARE_IN_VIEW));
+}
+
+function tailPlot(snapshot, nullName, data) {
+  const tails = (curve) => decodeTails(curve, snapshot.range, data);
+  const series = [];
+  if (snapshot.null) {
+    tails(snapshot.null).forEach((draw, index) => {
+      const label = index === 0 ? `${nullName} null` : "";
+      series.push({ ...draw, label, colour: LIGHT_GREY });
+    });
   }
 
-  tail({ step, range: [low, high], values, null: drawn, theories = [], fit, status }, nullName) {
-    const tails = ([, , ...parts]) => parts.map(([count, top, ...drops]) => {
-      let place = top;
-      const x = [0, ...drops].map((drop) => low + ((place -= drop) / this.levels) * (high - low));
-      return { x, y: this.ranks[count].map((rank) => Math.log10(rank / count)) };
-    });
-    const series = [
-      ...(drawn ? tails(drawn) : []).map((draw, at) => ({ ...draw, label: at ? "" : `${nullName} null`, colour: "#b5b5b5" })),
-      { ...tails(values)[0], label: fit ? "measured" : `measured (${status})`, colour: BLUE, style: "points" },
-    ];
-    if (fit) series.push({ label: fit[0], colour: fit[1], x: fit[2], y: fit[3].map(Math.log10), style: "dashes" });
-    // The bulk's smallest values would leave the tail a sliver of the axis.
-    const inView = series.flatMap(({ x, y, style }) => x.filter((_, at) => !at || style === "dashes" || y[at] < Math.log10(0.85)));
-    const x = { label: "value", range: extent(inView), log: true };
-    const y = { label: "share at least as large", range: extent(series.flatMap((each) => each.y)), log: true };
-    series.push(...theories.map(([label, curve]) => ({ ...tails(curve)[0], label, colour: BLACK })));
-    return [`tail, step ${step}`, x, y, series];
+  const [measured] = tails(snapshot.values);
+  const measuredLabel = snapshot.fit ? "measured" : `measured (${snapshot.status})`;
+  series.push({ ...measured, label: measuredLabel, colour: BLUE, style: "points" });
+  if (snapshot.fit) {
+    const [label, colour, x, shares] = snapshot.fit;
+    series.push({ x, y: shares.map(Math.log10), label, colour, style: "dashes" });
   }
 
-  trends({ trends = {}, steps, band, null: nullName }) {
-    const x = this.steps[steps];
-    return this.columns.filter(([name]) => Object.hasOwn(trends, name)).map(([name, title, level]) => {
-      const nulls = name === "alpha" ? trends.null_alpha : undefined;
-      const log = name === "alpha" && Math.max(...trends.alpha, ...(nulls ?? [])) > MAX_LINEAR_ALPHA;
-      const place = (value) => (log && value !== null ? Math.log10(value) : value);
-      const y = trends[name].map(place);
-      const series = [{ x, y, colour: BLUE }, { x, y, colour: BLUE, style: "points" }];
-      if (nulls) series.unshift({ x, y: nulls.map(place), label: `${nullName} null`, colour: GREY, style: "dashes" });
-      if (name === "alpha" && trends.at_bound) {
-        series.push({ x, y: y.map((value, at) => (trends.at_bound[at] ? value : null)), label: "at-bound", colour: RED, style: "crosses" });
-      }
-      const across = { label: "step", range: extent(x), whole: true };
-      if (level !== null) series.push({ x: across.range, y: [level, level].map(place), colour: BLACK, style: "dotted" });
-      const range = extent(series.flatMap((each) => each.y));
-      // The null's range can be vast, so it is added once the axis is settled.
-      const windows = name === "alpha" ? band.filter(([first, last]) => last > first) : [];
-      series.unshift(...windows.map(([first, last, low, high], at) => ({
-        x: [first, last, last, first], y: [low, low, high, high].map(place),
-        label: at ? "" : "its 99% range", colour: "#b5b5b5", style: "area",
-      })));
-      return plot(title, across, { range, log }, series);
-    });
+  // A theory may reach far beyond the data, so it is added once the axes are settled.
+  const xRange = paddedRange(series.flatMap(valuesInView));
+  const yRange = paddedRange(series.flatMap((each) => each.y));
+  for (const [theory, curve] of snapshot.theories ?? []) {
+    const [predicted] = tails(curve);
+    series.push({ ...predicted, label: theory, colour: BLACK });
+  }
+
+  return {
+    title: `tail, step ${snapshot.step}`,
+    xAxis: { label: "value", range: xRange, log: true },
+    yAxis: { label: "share at least as large", range: yRange, log: true },
+    series,
+  };
+}
+
+// Gives these axes one range, unless that would leave one of them under a fifth of it.
+function shareRange(axes) {
+  const low = Math.min(...axes.map((axis) => axis.range[0]));
+  const high = Math.max(...axes.map((axis) => axis.range[1]));
+  const staysVisible = (axis) => 5 * (axis.range[1] - axis.range[0]) > high - low;
+  if (axes.every(staysVisible)) {
+    for (const axis of axes) {
+      axis.range = [low, high];
+    }
   }
 }
 
-for (const root of document.querySelectorAll(".viewer")) new Viewer(root, tables.get(root.previousElementSibling));
+// A column for each snapshot, with its density over its tail. One snapshot has them side by side.
+function drawSnapshots(entry, data) {
+  const densities = entry.snapshots.map((snapshot) => densityPlot(snapshot, entry.null));
+  const tails = entry.snapshots.map((snapshot) => tailPlot(snapshot, entry.null, data));
+  for (const plots of [densities, tails]) {
+    shareRange(plots.map((plot) => plot.xAxis));
+    shareRange(plots.map((plot) => plot.yAxis));
+  }
+
+  let columns;
+  if (entry.snapshots.length > 1) {
+    columns = densities.map((density, index) =>
+      element("div", {}, drawPlot(density), drawPlot(tails[index])),
+    );
+  } else {
+    columns = [...densities, ...tails].map(drawPlot);
+  }
+  const grid = element("div", { className: "panels steps" }, ...columns);
+  grid.style.setProperty("--across", columns.length);
+  return grid;
+}
+
+// The range of the null's alpha, as a rectangle over each window of more than one step.
+function nullBands(windows, toAxis) {
+  const wide = windows.filter(([firstStep, lastStep]) => lastStep > firstStep);
+  return wide.map(([firstStep, lastStep, low, high], index) => ({
+    x: [firstStep, lastStep, lastStep, firstStep],
+    y: [low, low, high, high].map(toAxis),
+    label: index === 0 ? "its 99% range" : "",
+    colour: LIGHT_GREY,
+    style: "area",
+  }));
+}
+
+// One column of the fits against the step. Alpha is set beside its null's.
+function trendPlot(entry, [name, title, level], steps) {
+  const trends = entry.trends;
+  const isAlpha = name === "alpha";
+  const log = isAlpha && Math.max(...trends.alpha, ...(trends.null_alpha ?? [])) > MAX_LINEAR_ALPHA;
+  const toAxis = (value) => (log && value !== null ? Math.log10(value) : value);
+  const xAxis = { label: "step", range: paddedRange(steps), integer: true };
+  const y = trends[name].map(toAxis);
+
+  const series = [];
+  if (isAlpha && trends.null_alpha) {
+    const nulls = trends.null_alpha.map(toAxis);
+    series.push({ x: steps, y: nulls, label: `${entry.null} null`, colour: GREY, style: "dashes" });
+  }
+  series.push({ x: steps, y, colour: BLUE });
+  series.push({ x: steps, y, colour: BLUE, style: "points" });
+  if (isAlpha && trends.at_bound) {
+    const atBound = y.map((value, index) => (trends.at_bound[index] ? value : null));
+    series.push({ x: steps, y: atBound, label: "at-bound", colour: RED, style: "crosses" });
+  }
+  if (level !== null) {
+    series.push({ x: xAxis.range, y: [level, level].map(toAxis), colour: BLACK, style: "dotted" });
+  }
+
+  // The null's range can be vast, so it is added once the axis is settled.
+  const yAxis = { range: paddedRange(series.flatMap((each) => each.y)), log };
+  if (isAlpha) {
+    series.unshift(...nullBands(entry.band, toAxis));
+  }
+  return { title, xAxis, yAxis, series };
+}
+
+// A plot for each column that the entry has. A run of one step has none.
+function drawTrends(entry, data) {
+  const columns = data.columns.filter(([name]) => Object.hasOwn(entry.trends ?? {}, name));
+  const plots = columns.map((column) => trendPlot(entry, column, data.steps[entry.steps]));
+  return element("div", { className: "panels" }, ...plots.map(drawPlot));
+}
+
+// Fills `root` with the plots of whichever row of the table is chosen.
+function startViewer(root, table) {
+  const data = JSON.parse(root.firstElementChild.textContent);
+  table.offerChoice((index) => {
+    const entry = data.entries[index];
+    const [matrix, spectrum] = table.rows[index];
+    root.replaceChildren(
+      element("h3", {}, `${matrix} · ${spectrum}`),
+      element("p", { className: "quiet" }, entry.text),
+      drawSnapshots(entry, data),
+      drawTrends(entry, data),
+    );
+  });
+
+  const firstWithValues = data.entries.findIndex((entry) => entry.snapshots.length > 0);
+  table.choose(Math.max(0, firstWithValues));
+}
+
+for (const root of document.querySelectorAll(".viewer")) {
+  startViewer(root, tables.get(root.previousElementSibling));
+}

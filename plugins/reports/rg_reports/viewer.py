@@ -1,17 +1,28 @@
-"""Every matrix's spectra and history, as compact data that viewer.js draws on demand."""
+"""Every matrix's spectra and history, as compact data that viewer.js draws on demand.
+
+A large model has thousands of spectra, so the data are lists of small integers where they can be:
+
+    entry      {text, null, snapshots}, and for a series of steps {steps, trends, band} too
+    snapshot   {step, range, values, null, theories, fit or status}; `range` is in log10
+    curve      [count of values, counts in the bins, tail, tail, ...]
+    tail       [count of values, level of the largest, drop to each next level, ...]
+
+A level is one of `LEVELS` places along the snapshot's range. A tail has only the values of some
+ranks, which `ranks` lists for each count.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from rgcore.analysis.rows import FitRow
+from rgcore import FitRow, Run
 from rgcore.base.console import Row, printable
-from rgcore.plugin.analysis import Column
-from rgcore.store.analyses import StoredAnalysis
 
+from .fits import AT_BOUND, OWN_COLUMNS
 from .history import History
 from .spectrum_panels import (
     BINS,
@@ -20,127 +31,172 @@ from .spectrum_panels import (
     Curves,
     bin_count,
     log_range,
+    read_curves,
     tail_ranks,
 )
 from .wording import sentence
 
-LEVELS = 5_000  # a value is kept as one of so many places along its density's axis
+LEVELS = 5_000
 MANY_SNAPSHOTS = 3_000  # past it, each is drawn from fewer points
-COARSE_BINS, COARSE_TAIL_POINTS = 20, 24
-MAX_STEPS, MAX_NUMBERS = 200, 400_000  # of one history, and of all of them
-Key = tuple[str, str]  # matrix and spectrum
+MAX_STEPS = 200  # of one history
+MAX_NUMBERS = 400_000  # of all histories
+
+Json = dict[str, Any]
 Trends = dict[str, list[float | None]]  # by column
 
 
-class Snapshots:
-    """Encodes spectra, and holds the last curves of one of them, for a finding to draw."""
+@attrs.frozen
+class Resolution:
+    """How much of a spectrum a snapshot keeps."""
 
-    def __init__(self, stored: StoredAnalysis, histories: dict[str, History], wanted: Key | None):
-        by_step: dict[int, list[FitRow]] = defaultdict(list)
-        for history in histories.values():
-            for row in (row for rows in history.landmarks.values() for row in rows):
-                by_step[row.step].append(row)
-        self._is_coarse = sum(map(len, by_step.values())) > MANY_SNAPSHOTS
-        self.ranks: dict[int, list[int]] = {}  # of the values kept, by how many there were
-        self.encoded: dict[Key, list[Row]] = defaultdict(list)
-        self.latest: Curves | None = None  # of the `wanted` matrix and spectrum
-        for step, rows in sorted(by_step.items()):
-            spectra = stored.spectra(step)  # one step in memory at a time
-            for curves in filter(None, (Curves.read(row, spectra) for row in rows)):
-                key = (curves.row.matrix, curves.row.spectrum)
-                self.encoded[key].append(self._encode(curves))
-                self.latest = curves if key == wanted else self.latest
-
-    def _encode(self, curves: Curves) -> Row:
-        low, high = log_range([curves.values, *curves.draws])
-        bins = bin_count(len(curves.values), COARSE_BINS if self._is_coarse else BINS)
-        edges = 10 ** (low + (high - low) / bins * np.arange(bins + 1))
-
-        def tail(values: np.ndarray) -> list[int]:
-            """The count, the largest value's place, and how far below the last each other is."""
-            ranks = tail_ranks(len(values), COARSE_TAIL_POINTS if self._is_coarse else TAIL_POINTS)
-            if len(values) not in self.ranks:
-                self.ranks[len(values)] = ranks.tolist()
-            logs = np.log10(values[-ranks], dtype=float)
-            places = np.rint((logs - low) * (LEVELS / (high - low))).astype(int)
-            return [len(values), int(places[0]), *(places[:-1] - places[1:]).tolist()]
-
-        def curve(whole: np.ndarray, parts: Sequence[np.ndarray]) -> list[Any]:
-            """The count, the counts in the bins, and the tail of each part."""
-            below = whole.searchsorted(edges)
-            return [len(whole), (below[1:] - below[:-1]).tolist(), *map(tail, parts)]
-
-        digits = 4 - min(0, int(np.log10(high - low)))  # a narrow spectrum needs more
-        encoded: Row = {"step": curves.row.step, "range": [round(low, digits), round(high, digits)]}
-        encoded["values"] = curve(curves.values, [curves.values])
-        if curves.draws:
-            shown = curves.draws[: 1 if self._is_coarse else MAX_DRAWS_SHOWN]
-            encoded["null"] = curve(curves.pooled_draws(), shown)
-        if curves.predictions:
-            encoded["theories"] = [[k, curve(x, [x])] for k, x in curves.predictions.items()]
-        if line := curves.fitted_line():
-            logs = [round(float(x), digits) for x in np.log10(line.x)]
-            encoded["fit"] = [line.label, line.colour, logs, _rounded(line.y)]
-        else:
-            encoded["status"] = curves.row.fit.status
-        return encoded
+    bins: int
+    tail_points: int
+    draws: int
 
 
-def viewer_data(
-    final: Sequence[Row],
-    verdicts: Sequence[Row],
-    histories: dict[str, History],
-    snapshots: Snapshots,
-    columns: Sequence[Column],
-) -> dict[str, Any]:
-    """It has an entry for each row of `final`, in their order."""
-    most = max(3, min(MAX_STEPS, MAX_NUMBERS // (len(final) * len(columns))))
-    steps: dict[str, list[int]] = {}
-    trends: dict[Key, Trends] = {}
+FINE = Resolution(bins=BINS, tail_points=TAIL_POINTS, draws=MAX_DRAWS_SHOWN)
+COARSE = Resolution(bins=20, tail_points=24, draws=1)
+
+
+def viewer_data(run: Run, summary: Sequence[Row], histories: dict[str, History]) -> Json:
+    """What the viewer needs. It has an entry for each row of the summary, in the same order."""
+    columns = [*OWN_COLUMNS, *run.columns]
+
+    landmarks = _landmarks_by_step(histories.values())
+    encoder = _SnapshotEncoder(COARSE if len(landmarks) > MANY_SNAPSHOTS else FINE)
+    snapshots = defaultdict(list)
+    for curves in read_curves(run, landmarks):
+        snapshots[curves.row.matrix, curves.row.spectrum].append(encoder.snapshot(curves))
+
+    affordable_steps = MAX_NUMBERS // (len(summary) * len(columns))
+    most_steps = max(3, min(MAX_STEPS, affordable_steps))
+    step_lists: list[list[int]] = []
+    step_list_of: dict[str, int] = {}  # by spectrum, an index into step_lists
+    trends: dict[str, dict[str, Trends]] = defaultdict(dict)  # by spectrum and matrix
     for spectrum, history in histories.items():
-        if (count := len(history.steps)) > 1:
-            kept = np.unique(np.linspace(0, count - 1, most).round().astype(int))
-            steps[spectrum] = history.steps[kept].tolist()
-            trends |= _trends(history, kept)
-    bands = defaultdict(list)
-    for row in verdicts if steps and len(verdicts) * 4 < MAX_NUMBERS else ():
-        if row["null_alpha_low"] is not None:
-            ends = _rounded([row["null_alpha_low"], row["null_alpha_high"]])
-            band = [row["first_step"], row["last_step"], *ends]
-            bands[row["matrix"], row["spectrum"], row["null"]].append(band)
-    order = list(steps)
-    entries = [
-        {
+        if len(history.steps) > 1:
+            kept = _evenly_spaced(len(history.steps), most_steps)
+            step_list_of[spectrum] = len(step_lists)
+            step_lists.append(history.steps[kept].tolist())
+            trends[spectrum] = _trends(history, kept)
+    bands = _null_bands(run.rows("verdicts")) if step_lists else {}
+
+    entries = []
+    for row in summary:
+        matrix = row["matrix"]
+        spectrum = row["spectrum"]
+        entry = {
             "text": printable(sentence(row)),
             "null": row["null"],
-            "snapshots": snapshots.encoded[key := (row["matrix"], row["spectrum"])],
+            "snapshots": snapshots[matrix, spectrum],
         }
-        | (
-            {"steps": order.index(key[1]), "trends": trends[key], "band": bands[*key, row["null"]]}
-            if key in trends
-            else {}
-        )
-        for row in final
-    ]
+        if matrix in trends[spectrum]:
+            entry["steps"] = step_list_of[spectrum]
+            entry["trends"] = trends[spectrum][matrix]
+            entry["band"] = bands.get((matrix, spectrum, row["null"]), [])
+        entries.append(entry)
+
     return {
         "levels": LEVELS,
-        "ranks": snapshots.ranks,
-        "steps": list(steps.values()),
+        "ranks": encoder.ranks,
+        "steps": step_lists,
         "columns": [[column.name, column.title, column.level] for column in columns],
         "entries": entries,
     }
 
 
-def _trends(history: History, kept: np.ndarray) -> dict[Key, Trends]:
-    trends: list[Trends] = [{} for _ in history.layers]
-    for name, values in history.values.items():
-        values = values[:, kept]
-        present = values == 1 if name == "at_bound" else np.isfinite(values)
-        for index in np.flatnonzero(present.any(1)):
-            trends[index][name] = _rounded(values[index].tolist())
-    keys = [(layer.name, history.spectrum) for layer in history.layers]
-    return dict(zip(keys, trends, strict=True))
+class _SnapshotEncoder:
+    """Encodes spectra, and notes which ranks their tails have."""
+
+    def __init__(self, resolution: Resolution) -> None:
+        self.ranks: dict[int, list[int]] = {}  # by the count of a spectrum's values
+        self._resolution = resolution
+
+    def snapshot(self, curves: Curves) -> Json:
+        """One spectrum at one step, with its null, its theories and its fit."""
+        span = log_range([curves.values, *curves.draws])
+        low, high = span
+        n_bins = bin_count(len(curves.values), self._resolution.bins)
+        edges = 10 ** (low + (high - low) / n_bins * np.arange(n_bins + 1))
+        digits = 4 - min(0, int(np.log10(high - low)))  # a narrow spectrum needs more
+
+        def curve(whole: np.ndarray, parts: Sequence[np.ndarray]) -> list[Any]:
+            """The histogram of the whole, and the tail of each part."""
+            below = whole.searchsorted(edges)
+            counts = below[1:] - below[:-1]
+            tails = [self._tail(part, low, high) for part in parts]
+            return [len(whole), counts.tolist(), *tails]
+
+        snapshot: Json = {
+            "step": curves.row.step,
+            "range": [round(end, digits) for end in span],
+            "values": curve(curves.values, [curves.values]),
+        }
+        if curves.draws:
+            snapshot["null"] = curve(curves.pooled_draws(), curves.draws[: self._resolution.draws])
+        if curves.predictions:
+            snapshot["theories"] = [
+                [theory, curve(values, [values])] for theory, values in curves.predictions.items()
+            ]
+
+        line = curves.fitted_line()
+        if line:
+            log_x = [round(float(x), digits) for x in np.log10(line.x)]
+            snapshot["fit"] = [line.label, line.colour, log_x, _rounded(line.y)]
+        else:
+            snapshot["status"] = curves.row.fit.status
+        return snapshot
+
+    def _tail(self, values: np.ndarray, low: float, high: float) -> list[int]:
+        count = len(values)
+        ranks = tail_ranks(count, self._resolution.tail_points)
+        if count not in self.ranks:
+            self.ranks[count] = ranks.tolist()
+
+        logs = np.log10(values[-ranks], dtype=float)  # descending
+        levels = np.rint((logs - low) * (LEVELS / (high - low))).astype(int)
+        drops = levels[:-1] - levels[1:]
+        return [count, int(levels[0]), *drops.tolist()]
+
+
+def _landmarks_by_step(histories: Iterable[History]) -> list[FitRow]:
+    """The fits that get a snapshot. They are in order of step, so that each file is read once."""
+    rows = []
+    for history in histories:
+        for landmarks in history.landmarks.values():
+            rows += landmarks.rows()
+    return sorted(rows, key=lambda row: row.step)
+
+
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
+    """At most `most` indices below `count`, with the first and the last."""
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int))
+
+
+def _trends(history: History, kept_steps: np.ndarray) -> dict[str, Trends]:
+    """By matrix, each column in which it has anything to draw."""
+    trends: dict[str, Trends] = {layer.name: {} for layer in history.layers}
+    for column, all_values in history.values.items():
+        values = all_values[:, kept_steps]  # [layers, steps]
+        is_drawn = values == 1 if column == AT_BOUND.name else np.isfinite(values)
+        for index in np.flatnonzero(is_drawn.any(axis=1)):
+            trends[history.layers[index].name][column] = _rounded(values[index].tolist())
+    return trends
+
+
+def _null_bands(verdicts: Sequence[Row]) -> dict[tuple[str, str, str], list[list[Any]]]:
+    """By matrix, spectrum and null: each window's steps, and the range of the null's alpha."""
+    if 4 * len(verdicts) >= MAX_NUMBERS:  # a window takes four numbers
+        return {}
+    bands = defaultdict(list)
+    for row in verdicts:
+        if row["null_alpha_low"] is not None:
+            low, high = _rounded([row["null_alpha_low"], row["null_alpha_high"]])
+            window = [row["first_step"], row["last_step"], low, high]
+            bands[row["matrix"], row["spectrum"], row["null"]].append(window)
+    return bands
 
 
 def _rounded(values: Sequence[float] | np.ndarray) -> list[float | None]:
-    return [float(f"{x:.4g}") if math.isfinite(x) else None for x in values]
+    """To four digits. JSON has no NaN, so a gap is None."""
+    return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]

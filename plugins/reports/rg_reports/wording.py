@@ -1,12 +1,13 @@
-"""A summary in plain sentences. Nothing here imports a heavy library."""
+"""A summary in plain sentences."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
+from rgcore import Column
 from rgcore.base.console import Row
-from rgcore.plugin.analysis import DIFFERS, INCONCLUSIVE, SAME, Column
+from rgcore.seams.runs import DIFFERS, INCONCLUSIVE, SAME
 
 NOTHING = "No spectrum has been analysed."
 SUMMARY_HEADINGS = {
@@ -23,7 +24,9 @@ SUMMARY_HEADINGS = {
     "spectrum_effect": "effect",
     "spectrum_verdict": "shape and scale",
 }
+# The share of the largest values that a Hill exponent is of.
 _DEPTHS = {0.125: "eighth", 0.25: "quarter", 0.5: "half"}
+# The statistics that the test of shape and scale compares.
 _SHAPES = {
     "concentration": "Its mean square, over its squared mean,",
     "peak": "Its largest value, over its mean,",
@@ -33,7 +36,7 @@ _SHAPES = {
 
 
 def column_headings(columns: Sequence[Column]) -> dict[str, str]:
-    """For the medians of plugins' columns."""
+    """The headings of the summary's medians of these columns."""
     return {f"{column.name}_median": column.title for column in columns}
 
 
@@ -49,7 +52,7 @@ def overall(summary: Sequence[Row]) -> str:
     if not summary:
         return NOTHING
     parts = [not_finite(summary), effect(summary), counts(summary), caveats(summary)]
-    return " ".join(filter(None, parts))
+    return " ".join(part for part in parts if part)
 
 
 def not_finite(summary: Sequence[Row]) -> str:
@@ -59,7 +62,7 @@ def not_finite(summary: Sequence[Row]) -> str:
 
 
 def tally(verdicts: Sequence[str]) -> str:
-    """Counts that add up to the whole."""
+    """How many there are of each verdict. The counts add up to the whole."""
     counts = Counter(verdicts)
     words = {DIFFERS: "differ", SAME: "same as null", INCONCLUSIVE: "inconclusive"}
     return ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items())
@@ -79,9 +82,10 @@ def counts(summary: Sequence[Row]) -> str:
     """Both verdicts of every spectrum, if any was tested."""
     if not any(row["null"] for row in summary):
         return ""
+    in_exponent = tally([row["verdict"] for row in summary])
+    in_shape = tally([row["spectrum_verdict"] for row in summary])
     return (
-        f"Of {len(summary)} spectra, in exponent: {tally([row['verdict'] for row in summary])}. "
-        f"In shape or scale: {tally([row['spectrum_verdict'] for row in summary])}. "
+        f"Of {len(summary)} spectra, in exponent: {in_exponent}. In shape or scale: {in_shape}. "
         '"same-as-null" means no evidence of a difference, not proof of none; and only a '
         "control run can show that a difference is learning."
     )
@@ -90,23 +94,30 @@ def counts(summary: Sequence[Row]) -> str:
 def caveats(summary: Sequence[Row]) -> str:
     """What limits the reading of these rows' alphas."""
     parts = []
-    if short := sum(row["tail"] == "short" for row in summary):
-        parts.append(f"{short} of the fitted tails are too short to be evidence of a power law.")
-    if bound := sum(row["status"] == "at-bound" for row in summary):
-        parts.append(f"The fitter's range shuts out the best fit of {bound} (at-bound).")
+    n_short = sum(row["tail"] == "short" for row in summary)
+    if n_short:
+        parts.append(f"{n_short} of the fitted tails are too short to be evidence of a power law.")
+    n_at_bound = sum(row["status"] == "at-bound" for row in summary)
+    if n_at_bound:
+        parts.append(f"The fitter's range shuts out the best fit of {n_at_bound} (at-bound).")
     return " ".join(parts)
 
 
 def unfitted(summary: Sequence[Row]) -> list[str]:
     """A sentence for each status that left spectra without an exponent."""
-    groups = defaultdict(list)
+    by_status = defaultdict(list)
     for row in summary:
         if not has_exponent(row):
-            groups[row["status"]].append(row)
-    return [
-        _status(first) + (f" So {'are' if len(rest) > 1 else 'is'} {len(rest)} more." * bool(rest))
-        for first, *rest in groups.values()
-    ]
+            by_status[row["status"]].append(row)
+
+    sentences = []
+    for first, *others in by_status.values():
+        text = _status(first)
+        if others:
+            verb = "are" if len(others) > 1 else "is"
+            text += f" So {verb} {len(others)} more."
+        sentences.append(text)
+    return sentences
 
 
 def _status(row: Row) -> str:
@@ -119,47 +130,54 @@ def subject(row: Row) -> str:
 
 
 def has_exponent(row: Row) -> bool:
-    """Whether its alpha stands for the window."""
+    """Whether the row has an alpha that stands for its window of steps."""
     return row["status"] in ("ok", "at-bound") and row["alpha_median"] is not None
 
 
 def _was_tested(row: Row) -> bool:
-    return {row["verdict"], row["spectrum_verdict"]} != {INCONCLUSIVE}
+    return row["verdict"] != INCONCLUSIVE or row["spectrum_verdict"] != INCONCLUSIVE
 
 
-def number(value: float) -> str:
-    """Three digits, without an exponent for the thousands."""
-    return f"{float(f'{value:.3g}'):g}"
+def number(value: float, digits: int = 3) -> str:
+    """To so many significant digits, without an exponent for the thousands."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:g}"
 
 
 def apart(log_ratio: float) -> str:
-    """As a percentage, or from 2 upwards as a factor."""
+    """A distance between spectra as a percentage, or from 2 upwards as a factor."""
     ratio = math.exp(log_ratio)
-    size = float(f"{ratio if ratio >= 2 else 100 * (ratio - 1):.2g}")
-    return f"a factor of {size:g}" if ratio >= 2 else f"{size:g}%"
+    if ratio >= 2:
+        return f"a factor of {number(ratio, digits=2)}"
+    return f"{number(100 * (ratio - 1), digits=2)}%"
 
 
 def sentence(row: Row) -> str:
-    """The size of the effect, the two verdicts, and then the fit."""
-    if not (has_exponent(row) or _was_tested(row)):
+    """One row of a summary: the size of the effect, the two verdicts, and then the fit."""
+    if _was_tested(row):
+        return " ".join([_distance(row), _exponent(row), _shape(row), _fit(row)])
+    if not has_exponent(row):
         return _status(row)
-    if not _was_tested(row):
-        cause = (
-            f"its test against {row['null']} is inconclusive"
-            if row["null"]
-            else "no null tested it"
-        )
-        return f"{subject(row)}: {cause}. {_fit(row)}"
-    effect = row["spectrum_effect"]
-    size = "is set against" if effect is None else f"lies {apart(effect)} from"
-    parts = (_exponent(row), _shape(row), _fit(row))
-    return " ".join([f"{subject(row)} {size} its {row['null']} null.", *parts])
+    if row["null"]:
+        return f"{subject(row)}: its test against {row['null']} is inconclusive. {_fit(row)}"
+    return f"{subject(row)}: no null tested it. {_fit(row)}"
+
+
+def _distance(row: Row) -> str:
+    if row["spectrum_effect"] is None:
+        return f"{subject(row)} is set against its {row['null']} null."
+    return f"{subject(row)} lies {apart(row['spectrum_effect'])} from its {row['null']} null."
 
 
 def _outcome(verdict: str, q: float | None) -> str:
-    sure = "" if q is None else " (q < 1e-06)" if q < 1e-6 else f" (q = {q:.2g})"
-    words = {DIFFERS: "a difference", SAME: "no evidence of a difference"}
-    return words[verdict] + sure if verdict in words else "inconclusive"
+    if verdict not in (DIFFERS, SAME):
+        return "inconclusive"
+    text = "a difference" if verdict == DIFFERS else "no evidence of a difference"
+    if q is None:
+        return text
+    if q < 1e-6:
+        return f"{text} (q < 1e-06)"
+    return f"{text} (q = {q:.2g})"
 
 
 def _exponent(row: Row) -> str:
@@ -183,10 +201,16 @@ def _shape(row: Row) -> str:
 def _fit(row: Row) -> str:
     if not has_exponent(row):
         return f"It has no alpha ({row['reason']})."
-    span = "" if row["decades_median"] is None else f" over {row['decades_median']:.1f} decades"
-    count = "" if row["n_tail_median"] is None else f", from {row['n_tail_median']:g} values"
-    text = f"Its alpha is {row['alpha_median']:.2f}{count}{span}"
-    text += ": too short a tail to call a power law." if row["tail"] == "short" else "."
+
+    text = f"Its alpha is {row['alpha_median']:.2f}"
+    if row["n_tail_median"] is not None:
+        text += f", from {row['n_tail_median']:g} values"
+    if row["decades_median"] is not None:
+        text += f" over {row['decades_median']:.1f} decades"
+    if row["tail"] == "short":
+        text += ": too short a tail to call a power law"
+    text += "."
+
     if row["status"] == "at-bound":
         return f"{text} That is at-bound, the best in the fitter's range: {row['reason']}."
     if row["bound_hits"]:

@@ -15,10 +15,11 @@ from support import ROOT, gaussian, rg
 import rgcore
 from rg_reports import viewer
 from rg_reports.figures import Panel
-from rg_reports.history import ALPHA, History, Layer, medians
+from rg_reports.findings.layers import trend_score
+from rg_reports.fits import ALPHA, FigureKey, medians, read_fits
+from rg_reports.history import History, Layer
 from rg_reports.layer_panels import LayerPanels
 from rg_reports.layer_types import type_names, type_table
-from rg_reports.overview import trend_score
 from rg_reports.page import Finding, Section, render
 
 QUICK = {"spectra": "weight-esd", "null_draws": 1, "metrics": []}
@@ -65,23 +66,35 @@ def test_every_matrix_has_its_first_middle_and_last_spectrum(series, monkeypatch
     rg("report", shutil.copytree(series.path, "run"))
     table, data = viewer_of(page_of("run"))
     assert len(table["rows"]) == len(data["entries"]) == 3 * BLOCKS
-    fits, stored = series.fits.set_index(["matrix", "step"]), series.folder.analysis(1)
-    spectra = {step: stored.spectra(step) for step in (0, 2, 4)}
-    rows = {(row.matrix, row.step): row for row in stored.rows()}
+    fits = series.fits.set_index(["matrix", "step"])
+    rows = [row for _, rows in series.fits_by_step() for row in rows]
+    spectra = {(each.row.matrix, each.row.step): each for each in series.spectra(rows)}
     for (name, *_), entry in zip(table["rows"], data["entries"], strict=True):
         assert [each["step"] for each in entry["snapshots"]] == [0, 2, 4] and name in entry["text"]
         assert entry["trends"]["alpha"] == pytest.approx(list(fits.alpha[name]), rel=1e-3)
         for each in entry["snapshots"]:
-            row, held, (low, high) = rows[name, each["step"]], spectra[each["step"]], each["range"]
-            (draw,) = held.draws(row, "random-signs")
-            for key, values in (("values", held.sample(row).values), ("null", draw)):
+            held = spectra[name, each["step"]]
+            low, high = each["range"]
+            (draw,) = held.draws["random-signs"]
+            for key, values in (("values", held.values), ("null", draw)):
                 count, bins, (_, top, *drops) = each[key]
                 logs = low + (top - np.cumsum([0, *drops])) / data["levels"] * (high - low)
                 wanted = np.log10(values[-np.array(data["ranks"][str(count)])])
                 np.testing.assert_allclose(logs, wanted, atol=1e-3 * (high - low))
                 counts, _ = np.histogram(np.log10(values), len(bins), (low, high))
                 assert sum(bins) == count and np.abs(counts - bins).max() <= 1
-            assert each["fit"][0].startswith(f"alpha {row.fit.alpha:.2f}, short tail")
+            assert each["fit"][0].startswith(f"alpha {held.row.fit.alpha:.2f}, short tail")
+
+
+def test_the_reader_of_fits_agrees_with_the_table(series):
+    fits = read_fits(series, [ALPHA])
+    means = fits.means()
+    table = series.fits
+    assert fits.steps == [0, 1, 2, 3, 4] and (fits.first[0].step, fits.last[0].step) == (0, 4)
+    for layer_type, rows in [(None, table), *table.groupby("type")]:
+        key = FigureKey("weight-esd", layer_type, "alpha")
+        assert means[key] == pytest.approx(rows.groupby("step").alpha.mean().to_dict())
+        assert fits.by_matrix(key, 3) == rows.query("step == 3").set_index("matrix").alpha.to_dict()
 
 
 def test_a_flow_has_its_theory_and_a_broken_matrix_its_last_good_steps():
@@ -96,7 +109,7 @@ def test_a_flow_has_its_theory_and_a_broken_matrix_its_last_good_steps():
 
 def test_the_terminal_summarises_by_type(series):
     final = series.summary.set_index("type")
-    table = type_table(series.folder.summary())
+    table = type_table(series.rows("summary"))
     assert [row["type"] for row in table] == ["attn.q", "attn.v", "mlp.up"]
     printed = rg("report", shutil.copytree(series.path, "run")).stdout.partition("by type")[2]
     for row in table:
@@ -104,7 +117,7 @@ def test_the_terminal_summarises_by_type(series):
         assert row["verdict"] == (own.verdict == "differs-from-null").sum()
         assert row["alpha_late"] == own.query("block >= 6").alpha_median.median()
         assert re.search(rf"{row['type']} +{BLOCKS} +{own.alpha_median.median():.4g} ", printed)
-    assert type_table(series.folder.summary()[:1]) == []
+    assert type_table(series.rows("summary")[:1]) == []
 
 
 def test_an_encoder_and_a_decoder_keep_their_types_apart():
