@@ -5,6 +5,7 @@ import errno
 import re
 from collections.abc import Iterable
 
+MAX_CHOICES_LISTED = 20
 # torch and the readers of weights say so only in the text of a RuntimeError.
 _NO_MEMORY = re.compile(
     r"(can't|cannot) allocate memory|out of memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I
@@ -34,14 +35,24 @@ class DamagedError(RgError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows "no such name": the nearest choice, or else all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    spelt_out = [c for c in by_lower_case if _initials(word.lower()) == c or _initials(c) == word]
-    if nearest := spelt_out or difflib.get_close_matches(word.lower(), by_lower_case, n=1):
-        return f'Did you mean "{by_lower_case[nearest[0]]}"?'
     if not by_lower_case:
         return "There are none."
+
+    nearest = [
+        choice
+        for choice in by_lower_case
+        if _initials(word.lower()) == choice or _initials(choice) == word
+    ]
+    if not nearest:
+        nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
+        return f'Did you mean "{by_lower_case[nearest[0]]}"?'
+
     names = sorted(by_lower_case.values())
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return f"Choose from: {', '.join(names[:20])}{more}."
+    listed = ", ".join(names[:MAX_CHOICES_LISTED])
+    if len(names) > MAX_CHOICES_LISTED:
+        listed += f" and {len(names) - MAX_CHOICES_LISTED} more"
+    return f"Choose from: {listed}."
 
 
 def _initials(name: str) -> str | None:
@@ -53,8 +64,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error, of Python, torch or the system, says that memory ran out."""
     if isinstance(error, OSError) and error.errno:
         return error.errno == errno.ENOMEM
-    in_words = not isinstance(error, RgError) and bool(_NO_MEMORY.search(str(error)))
-    return isinstance(error, MemoryError) or in_words
+    if isinstance(error, MemoryError):
+        return True
+    if isinstance(error, RgError):  # its message may merely speak of memory
+        return False
+    return bool(_NO_MEMORY.search(str(error)))
 
 
 def describe(error: BaseException) -> str:
@@ -71,6 +85,7 @@ def first_line(error: BaseException) -> str:
 
 
 def explain(error: Exception) -> RgError:
+    """Any exception as an error with a message for the user, and an exit status."""
     if isinstance(error, RgError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -10,11 +11,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
+from urllib.parse import quote
 
 from .console import finite_json
 from .links import refuse_links
 
 TEMPORARY = ".tmp"
+MAX_NAME_LENGTH = 120
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -23,7 +27,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def sync_folder(folder: Path) -> bool:
-    """False where the system or the file system has no such call."""
+    """Make a folder's list of names durable. False where the system has no such call."""
     if os.name != "posix":
         return False
     descriptor = os.open(folder, os.O_RDONLY)
@@ -90,7 +94,9 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, json.dumps(finite_json(value), indent=2, default=str).encode() + b"\n")
+    """Write it whole or not at all, with null for what is not finite."""
+    text = json.dumps(finite_json(value), indent=2, default=str)
+    write_bytes(path, text.encode() + b"\n")
 
 
 def write_csv(
@@ -103,31 +109,44 @@ def write_csv(
     columns = dict.fromkeys(first_columns)
     for row in read():
         columns |= dict.fromkeys(row)
+
     with replacing(path, text=True) as file:
-        # The writer quotes only the line endings that it uses itself, so it gets to use both.
-        writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
-        writer.writerow(map(_inert, columns))
-        writer.writerows([_inert(row.get(column)) for column in columns] for row in read())
+        # csv quotes only those line breaks in a cell that its own line ending has. So it keeps its
+        # "\r\n", which has both, and each line gets a plain "\n" on its way to the file.
+        def write_line(line: str) -> None:
+            file.write(line.removesuffix("\r\n") + "\n")
+
+        writer = csv.writer(SimpleNamespace(write=write_line))
+        writer.writerow([_inert(column) for column in columns])
+        for row in read():
+            writer.writerow([_inert(row.get(column)) for column in columns])
 
 
 def read_csv(path: Path, text_columns: Container[str]) -> list[dict[str, Any]]:
     """A table that `write_csv` wrote, with its numbers as floats and its blanks as None."""
-
-    def value(column: str, cell: str) -> Any:
-        if column not in text_columns:
-            with contextlib.suppress(ValueError):
-                return float(cell)
-        return cell[1:] if cell[:1] == "'" and _inert(cell[1:]) == cell else cell
-
+    rows = []
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return [
-            {k: value(k, x) if x else None for k, x in row.items()} for row in csv.DictReader(file)
-        ]
+        for cells in csv.DictReader(file):
+            rows.append({key: _read_cell(cell, key in text_columns) for key, cell in cells.items()})
+    return rows
+
+
+def _read_cell(cell: str | None, is_text: bool) -> Any:
+    if not cell:
+        return None
+    if not is_text:
+        with contextlib.suppress(ValueError):
+            return float(cell)
+    if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS):  # `_inert` has added that
+        return cell[1:]
+    return cell
 
 
 def _inert(value: Any) -> Any:
     """Spreadsheets run text that starts like a formula; a leading apostrophe stops them."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return value
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -138,13 +157,10 @@ def remove_if_empty(folder: Path) -> None:
 
 def safe_name(text: str) -> str:
     """Any text as one harmless file name. Different texts stay different."""
-    from urllib.parse import quote
-
     name = quote(text, safe="=,+", errors="surrogatepass")
-    if len(name) > 120:
-        import hashlib
-
-        name = (
-            f"{name[:100]}~{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
-        )
-    return f"%{ord(name[0]):02X}{name[1:]}" if name.startswith((".", "-")) else name
+    if len(name) > MAX_NAME_LENGTH:
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        name = f"{name[:100]}~{digest[:16]}"
+    if name.startswith((".", "-")):  # it would be hidden, or be taken for an option
+        name = f"%{ord(name[0]):02X}{name[1:]}"
+    return name

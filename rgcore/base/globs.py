@@ -9,7 +9,8 @@ from .errors import InputError, suggest
 def select(names: Iterable[str], patterns: Sequence[str], where: str) -> list[str]:
     """The names that match any of the globs. A glob that matches nothing is a mistake."""
     names = list(names)
-    known, chosen = set(names), set[str]()
+    known = set(names)
+    chosen: set[str] = set()
     for pattern in patterns:
         matches = {pattern} & known
         if set(pattern) & set("*?["):  # a plain name needs no search

@@ -12,10 +12,12 @@ from typing import Any
 from .errors import DamagedError
 from .files import sync_folder, unshare
 
+# The checksum is each line's last key, so the file is still JSON lines to any other reader.
 _TAIL = len(b',"crc":"00000000"}\n')
 
 
 def _seal(body: bytes) -> bytes:
+    """A whole line, from a record's JSON without its closing brace."""
     return body + b',"crc":"%08x"}\n' % zlib.crc32(body)
 
 
@@ -47,7 +49,7 @@ class Journal:
             sync_folder(self.path.parent)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self._scan())
+        return (_record(line) for line, _ in self._lines())
 
     def __len__(self) -> int:
         return sum(1 for _ in self._lines())
@@ -73,20 +75,21 @@ class Journal:
 
     def forget_after(self, step: int) -> None:
         """Also removes a torn last line, so call it before appending to an old journal."""
-        records = self._scan() if step >= 0 else ()  # a damaged journal can still be emptied
-        kept = itertools.takewhile(lambda item: item[0]["step"] <= step, records)
-        self._cut(max((end for _, end in kept), default=0))
+        size = 0
+        if step >= 0:  # otherwise nothing is read, so that a damaged journal can still be emptied
+            for line, end in self._lines():
+                if _record(line)["step"] > step:
+                    break
+                size = end
+        self._cut(size)
 
     def _cut(self, size: int) -> None:
         unshare(self.path)
         if self.path.exists():
             os.truncate(self.path, size)
 
-    def _scan(self) -> Iterator[tuple[dict[str, Any], int]]:
-        for line, end in self._lines():
-            yield _record(line), end
-
     def _lines(self) -> Iterator[tuple[bytes, int]]:
+        """Each whole line, with the offset in the file at which it ends."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:

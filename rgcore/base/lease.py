@@ -217,8 +217,7 @@ def _started(pid: int) -> int | None:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return round(
-            100 * (process.create_time() - psutil.boot_time())
-        )  # setting the clock moves both
+        seconds_since_boot = process.create_time() - psutil.boot_time()  # immune to a new clock
+        return round(100 * seconds_since_boot)
     except psutil.Error:
         return None

@@ -7,10 +7,12 @@ from pathlib import Path
 from .errors import InputError
 
 SMALL = 2**26  # bytes; not worth a look at the limits
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def in_binary_units(size: float) -> str:
+    """A number of bytes in words, such as "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.3g} {unit}" if size < 1000 else f"{size:.0f} {unit}"
@@ -38,8 +40,10 @@ def memory_limit() -> tuple[int, str]:
     limits += [(limit, "this job or container may have") for limit in _cgroup_limits()]
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
-        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append((max(0, limit - process.memory_info().vms), "ulimit -v leaves"))
+        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            unused = max(0, address_space - process.memory_info().vms)
+            limits.append((unused, "ulimit -v leaves"))
     return min(limits)
 
 
@@ -47,12 +51,18 @@ def _cgroup_limits() -> Iterator[int]:
     """Those of this process's control group and of each one above it, in either version."""
     for line in _text(OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                if (limit := _text(CGROUPS / controllers / folder / name).strip()).isdigit():
-                    yield int(limit)
+        if not controllers:  # version 2 has one hierarchy for all controllers
+            limit_file = "memory.max"
+        elif "memory" in controllers.split(","):
+            limit_file = "memory.limit_in_bytes"
+        else:
+            continue
+
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            limit = _text(CGROUPS / controllers / folder / limit_file).strip()
+            if limit.isdigit():  # or else it is "max", or there is no such file
+                yield int(limit)
 
 
 def _text(path: Path) -> str:

@@ -11,10 +11,12 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._phase, self._since = "setup", time.perf_counter()
+        self._phase = "setup"
+        self._since = time.perf_counter()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Count the time in this block under that name."""
         outer = self._switch(name)
         try:
             yield
@@ -22,12 +24,16 @@ class Stopwatch:
             self._switch(outer)
 
     def totals(self, earlier: dict[str, float]) -> dict[str, float]:
+        """The seconds so far, added to those of earlier launches."""
         self._switch(self._phase)
         names = earlier | self.seconds
         return {name: round(earlier.get(name, 0) + self.seconds[name], 3) for name in names}
 
     def _switch(self, name: str) -> str:
-        now, previous = time.perf_counter(), self._phase
+        """Begin a phase, and return the one that this ends."""
+        now = time.perf_counter()
+        previous = self._phase
         self.seconds[previous] += now - self._since
-        self._phase, self._since = name, now
+        self._phase = name
+        self._since = now
         return previous

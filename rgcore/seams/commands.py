@@ -13,9 +13,13 @@ from ..cli.shared import (
     registry,
     set_option,
 )
+from ..plugin.hooks import API_ADDITIONS, API_VERSION
+
+PLUGIN_API = (API_VERSION, API_ADDITIONS)  # what a plugin that is written today asks for
 
 __all__ = [
     "PATH",
+    "PLUGIN_API",
     "changed_code_option",
     "conclude",
     "device_option",

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import rgcore
-from rgcore.cli.shared import registry
+from rgcore.seams.commands import registry
 
 RG_API_VERSION = (1, 3)
 
