@@ -80,13 +80,13 @@ class NullTest:
 class FitRow:
     """The fit of one spectrum of one matrix at one step."""
 
-    step: int
-    matrix: str
-    spectrum: str
-    fit: Fit
+    step: int  # at which the matrix was sampled
+    matrix: str  # its name
+    spectrum: str  # its label in the spec
+    fit: Fit  # the status, alpha and the tail
     columns: Row = attrs.Factory(dict)  # all others, the plugins' among them
     measured: tuple[str, ...] = ()  # those of them that needed the weights; a refit keeps these
-    nulls: dict[str, NullTest] = attrs.Factory(dict)
+    nulls: dict[str, NullTest] = attrs.Factory(dict)  # how it stands to each null's draws
 
     def flat(self) -> Row:
         """As in fits.csv: of the first null's draws, only their central alpha."""
@@ -108,6 +108,7 @@ class FitRow:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "FitRow":
+        """From a row of fits.jsonl."""
         rest = dict(record)
         place = [rest.pop(key) for key in ("step", "matrix", "spectrum")]
         fit = Fit(**{key: rest.pop(key) for key in _FIT_FIELDS})

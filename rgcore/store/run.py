@@ -19,6 +19,7 @@ from ..base.console import Row
 from ..base.errors import InputError, suggest
 from ..contracts.analysis import Column, Sink, Unavailable
 from ..contracts.weights import MatrixRef
+from ..plugin.registry import default_spectrum
 from . import derived
 from .analyses import AnalysisRecord, StoredAnalysis
 from .captures import open_sink
@@ -238,9 +239,11 @@ class Run:
                     yield SpectrumValues(row, sample.values, draws, sample.predictions)
 
     def spectrum(
-        self, matrix: str, spectrum: str = "weight-esd", step: int | None = None
+        self, matrix: str, spectrum: str | None = None, step: int | None = None
     ) -> np.ndarray:
-        """The values behind a fit, ascending; by default the latest."""
+        """The values behind a fit, ascending; by default the latest, of the weights."""
+        if spectrum is None:
+            spectrum = default_spectrum()
         stored = self._stored
         rows = [row for row in stored.rows() if step is None or row.step == step]
         rows = _rows_with(rows, "matrix", matrix, step)
