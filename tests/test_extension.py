@@ -20,9 +20,17 @@ SHORT = sets("train.steps=6", "analysis.spectra=[weight-esd]", "analysis.matrice
 @pytest.fixture
 def install(monkeypatch):
     """Makes objects with hooks count as installed plugins."""
-    registry = Registry.discover()
-    monkeypatch.setattr(Registry, "discover", lambda: registry)
-    return lambda name, plugin: registry.add(name, lambda: plugin, "third-party")
+    added = {}
+    discover = Registry.discover
+
+    def discover_with_added():
+        registry = discover()
+        for name, plugin in added.items():
+            registry.add(name, lambda plugin=plugin: plugin, "third-party")
+        return registry
+
+    monkeypatch.setattr(Registry, "discover", discover_with_added)
+    return added.__setitem__
 
 
 @pytest.fixture
