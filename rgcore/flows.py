@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .contracts.analysis import Column, Spectrum, Unavailable
 from .kernels.matrices import Matrix, Pair
 from .kernels.products import add_lower_gram
 from .kernels.singular import GRAM_FLOOR
-from .plugin.analysis import Column, Spectrum, Unavailable
 
 __all__ = [
     "GRAM_FLOOR",

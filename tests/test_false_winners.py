@@ -19,7 +19,7 @@ from rg_studies.compare.spectral import ALPHA, RunFigures
 from rg_studies.compare.tuning import Family, Setting
 from rgcore.analysis.rows import FitRow
 from rgcore.base.journal import Journal
-from rgcore.plugin.analysis import Fit
+from rgcore.contracts.analysis import Fit
 
 
 def set_losses(run, by_step):

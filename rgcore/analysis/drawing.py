@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..base.errors import PluginError
+from ..contracts.analysis import Null, Spectrum, Unavailable
 from ..kernels.matrices import Matrix, Pair
-from ..plugin.analysis import Null, Spectrum, Unavailable
 from ..plugin.options import Component
 from . import verdicts
 from .factored import FactoredPair

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.errors import InputError
-from ..plugin.analysis import Fitter, LawFitter
+from ..contracts.analysis import Fitter, LawFitter
 from ..plugin.registry import Registry, installed_default
 from ..spec.keywords import analysis_spec
 from ..spec.sections import Analysis

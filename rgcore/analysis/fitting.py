@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base.console import Row
 from ..base.errors import InputError, PluginError
-from ..plugin.analysis import Fit, Fitter, LawFitter
+from ..contracts.analysis import Fit, Fitter, LawFitter
 from ..plugin.registry import installed_default
 from ..spec.sections import Analysis
 from ..spec.structure import choose

@@ -7,8 +7,8 @@ import torch
 from ..base.errors import InputError
 from ..base.globs import select
 from ..base.memory import check_memory
+from ..contracts.weights import MatrixRef
 from ..kernels.matrices import too_large
-from ..plugin.weights import MatrixRef
 from .pipeline import Pipeline
 
 

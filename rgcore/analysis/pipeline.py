@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..base.console import Row
 from ..base.errors import InputError, PluginError
+from ..contracts.analysis import Column, Fit, Lag, Metric, Null, Spectrum, Unavailable
+from ..contracts.weights import GRADIENT, Weights
 from ..kernels.matrices import Matrix, Pair, seeded_rng
-from ..plugin.analysis import Column, Fit, Lag, Metric, Null, Spectrum, Unavailable
 from ..plugin.options import Component
-from ..plugin.weights import GRADIENT, Weights
 from ..spec.sections import Analysis
 from . import drawing
 from .drawing import Measured

@@ -16,9 +16,9 @@ import torch
 
 from ..base.console import note
 from ..base.errors import describe, is_out_of_memory
+from ..contracts.analysis import Unavailable
 from ..kernels import devices
 from ..kernels.threads import core_count, worker_pool
-from ..plugin.analysis import Unavailable
 from .pipeline import Pipeline
 from .rows import Result, Sample
 

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from ..base.console import Row
-from ..plugin.analysis import Column, Fit, Unavailable
+from ..contracts.analysis import Column, Fit, Unavailable
 
 FIT_COLUMNS = (
     *("step", "matrix", "spectrum", "status", "alpha", "xmin", "ks"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from ..base.errors import InputError
-from ..plugin.analysis import Lag
+from ..contracts.analysis import Lag
 from ..spec.sections import Analysis
 from .pipeline import Pipeline
 

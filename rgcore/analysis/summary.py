@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median, stdev
 
 from ..base.console import Row
-from ..plugin.analysis import INCONCLUSIVE, Column
+from ..contracts.analysis import INCONCLUSIVE, Column
 from . import verdicts
 from .rows import FitRow, tail_length
 from .windows import by_series

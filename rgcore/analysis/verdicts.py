@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from ..base.console import Row
-from ..plugin.analysis import DIFFERS, INCONCLUSIVE, SAME
+from ..contracts.analysis import DIFFERS, INCONCLUSIVE, SAME
 from . import steady
 from .rows import FitRow, NullTest
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import RgError
-from ..plugin.training import Retraction, RetractionError
+from ..contracts.training import Retraction, RetractionError
 from .products import times_transpose
 from .threads import core_count, map_over_cores
 

@@ -11,8 +11,8 @@ import torch
 from ..analysis.fitting import usable
 from ..analysis.rows import BOOTSTRAP, collision
 from ..base.errors import describe
+from ..contracts.analysis import Fit, LawFitter, Unavailable
 from ..kernels.matrices import Matrix, Pair
-from ..plugin.analysis import Fit, LawFitter, Unavailable
 from ..plugin.options import Component
 from ..plugin.registry import installed_default
 from ..spec.structure import choose

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import DamagedError
-from ..plugin.analysis import Sink
+from ..contracts.analysis import Sink
 from ..plugin.options import Component
 from .expect import ContractError, expect, gaussian, same_bits
 

@@ -9,8 +9,8 @@ import attrs
 import torch
 from torch import nn
 
+from ..contracts.training import Batch, DataInfo, Dataset, MatrixInfo, Model, Split
 from ..plugin.hooks import hookimpl
-from ..plugin.training import Batch, DataInfo, Dataset, MatrixInfo, Model, Split
 from .expect import gaussian
 
 INFO = DataInfo("features", 72, 6)

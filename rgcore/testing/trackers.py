@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..contracts.trackers import Tracker
 from ..plugin.options import Component
-from ..plugin.trackers import Tracker
 from .expect import expect
 
 Point = tuple[str, int, float]  # a name, a step and a value

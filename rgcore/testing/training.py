@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from ..base.errors import RgError
+from ..contracts.analysis import Spectrum
+from ..contracts.training import Batch, DataInfo, Model, Optimizer, RetractionError
 from ..factors import orthogonality_error
-from ..plugin.analysis import Spectrum
 from ..plugin.options import Component
 from ..plugin.registry import Registry
-from ..plugin.training import Batch, DataInfo, Model, Optimizer, RetractionError
 from ..spec.draft import Draft
 from ..spec.sections import Spec
 from ..store.folder import RunFolder

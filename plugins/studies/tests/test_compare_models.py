@@ -7,7 +7,7 @@ from support import gaussian, refusal, rg, rg_json, train_toy
 import rgcore
 from rg_studies.compare.layers import match
 from rgcore.analysis.rows import FitRow
-from rgcore.plugin.analysis import Fit
+from rgcore.contracts.analysis import Fit
 
 
 def inspect(out, *weights, **analysis):

@@ -18,7 +18,7 @@ from rg_studies.compare.contest import Contest
 from rg_studies.compare.spectral import ALPHA, RunFigures
 from rg_studies.compare.tuning import Family, Setting
 from rgcore.analysis.rows import FitRow
-from rgcore.plugin.analysis import Fit
+from rgcore.contracts.analysis import Fit
 
 
 def family(name, *losses, **more):
