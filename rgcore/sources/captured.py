@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 import attrs
 from torch import Tensor
 
-from ..plugin.weights import MatrixRef, Weights
+from ..contracts.weights import MatrixRef, Weights
 from .source import WeightSource
 
 
@@ -35,5 +35,6 @@ class Captured(WeightSource):
         return matrix.published_as(tensor) in self.contents.get(step, ())
 
     def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
-        held = self.has_published(step, matrix, tensor)
-        return self.read_tensor(step, matrix.published_as(tensor)) if held else None
+        if not self.has_published(step, matrix, tensor):
+            return None
+        return self.read_tensor(step, matrix.published_as(tensor))

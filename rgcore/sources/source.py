@@ -11,8 +11,8 @@ from torch import Tensor
 from ..analysis.pipeline import Pipeline
 from ..analysis.rows import Sample
 from ..base.console import Row
-from ..plugin.analysis import Lag
-from ..plugin.weights import MatrixRef, Weights
+from ..contracts.analysis import Lag
+from ..contracts.weights import MatrixRef, Weights
 
 
 class WeightSource(ABC):
@@ -20,16 +20,19 @@ class WeightSource(ABC):
 
     @abstractmethod
     def steps(self) -> Sequence[int]:
-        """Ascending. A lag counts these, whether or not their weights are held."""
+        """All steps, ascending. A lag counts these, whether or not their weights are held."""
 
     @abstractmethod
-    def matrices(self, step: int) -> Sequence[MatrixRef]: ...
+    def matrices(self, step: int) -> Sequence[MatrixRef]:
+        """The matrices to analyse at that step."""
 
     @abstractmethod
-    def holds(self, step: int, matrix: MatrixRef) -> bool: ...
+    def holds(self, step: int, matrix: MatrixRef) -> bool:
+        """Whether `read` can give the matrix at that step."""
 
     @abstractmethod
-    def read(self, step: int, matrix: MatrixRef) -> Weights: ...
+    def read(self, step: int, matrix: MatrixRef) -> Weights:
+        """The matrix at that step: whole, or as its factors."""
 
     def quantisation(self, step: int, matrix: MatrixRef) -> float:
         """As in `MatrixRef`, for the matrix as it is stored at that step."""
@@ -48,11 +51,15 @@ def earlier_steps(
     steps: Sequence[int], step: int, lags: Mapping[str, Lag]
 ) -> dict[str, int | None]:
     """For each spectrum that exists by this step, the step that it compares with, if any."""
-    now, earlier = steps.index(step), dict[str, int | None]()
+    position = steps.index(step)
+    earlier: dict[str, int | None] = {}
     for label, lag in lags.items():
-        then = 0 if lag == "start" else now - lag
-        if not lag or 0 <= then < now:
-            earlier[label] = steps[then] if lag else None
+        if not lag:
+            earlier[label] = None
+            continue
+        earlier_position = 0 if lag == "start" else position - lag
+        if 0 <= earlier_position < position:
+            earlier[label] = steps[earlier_position]
     return earlier
 
 
@@ -64,31 +71,38 @@ class Measurement:
     pipeline: Pipeline
     step: int
     matrix: MatrixRef
-    earlier: dict[str, int | None]  # by spectrum, for those that it can give
-    missing: list[str]  # the others
+    earlier: dict[str, int | None]  # for each spectrum that it can give, the step to compare with
+    missing: list[str]  # the other spectra
 
     def samples(self, device: torch.device) -> list[Sample]:
-        """Reads each step's weights once, onto that device."""
-        source, step, matrix = self.source, self.step, self.matrix
-        steps = {step, *self.earlier.values()}
-        loaded = {at: _on(device, source.read(at, matrix)) for at in steps if at is not None}
-        before = {label: None if at is None else loaded[at] for label, at in self.earlier.items()}
-        wanted = {name for label, name in self.pipeline.published.items() if label in self.earlier}
-        found = {name: source.published(step, matrix, name) for name in wanted}
-        published = {name: x.to(device) for name, x in found.items() if x is not None}
-        quantisation = {
-            label: math.hypot(source.quantisation(at, matrix), source.quantisation(step, matrix))
-            for label, at in self.earlier.items()
-            if at is not None
-        }
+        """Measure the spectra that the source can give. Each step's weights are read once."""
+        source = self.source
+        matrix = self.matrix
+        loaded = {self.step: _on(device, source.read(self.step, matrix))}
+
+        before: dict[str, Weights | None] = dict.fromkeys(self.earlier)
+        quantisation = {}
+        for label, earlier in self.earlier.items():
+            if earlier is None:
+                continue
+            if earlier not in loaded:
+                loaded[earlier] = _on(device, source.read(earlier, matrix))
+            before[label] = loaded[earlier]
+            # The two steps were rounded apart, so their errors add in quadrature.
+            errors = [source.quantisation(step, matrix) for step in (earlier, self.step)]
+            quantisation[label] = math.hypot(*errors)
+
         samples = self.pipeline.measure(
-            step, matrix.name, loaded[step], before, published, quantisation
+            self.step, matrix.name, loaded[self.step], before, self._published(device), quantisation
         )
         for sample in samples:
-            sample.columns = self.columns(sample.spectrum) | sample.columns | source.columns(step)
+            sample.columns = (
+                self.columns(sample.spectrum) | sample.columns | source.columns(self.step)
+            )
         return samples
 
     def columns(self, spectrum: str) -> Row:
+        """The columns that describe the matrix, in that spectrum's row."""
         matrix = self.matrix
         return {
             "type": matrix.type or None,
@@ -98,20 +112,38 @@ class Measurement:
             "step_before": self.earlier[spectrum],
         }
 
+    def _published(self, device: torch.device) -> dict[str, Tensor]:
+        """The other tensors that these spectra read, such as the gradient, where they are held."""
+        names = {name for label, name in self.pipeline.published.items() if label in self.earlier}
+        tensors = {}
+        for name in names:
+            tensor = self.source.published(self.step, self.matrix, name)
+            if tensor is not None:
+                tensors[name] = tensor.to(device)
+        return tensors
+
 
 def measurements(source: WeightSource, pipeline: Pipeline, step: int) -> Iterator[Measurement]:
+    """One for each matrix of the step, unless no spectrum exists yet. No weights are read."""
     wanted = earlier_steps(source.steps(), step, pipeline.lags)
     if step == 0:  # no step has yet given a gradient or published anything
         wanted = {label: at for label, at in wanted.items() if label not in pipeline.published}
-    for matrix in source.matrices(step) if wanted else ():
-        held = {
-            label: earlier
-            for label, earlier in wanted.items()
-            if all(source.holds(at, matrix) for at in (step, earlier) if at is not None)
-        }
-        missing = [label for label in wanted if label not in held]
-        yield Measurement(source, pipeline, step, matrix, held, missing)
+    if not wanted:
+        return
+
+    for matrix in source.matrices(step):
+        possible = {}
+        missing = []
+        for label, earlier in wanted.items():
+            holds_earlier = earlier is None or source.holds(earlier, matrix)
+            if holds_earlier and source.holds(step, matrix):
+                possible[label] = earlier
+            else:
+                missing.append(label)
+        yield Measurement(source, pipeline, step, matrix, possible, missing)
 
 
 def _on(device: torch.device, weights: Weights) -> Weights:
-    return weights.to(device) if isinstance(weights, Tensor) else [x.to(device) for x in weights]
+    if isinstance(weights, Tensor):
+        return weights.to(device)
+    return [factor.to(device) for factor in weights]

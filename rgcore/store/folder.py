@@ -1,4 +1,14 @@
-"""What a run folder holds, who may write to it, and its manifest."""
+"""The files of a run folder, and the checks that come before writing to it.
+
+    manifest.json, spec.toml   what the run is; a folder without a manifest is no run
+    log/TABLE.jsonl            journals of metrics, events and plugins' rows
+    analysis/N/                the fits and spectra of each analysis
+    captures/                  the weights, in the format of the run's sink
+    *.csv                      derived from the journals, and so can be made again
+
+Users may keep their own files here. The ledger lists which files are rg's, and rg replaces or
+removes no others. `RunFolder` is the host's view of the files; users get a `Run`.
+"""
 
 import contextlib
 import os
@@ -16,7 +26,7 @@ from ..base.journal import Journal
 from ..base.lease import Lease, locked
 from ..base.ledger import Ledger, is_ledger_file
 from ..base.links import refuse_links
-from . import legacy
+from . import migration, recognition
 from .manifest import Manifest
 from .record import RecordFile
 
@@ -31,28 +41,32 @@ class RunFolder:
     """The files of one run. Any number may read it; a `RunWriter` writes it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path = user_path(path)
-        self.record = RecordFile(path / "manifest.json", "rg")
-        self.captures = path / "captures"
-        self.checkpoint = path / "checkpoint.pt"
-        self.lease = Lease(path)
-        self.ledger = Ledger(path, lambda: legacy.files_of_run(path))
+        self.path = user_path(path)
+        self.record = RecordFile(self.path / "manifest.json", "rg")
+        self.captures = self.path / "captures"
+        self.checkpoint = self.path / "checkpoint.pt"
+        self.lease = Lease(self.path)
+        self.ledger = Ledger(self.path, lambda: recognition.files_of_run(self.path))
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
         """An existing run, or a message that says what is there instead."""
-        run = cls(path)
-        if not run.exists():
-            state = "has no manifest.json from rg" if run.path.exists() else "does not exist"
+        folder = cls(path)
+        if not folder.exists():
+            state = "has no manifest.json from rg" if folder.path.exists() else "does not exist"
             raise InputError(f"{path} is not a run: it {state}.")
-        run.manifest()
-        return run
+        folder.manifest()  # which refuses one that is damaged, or of a later format
+        return folder
 
     def exists(self) -> bool:
+        """Whether it holds a run, even a damaged one."""
         return self.record.exists()
 
     def check_claim(self, refusal: str | None) -> None:
-        """Refuse a folder that holds anything but a run; a run too, if given advice to add."""
+        """Refuse a folder that is neither vacant nor a run.
+
+        With a `refusal`, a run is refused too, with that text as advice.
+        """
         if self._is_vacant():
             return
         if not self.exists():
@@ -61,16 +75,20 @@ class RunFolder:
             raise InputError(f"{self.path} already holds a run. {refusal}")
 
     def _is_vacant(self) -> bool:
-        """Absent, empty, or left by a launch that died before it had a manifest."""
+        """Whether it is absent, empty, or left by a launch that died before it had a manifest."""
         if not self.path.exists():
             return True
-        return self.path.is_dir() and all(
-            self.record.is_preceded_by(file)
-            or file.name == RESULTS_LOCK
-            or is_ledger_file(file.name)
-            or (file == self.captures and file.is_dir() and not any(file.iterdir()))
-            for file in self.path.iterdir()
-        )
+        if not self.path.is_dir():
+            return False
+        return all(self._precedes_manifest(file) for file in self.path.iterdir())
+
+    def _precedes_manifest(self, file: Path) -> bool:
+        """Whether a launch makes this file or folder before it writes the manifest."""
+        if self.record.is_preceded_by(file):
+            return True
+        if file.name == RESULTS_LOCK or is_ledger_file(file.name):
+            return True
+        return file == self.captures and file.is_dir() and not any(file.iterdir())
 
     def check_analysis_links(self) -> None:
         """Refuse to write an analysis if the way to any stored one, or to the next, has a link."""
@@ -102,7 +120,7 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         with self.record.reading() as record:
-            return Manifest.from_record(legacy.completed(record))
+            return Manifest.from_record(migration.upgraded_manifest(record))
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.lease.check()
@@ -126,23 +144,29 @@ class RunFolder:
         return locked(self.path / RESULTS_LOCK)
 
     def remove_leftovers(self) -> None:
+        """Remove the temporary files of writes that a crash cut short."""
         with self.publishing():
             self.ledger.remove_leftovers()
 
     def table(self, name: str) -> Journal:
+        """The journal of a logged table, which need not exist yet."""
         if Path(name).name != name:  # a checkpoint names its tables, and may come from anyone
             raise DamagedError(f'"{name}" cannot be a table of {self.path}.')
         return Journal(self.path / "log" / f"{name}.jsonl")
 
     def read_table(self, name: str) -> Iterable[Row]:
-        return self.table(name) if name in self.tables() else ()
+        """The rows of a table, or none if the run has no such table."""
+        if name not in self.tables():
+            return ()
+        return self.table(name)
 
     def tables(self) -> list[str]:
-        found = (re.fullmatch(r"log/(.+)\.jsonl", name) for name in self.ledger.names())
-        return sorted(match[1] for match in found if match)
+        """The names of the tables that the run has logged."""
+        matches = (re.fullmatch(r"log/(.+)\.jsonl", name) for name in self.ledger.names())
+        return sorted(match[1] for match in matches if match)
 
     def analysis(self, number: int) -> "StoredAnalysis":
-        from .analyses import StoredAnalysis
+        from .analyses import StoredAnalysis  # numpy loads here
 
         return StoredAnalysis(self.path / "analysis" / str(number), self._bundled_plugins)
 
@@ -150,12 +174,15 @@ class RunFolder:
         return self.manifest().launch.bundled
 
     def summary(self) -> list[Row]:
+        """The summary of the current analysis, derived from its journal."""
         manifest = self.manifest()
         return self.analysis(manifest.analysis).summary(manifest.window)
 
     def new_analysis(self, number: int, record: "AnalysisRecord") -> "StoredAnalysis":
+        """An empty analysis, in place of any that a crash has left under that number."""
         self.ledger.claim(*analysis_files(number))
-        (stored := self.analysis(number)).forget_after(-1)
+        stored = self.analysis(number)
+        stored.forget_after(-1)
         stored.write_record(record)
         return stored
 
@@ -165,14 +192,21 @@ class RunFolder:
             self.ledger.remove(*analysis_files(number))
 
     def analyses(self, current: int) -> dict[int, "StoredAnalysis"]:
-        """Newest first. A higher number than the manifest's is one that never finished."""
-        numbers = sorted((n for n in self.analysis_numbers() if 0 < n <= current), reverse=True)
-        stored = {number: self.analysis(number) for number in numbers}
-        return {n: each for n, each in stored.items() if (each.folder / "settings.json").exists()}
+        """The finished analyses by number, newest first.
+
+        Number 0, and any above the manifest's `current` one, are work that never finished.
+        """
+        finished = {}
+        for number in sorted(self.analysis_numbers(), reverse=True):
+            stored = self.analysis(number)
+            if 0 < number <= current and (stored.folder / "settings.json").exists():
+                finished[number] = stored
+        return finished
 
     def analysis_numbers(self) -> set[int]:
-        found = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
-        return {int(match[1]) for match in found if match}
+        """The numbers of all analyses that the ledger lists, finished or not."""
+        matches = (re.match(r"analysis/([0-9]+)/", name) for name in self.ledger.names())
+        return {int(match[1]) for match in matches if match}
 
 
 def _has_rows(table: Path) -> bool:
@@ -188,7 +222,7 @@ def _is_derived(name: str) -> bool:
 
 
 def _links_under(folder: Path) -> Iterator[Path]:
-    """By `scandir`, which needs no call to the file system for each of a long run's chunks."""
+    """All links at any depth. `scandir` needs no system call for each of a long run's chunks."""
     if not folder.is_dir():
         return
     with os.scandir(folder) as entries:
@@ -200,4 +234,5 @@ def _links_under(folder: Path) -> Iterator[Path]:
 
 
 def analysis_files(number: int) -> list[str]:
+    """The files that the ledger lists for an analysis. Its spectra go with its journal."""
     return [f"analysis/{number}/{name}" for name in ("settings.json", "fits.jsonl")]

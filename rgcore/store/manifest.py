@@ -13,16 +13,16 @@ import attrs
 import cattrs
 
 from ..base.console import Row
+from ..contracts.training import Chart
+from ..contracts.weights import Factors, MatrixRef, Whole
 from ..plugin.options import Component
 from ..plugin.registry import Registry
-from ..plugin.training import Chart
-from ..plugin.weights import Factors, MatrixRef, Whole
 from ..spec.structure import Table, unstructure, walk
 
 if TYPE_CHECKING:
     import torch
 
-LIBRARIES = ("rgcore", "torch", "numpy", "scipy", "tensorstore", "powerlaw")
+LIBRARIES = ("rgcore", "torch", "numpy", "scipy")  # the host's; plugins name their own
 BUNDLED = "bundled with rg"  # stands for the digest of such a plugin, which has none
 Kind = Literal["training", "recording", "inspection"]
 
@@ -52,21 +52,31 @@ class Launch:
 
     @classmethod
     def now(cls, spec: object, registry: Registry, device: "torch.device") -> "Launch":
+        """This process, as it starts to work on a run of that spec."""
         import torch
 
-        components = (value for _, value in walk(spec) if isinstance(value, Component))
-        used = {each.plugin for each in components if each.kind != "tracker"}
+        components = [value for _, value in walk(spec) if isinstance(value, Component)]
+        used = {component.plugin for component in components if component.kind != "tracker"}
+        plugins = {
+            plugin.name: {"provider": plugin.provider, "version": plugin.version}
+            for plugin in registry.plugins
+            if plugin.name in used
+        }
+
+        versions: dict[str, str | None] = {"python": platform.python_version()}
+        for library in [*LIBRARIES, *listed_by_plugins(registry, "rg_libraries")]:
+            versions[library] = _version(library)
+
+        device_name = platform.machine()
+        if device.type == "cuda":
+            device_name = torch.cuda.get_device_name(device)
         return cls(
-            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            str(device),
-            torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
-            torch.get_num_threads(),
-            {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES},
-            {
-                plugin.name: {"provider": plugin.provider, "version": plugin.version}
-                for plugin in registry.plugins
-                if plugin.name in used
-            },
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            device=str(device),
+            device_name=device_name,
+            threads=torch.get_num_threads(),
+            versions=versions,
+            plugins=plugins,
         )
 
 
@@ -106,9 +116,10 @@ class Manifest:
     def new(
         cls, kind: Kind, spec: object, matrices: Iterable[MatrixRef], launch: Launch, **more: Any
     ) -> "Manifest":
+        """The manifest of a run that has not taken a step. `more` are further fields."""
         from ..analysis.windows import WINDOW
 
-        more = {"window": WINDOW} | more
+        more.setdefault("window", WINDOW)
         return cls(
             kind=kind, spec=unstructure(spec), matrices=list(matrices), launch=launch, **more
         )
@@ -123,18 +134,34 @@ class Manifest:
         return record | launch
 
     @property
+    def has_cadence(self) -> bool:
+        """Whether [analysis] chooses the sampled steps. If not, each of `sources` is one."""
+        return self.kind != "inspection"
+
+    @property
+    def may_skip_steps(self) -> bool:
+        """Whether another program took the steps, which may begin late, skip or end unannounced."""
+        return self.kind == "recording"
+
+    @property
     def code(self) -> dict[str, str]:
         """The digest of each plugin that has trained it and is not bundled with rg.
 
         If one changed between launches, its digests are joined by +.
         """
         launches = [*self.earlier_launches, self.launch]
-        digests: dict[str, list[str]] = {name: [] for each in launches for name in each.own_code}
+        digests: dict[str, list[str]] = {}
+        for launch in launches:
+            for name in launch.own_code:
+                digests[name] = []
+
+        # A plugin may have been the bundled copy in one launch, and a separate one in another.
         for launch in launches:
             known = dict.fromkeys(launch.bundled, BUNDLED) | launch.own_code
-            for name in digests.keys() & known.keys():
-                digests[name].append(known[name])
-        return {name: "+".join(dict.fromkeys(found)) for name, found in digests.items()}
+            for name, found in digests.items():
+                if name in known and known[name] not in found:
+                    found.append(known[name])
+        return {name: "+".join(found) for name, found in digests.items()}
 
 
 def listed_by_plugins(registry: Registry, hook: str) -> list[str]:
@@ -147,6 +174,7 @@ def listed_by_plugins(registry: Registry, hook: str) -> list[str]:
 
 
 def digest(value: Any) -> str:
+    """A hash of plain data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -167,7 +195,8 @@ def _matrix_record(matrix: MatrixRef) -> dict[str, Any]:
 
 def _captured_matrix(name: str, shape: list[int], factors: list[str], **rest: Any) -> MatrixRef:
     """Captures hold what a view gave, so a stored run needs no plugin to be read."""
-    return MatrixRef(name, tuple(shape), view=Factors(*factors) if factors else Whole(name), **rest)
+    view = Factors(*factors) if factors else Whole(name)
+    return MatrixRef(name, tuple(shape), view=view, **rest)
 
 
 def _version(distribution: str) -> str | None:

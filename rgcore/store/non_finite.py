@@ -42,31 +42,39 @@ class _Spell:
     lasts: bool = True
 
 
-def find_non_finite(run: "RunFolder", stored: "StoredAnalysis | None" = None) -> NonFinite | None:
+def find_non_finite(
+    folder: "RunFolder", stored: "StoredAnalysis | None" = None
+) -> NonFinite | None:
     """None if every sampled matrix and every logged loss is finite."""
-    stored = stored or run.analysis(run.manifest().analysis)
+    if stored is None:
+        stored = folder.analysis(folder.manifest().analysis)
     spells = _spells((step, about_weights(rows)) for step, rows in stored.by_step())
-    losses: dict[str, list[tuple[int, str]]] = {}
-    for row in run.read_table("metrics"):
+
+    by_loss: dict[str, list[tuple[int, str]]] = {}
+    for row in folder.read_table("metrics"):
         for name, what in _losses(row):
-            losses.setdefault(name, []).append((row["step"], what))
-    for records in losses.values():
+            by_loss.setdefault(name, []).append((row["step"], what))
+    for records in by_loss.values():
         spells += _spells(records)
     if not spells:
         return None
+
     spells.sort(key=lambda spell: spell.first_step)
     lasting = [spell for spell in spells if spell.lasts]
     if not lasting:
         first = spells[0]
         sentence = f"At step {first.first_step:,}, {first.what}. Later values are finite."
-        return NonFinite(first.first_step, False, sentence)
+        return NonFinite(first.first_step, lasts=False, sentence=sentence)
     facts = [f"At step {spell.first_step:,}, {spell.what}." for spell in lasting]
     sentence = " ".join(["The latest results are not finite.", *facts])
-    return NonFinite(lasting[0].first_step, True, sentence)
+    return NonFinite(lasting[0].first_step, lasts=True, sentence=sentence)
 
 
 def non_finite_matrices(rows: Sequence[FitRow]) -> list[str]:
-    """Of one step. A matrix that has any spectrum is finite, whatever its gradient or its past."""
+    """The matrices that hold NaN or infinity, among the rows of one step.
+
+    A matrix that has any spectrum is finite, whatever its gradient or its past.
+    """
     finite = {row.matrix for row in rows if row.fit.n_values}
     marked = dict.fromkeys(row.matrix for row in rows if row.fit.reason == _OF_THE_MATRIX)
     return [name for name in marked if name not in finite]
@@ -116,6 +124,7 @@ def _losses(row: Row) -> Iterator[tuple[str, str]]:
 
 
 def _spells(records: Iterable[tuple[int, str]]) -> list[_Spell]:
+    """Group the records of one subject. Each is a step, and what was wrong then or ""."""
     spells: list[_Spell] = []
     for step, what in records:
         is_in_spell = bool(spells) and spells[-1].lasts

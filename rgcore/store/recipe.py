@@ -25,42 +25,60 @@ FIT_KEYS = ("fitter", "drop_largest", "bootstrap")  # of [analysis]; they need n
 
 
 def label_of(component: Table) -> str:
-    return str(component.get("label", component["use"].rpartition(":")[2]))
+    """What tables call a stored component: its label, or else its name without the plugin's."""
+    name = component["use"].rpartition(":")[2]
+    return str(component.get("label", name))
 
 
 def recipe(spec: Table) -> dict[str, Any]:
-    """Without the horizon, which has several spellings, and what a resume may change."""
-    flat = flatten({key: value for key, value in spec.items() if key in RECIPE_TABLES})
-    order = [label_of(item) for item in spec.get("interventions", [])]
-    apart = (*FREE_KEYS, "train.steps", "train.epochs")
-    return {key: value for key, value in flat.items() if key not in apart} | {
-        "interventions": order
-    }
+    """The keys of a stored spec that decide its weights.
+
+    It leaves out what a resume may change, and the horizon, which has several spellings.
+    """
+    tables = {key: value for key, value in spec.items() if key in RECIPE_TABLES}
+    left_out = (*FREE_KEYS, "train.steps", "train.epochs")
+    keys = {key: value for key, value in flatten(tables).items() if key not in left_out}
+    # Dotted keys do not show the order of the interventions, which matters.
+    keys["interventions"] = [label_of(each) for each in spec.get("interventions", [])]
+    return keys
 
 
 def deciding(analysis: Table, without: Container[str] = ()) -> Table:
     """The keys of an [analysis] table that decide its numbers."""
-    return {key: x for key, x in analysis.items() if key != "device" and key not in without}
+    return {key: value for key, value in analysis.items() if key != "device" and key not in without}
+
+
+def makes_same_spectra(one: Table, other: Table) -> bool:
+    """Whether two [analysis] tables differ at most in how the spectra are fitted."""
+    return deciding(one, without=FIT_KEYS) == deciding(other, without=FIT_KEYS)
 
 
 def analysis_behind(spec: Table, spectra: Container[str]) -> dict[str, Any]:
-    """The keys that decide the fits of those spectra."""
-    analysis, capture = spec["analysis"], spec["capture"]
-    keys = {key: analysis.get(key) for key in (*CADENCE_KEYS, "fitter", "max_rounding")}
-    keys["spectra"] = [each for each in analysis["spectra"] if label_of(each) in spectra]
-    found = {key: value for key, value in flatten(keys, "analysis").items() if value is not None}
-    return found | {"capture.dtype": captured_dtype(capture)} if spectra else {}
+    """The dotted keys of a stored spec that decide the fits of the spectra with these labels."""
+    if not spectra:
+        return {}
+    analysis = spec["analysis"]
+    table = {key: analysis.get(key) for key in (*CADENCE_KEYS, "fitter", "max_rounding")}
+    table["spectra"] = [each for each in analysis["spectra"] if label_of(each) in spectra]
+
+    keys = {key: value for key, value in flatten(table, "analysis").items() if value is not None}
+    keys["capture.dtype"] = captured_dtype(spec["capture"])
+    return keys
 
 
 def captured_dtype(capture: Table) -> str:
-    """The analysis sees the weights as they are captured."""
+    """The type in which the analysis sees the weights, which is that of the captures."""
     return "float32" if capture["use"] == "none" else str(capture["dtype"])
 
 
 def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"  {key}: was {show(was[key]) if key in was else 'unset'}, "
-        f"is now {show(now[key]) if key in now else 'unset'}"
-        for key in was | now
-        if was.get(key) != now.get(key)
-    ]
+    """One indented line, for a message, about each key that has changed."""
+    lines = []
+    for key in was | now:
+        if was.get(key) != now.get(key):
+            lines.append(f"  {key}: was {_shown(was, key)}, is now {_shown(now, key)}")
+    return lines
+
+
+def _shown(keys: dict[str, Any], key: str) -> str:
+    return show(keys[key]) if key in keys else "unset"

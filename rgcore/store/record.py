@@ -23,8 +23,10 @@ class RecordFile:
     tool: str
 
     def exists(self) -> bool:
-        # Not parsed, so that a damaged one is still known for what it is.
-        return self.path.is_file() and f'"tool": "{self.tool}"'.encode() in self.path.read_bytes()
+        """Whether the file is there, and is this tool's."""
+        # It is not parsed, so that a damaged one is still known for what it is.
+        mark = f'"tool": "{self.tool}"'.encode()
+        return self.path.is_file() and mark in self.path.read_bytes()
 
     def is_preceded_by(self, file: Path) -> bool:
         """Whether a process that died before it had written the record could have left `file`."""
@@ -35,7 +37,8 @@ class RecordFile:
         """Gives the table. A missing key or a wrong value, met within the block, is damage too."""
         try:
             record = json.loads(self.path.read_bytes())
-            if (version := record["format_version"]) > FORMAT_VERSION:
+            version = record["format_version"]
+            if version > FORMAT_VERSION:
                 raise InputError(
                     f"{self.path.parent} has format version {version}, and this rg reads up to "
                     f"{FORMAT_VERSION}. Upgrade rg to open it."

@@ -25,25 +25,34 @@ def weights_of(module: nn.Module, copy: bool = True) -> dict[str, Tensor]:
 
 
 def untied_on_cpu(state: Mapping[str, Any], copy: bool) -> dict[str, Tensor]:
-    """Its tensors as `save_weights` takes them, each under its first name only."""
-    unique: dict[int, tuple[str, Tensor]] = {}
+    """The state's tensors as `save_weights` takes them, each under its first name only."""
+    untied: dict[str, Tensor] = {}
+    seen: set[int] = set()
     for name, tensor in state.items():
-        if isinstance(tensor, Tensor):
-            unique.setdefault(id(tensor), (name, tensor))
-    storages = Counter(t.untyped_storage().data_ptr() for _, t in unique.values() if not copy)
-    return {  # safetensors refuses tensors that share their memory
-        name: t.detach()
-        .to("cpu", copy=copy or storages[t.untyped_storage().data_ptr()] > 1)
-        .contiguous()
-        for name, t in unique.values()
+        if isinstance(tensor, Tensor) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            untied[name] = tensor
+
+    # safetensors refuses tensors that share their memory, so those are copied in any case.
+    must_copy = set(untied) if copy else _sharing_memory(untied)
+    return {
+        name: tensor.detach().to("cpu", copy=name in must_copy).contiguous()
+        for name, tensor in untied.items()
     }
+
+
+def _sharing_memory(tensors: Mapping[str, Tensor]) -> set[str]:
+    addresses = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
+    users = Counter(addresses.values())
+    return {name for name, address in addresses.items() if users[address] > 1}
 
 
 class KeptWeights:
     """A copy of some weights: in memory or, given a folder, in a nameless file there."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._weights = folder, dict[str, Tensor]()
+        self._folder = folder
+        self._weights: dict[str, Tensor] = {}
         self._file: IO[bytes] | None = None
 
     def keep(self, weights: dict[str, Tensor]) -> None:
@@ -61,23 +70,32 @@ class KeptWeights:
 
 
 def save_weights(path: Path, weights: dict[str, Tensor], step: int) -> None:
-    with replacing(path) as file:  # by name, since through memory it would take two more copies
+    """Write a safetensors file, whole or not at all."""
+    with replacing(path) as file:
         mode = os.fstat(file.fileno()).st_mode
         try:
+            # By name, since going through memory would take two more copies of the weights.
             safetensors.torch.save_file(weights, file.name, metadata={"step": str(step)})
         except safetensors.SafetensorError as error:
-            if found := re.search(r"os error ([0-9]+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+            # The library gives the system's error, such as a full disk, only as text.
+            system_error = re.search(r"os error ([0-9]+)", str(error))
+            if system_error:
+                number = int(system_error[1])
+                raise OSError(number, os.strerror(number), str(path)) from error
             raise
-        os.chmod(file.name, mode)  # the library puts a private file of its own in its place
+
+        # The library has put a private file of its own in the place of ours.
+        os.chmod(file.name, mode)
         with open(file.name, "rb") as written:
             os.fsync(written.fileno())
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    """Write a checkpoint, unless loading it would have to run code."""
     with replacing(path) as file:
         _save(state, file)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file.name)
+        if unsafe:
             raise RgError(
                 f"A plugin's state_dict() holds {', '.join(unsafe)}, which could not be resumed "
                 "from. It may hold only tensors and plain Python values."
@@ -87,16 +105,20 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
 def _save(state: dict[str, Any], file: IO[bytes]) -> None:
     try:
         torch.save(state, file)
-    except RuntimeError as error:  # torch reports a full disk as an internal error
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch reports a full disk as its own error
+            raise error.__context__ from None
+        raise
     file.flush()
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU. It never runs code from the file."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but never reads them
-            if broken := archive.testzip():
-                raise zipfile.BadZipFile(broken)
+            broken_member = archive.testzip()
+        if broken_member:
+            raise zipfile.BadZipFile(broken_member)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, zlib.error) as error:
         raise DamagedError(
             f"{path} is damaged. Restore it from a backup, or pass --overwrite to train again."

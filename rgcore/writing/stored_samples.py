@@ -1,67 +1,86 @@
 """Spectra that an earlier analysis stored, where they can stand in for the weights."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import attrs
 
 from ..analysis.rows import FitRow, Sample
 from ..spec.structure import Table
-from ..store.analyses import StoredAnalysis, StoredSpectra
+from ..store.analyses import StoredAnalysis
 from ..store.recipe import label_of
+from ..store.spectra import StoredSpectra
 
 
 @attrs.frozen
 class StoredSample:
-    """One row's spectrum, read only if it is used."""
+    """One row's spectrum, which is read only if it is used."""
 
     row: FitRow
-    spectra: Callable[[], StoredSpectra]
+    spectra: Callable[[], StoredSpectra]  # of the row's step
     stale_code: dict[str, str] = attrs.Factory(dict)  # of plugins edited since they made it
 
     def load(self, settings: Table) -> Sample:
-        sample = self.spectra().sample(self.row)
+        """The sample, with the nulls and the number of draws that these settings ask for."""
+        spectra = self.spectra()
+        sample = spectra.sample(self.row)
+        count = settings["null_draws"]
         for null in map(label_of, settings["nulls"]):
-            draws = self.spectra().draws(self.row, null)
+            draws = spectra.draws(self.row, null)
             if draws:
-                count = settings["null_draws"]
                 sample.draws[null] = draws if count == "auto" else draws[:count]
-            groups = self.spectra().groups(self.row, null)
+            groups = spectra.groups(self.row, null)
             if groups is not None:
                 sample.groups[null] = groups
         return sample
 
 
 def samples_of(
-    stored: StoredAnalysis, entry: int, rows: list[FitRow], stale_code: dict[str, str]
+    stored: StoredAnalysis, line: int, rows: list[FitRow], stale_code: dict[str, str]
 ) -> Iterator[StoredSample]:
-    """Of one line of its journal."""
-    spectra = functools.cache(functools.partial(stored.spectra, entry))
-    return (StoredSample(row, spectra, stale_code) for row in rows if row.fit.status != "damaged")
+    """The samples behind one line of an analysis's journal. They share one read of its file."""
+    spectra = functools.cache(functools.partial(stored.spectra, line))
+    for row in rows:
+        if row.fit.status != "damaged":
+            yield StoredSample(row, spectra, stale_code)
 
 
 class EarlierAnalysis:
-    """A stored analysis, read once from start to end for the spectra that `wanted` would make."""
+    """Gives those spectra of a stored analysis that the `wanted` settings would make again.
+
+    Its journal is read once from start to end, so steps must be asked for in rising order.
+    """
 
     def __init__(self, stored: StoredAnalysis, wanted: Table, code: dict[str, str]) -> None:
-        self._stored, old = stored, stored.record.settings
-        serves = (
-            all(item in old[key] for key in ("nulls", "metrics") for item in wanted[key])
-            and (_enough(old["null_draws"], wanted["null_draws"]) or not wanted["nulls"])
-            and old["max_rounding"] == wanted["max_rounding"]
-        )
-        self._labels = {label_of(x) for x in wanted["spectra"] if serves and x in old["spectra"]}
+        self._stored = stored
+        self._labels = _reusable_spectra(stored.record.settings, wanted)
         self._stale_code = stored.record.edited(code)
         self._lines = stored.by_step()
-        self._line: tuple[float, list[FitRow]] = (-1, [])
+        self._step: float = -1  # of the line that was read last
+        self._rows: list[FitRow] = []
 
     def at(self, step: int) -> Iterator[StoredSample]:
-        while self._line[0] < step:
-            self._line = next(self._lines, (float("inf"), []))
-        rows = self._line[1] if self._line[0] == step else []
-        usable = [row for row in rows if row.spectrum in self._labels]
-        return samples_of(self._stored, step, usable, self._stale_code)
+        while self._step < step:
+            self._step, self._rows = next(self._lines, (math.inf, []))
+        if self._step == step:
+            usable = [row for row in self._rows if row.spectrum in self._labels]
+            yield from samples_of(self._stored, step, usable, self._stale_code)
 
 
-def _enough(draws: int | str, wanted: int | str) -> bool:
-    return wanted == "auto" or (isinstance(draws, int) and draws >= int(wanted))
+def _reusable_spectra(old: Table, wanted: Table) -> set[str]:
+    """The labels of the wanted spectra whose samples, made under `old`, hold all that is wanted."""
+    for key in ("nulls", "metrics"):
+        if not all(component in old[key] for component in wanted[key]):
+            return set()
+    if wanted["nulls"] and not _has_enough_draws(old["null_draws"], wanted["null_draws"]):
+        return set()
+    if old["max_rounding"] != wanted["max_rounding"]:
+        return set()
+    return {label_of(spectrum) for spectrum in wanted["spectra"] if spectrum in old["spectra"]}
+
+
+def _has_enough_draws(stored: int | str, wanted: int | str) -> bool:
+    if wanted == "auto":
+        return True
+    return isinstance(stored, int) and stored >= int(wanted)

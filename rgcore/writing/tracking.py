@@ -1,4 +1,14 @@
-"""Feeds a run's trackers, so that they hold what its folder does and cannot harm it."""
+"""Feeds a run's trackers, so that they hold what its folder does and cannot harm it.
+
+The folder is the truth, and a tracker is a copy of its metrics and fits. The copies are in one of
+two states:
+
+- In step. Each new row is sent just before the folder gets it.
+- Behind: at the start, and after the folder has been rewound. Before the next row or commit, each
+  tracker is told to forget what the folder has lost, and is sent what it lacks.
+
+A tracker that raises is dropped with a warning, and the run goes on.
+"""
 
 import contextlib
 import copy
@@ -10,9 +20,9 @@ import attrs
 from ..analysis.rows import FitRow
 from ..base.console import Row, note
 from ..base.errors import InputError, describe
-from ..plugin.analysis import Column
+from ..contracts.analysis import Column
+from ..contracts.trackers import Tracker
 from ..plugin.options import Component
-from ..plugin.trackers import Tracker
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
 
@@ -30,14 +40,15 @@ class _Outlet:
 
 
 class Tracking:
-    """Is shown each row before the folder gets it. Making one starts no tracker."""
+    """All the trackers of one run. Making it builds them, and `start` opens them."""
 
     _manifest: Manifest
 
     def __init__(
         self, trackers: Sequence[Component], folder: RunFolder, followed: Sequence[Column]
     ) -> None:
-        self._folder, self._figures = folder, (*FIGURES, *(column.name for column in followed))
+        self._folder = folder
+        self._figures = [*FIGURES, *(column.name for column in followed)]
         self._unopened: list[_Outlet] = []
         self._outlets: list[_Outlet] = []
         self._is_behind = True  # the trackers may hold other rows than the folder
@@ -50,15 +61,17 @@ class Tracking:
                 _warn(chosen, error)
 
     def start(self, manifest: Manifest) -> None:
+        """Open those that are not open yet. A run may be started again, after a rewind."""
         self._manifest = manifest
         while self._unopened:
-            self._outlets.append(outlet := self._unopened.pop(0))
+            outlet = self._unopened.pop(0)
+            self._outlets.append(outlet)
             with self._guarding(outlet):
                 spec = {"kind": manifest.kind} | copy.deepcopy(manifest.spec)
                 outlet.tracker.open(self._folder.path, spec, self._folder.claim_file)
 
     def wound_back(self) -> None:
-        """The trackers hear of it with the next row or commit, when the folder has settled."""
+        """The folder has lost rows. The trackers hear of it later, when it has settled."""
         self._is_behind = True
 
     def add_metrics(self, row: Row) -> None:
@@ -96,13 +109,15 @@ class Tracking:
         self._send(table, step, values)
 
     def _send(self, table: str, step: int, values: Mapping[str, float]) -> None:
-        for outlet in list(self._outlets):
-            if values and step > outlet.held[table]:
+        if not values:
+            return
+        for outlet in list(self._outlets):  # a copy, since one that fails is removed
+            if step > outlet.held[table]:
                 with self._guarding(outlet):
                     outlet.tracker.add(table, step, dict(values))
 
     def _catch_up(self, kept: dict[str, int]) -> None:
-        """Have each tracker forget what the folder has lost, and send it what it lacks."""
+        """Have each tracker forget all after the steps in `kept`, and send it what it lacks."""
         self._is_behind = False
         for outlet in list(self._outlets):
             with self._guarding(outlet):
@@ -115,23 +130,29 @@ class Tracking:
                 self._send("fits", step, self._named(rows))
 
     def _last_steps(self) -> dict[str, int]:
+        """The last step that the folder has of each table."""
         journals = {
             "metrics": self._folder.table("metrics"),
             "fits": self._folder.analysis(self._manifest.analysis).journal,
         }
-        return {name: (each.last() or {"step": NOTHING})["step"] for name, each in journals.items()}
+        steps = {}
+        for table, journal in journals.items():
+            line = journal.last()
+            steps[table] = line["step"] if line else NOTHING
+        return steps
 
     def _named(self, rows: Iterable[FitRow]) -> dict[str, float]:
-        return _numbers(
-            {
-                f"{row['spectrum']}.{figure}/{row['matrix']}": row.get(figure)
-                for row in map(FitRow.flat, rows)
-                for figure in self._figures
-            }
-        )
+        """The figures of one step's fits, under names of the form SPECTRUM.FIGURE/MATRIX."""
+        named = {}
+        for row in rows:
+            columns = row.flat()
+            for figure in self._figures:
+                named[f"{row.spectrum}.{figure}/{row.matrix}"] = columns.get(figure)
+        return _numbers(named)
 
     @contextlib.contextmanager
     def _guarding(self, outlet: _Outlet) -> Iterator[None]:
+        """Drop the tracker if the block raises."""
         try:
             yield
         except Exception as error:
@@ -142,6 +163,7 @@ class Tracking:
 
 
 def _numbers(row: Row) -> dict[str, float]:
+    """The finite numbers in a row, which are all that a tracker takes."""
     return {
         name: float(value)
         for name, value in row.items()
