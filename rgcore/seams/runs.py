@@ -16,6 +16,7 @@ from ..store.analyses import AnalysisRecord
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
 from ..store.non_finite import DIVERGED, NonFinite
+from ..store.recognition import files_of_report, holds
 from ..store.run import Run
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "AnalysisRecord",
     "Manifest",
     "NonFinite",
+    "files_of_report",
+    "holds",
     "is_run",
     "ledger_of",
     "published_summary",

@@ -10,7 +10,7 @@ from rgcore import option
 
 from . import command
 
-RG_API_VERSION = (1, 1)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen(kw_only=True)
@@ -57,3 +57,8 @@ def rg_fitters() -> dict[str, type]:
 @rgcore.hookimpl
 def rg_commands() -> dict[str, click.Command]:
     return {"fit": command.fit}
+
+
+@rgcore.hookimpl
+def rg_libraries() -> list[str]:
+    return ["powerlaw"]

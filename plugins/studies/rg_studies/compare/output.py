@@ -11,8 +11,8 @@ from rgcore.base.console import Row
 from rgcore.base.errors import InputError
 from rgcore.base.files import user_path, write_csv, write_json
 from rgcore.base.ledger import Ledger
-from rgcore.store import legacy
 
+from .recognition import files_of_comparison
 from .wording import cut_title
 
 # With the columns that say what a row is about, so that an empty table has a header too.
@@ -97,7 +97,7 @@ def printed_table(title: str, rows: list[Row]) -> dict[str, list[Row]]:
 
 def check_out(out: Path) -> Ledger:
     """The folder must be empty, or hold a comparison whose files a new one will replace."""
-    ledger = Ledger(out := user_path(out), lambda: legacy.files_of_comparison(out))
+    ledger = Ledger(out := user_path(out), lambda: files_of_comparison(out))
     if out.is_file() or (any(out.glob("[!.]*")) and "comparison.json" not in ledger.names()):
         raise InputError(f"{out} holds something other than a comparison. Choose another --out.")
     return ledger
