@@ -129,11 +129,11 @@ class ApplicationHooks:
         """The components that a spec gets where it names none, by dotted key."""
 
     @hookspec
-    def rg_derived_files(self) -> list[str]:
+    def rg_derived_files(self) -> list[str] | None:
         """The files that it adds to every run. A user's file of such a name stops a new run."""
 
     @hookspec
-    def rg_libraries(self) -> list[str]:
+    def rg_libraries(self) -> list[str] | None:
         """The distributions whose versions a run records, since they may change its results."""
 
     @hookspec(firstresult=True)
