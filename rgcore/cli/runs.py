@@ -8,6 +8,7 @@ import click
 
 from ..base.console import Row, note, print_json, print_table
 from ..base.errors import InputError
+from ..base.files import safe_name
 from ..spec.draft import Draft
 from ..spec.loading import choose_spec, list_specs
 from .shared import (
@@ -49,11 +50,11 @@ def run(
     **choices: bool,
 ) -> None:
     """Train, capture, analyse and report."""
-    from ..base.files import safe_name
+    spec = choose_spec(Draft.read(spec_file), changes, arm, registry())
+
     from ..store.folder import RunFolder
     from ..training.start import Permissions, start_on_every_rank
 
-    spec = choose_spec(Draft.read(spec_file), changes, arm, registry())
     if out is None:
         name = f"{spec_file.stem}-{arm}" if arm else spec_file.stem
         out = Path("runs", safe_name(name))
