@@ -79,5 +79,12 @@ class Fused:
 
 @rgcore.hookimpl
 def rg_layouts() -> dict[str, type]:
-    every = (Quantised, Reparametrised, Tables, Experts, Axes, Lora, Fused)
-    return {config.__name__.lower(): config for config in every}
+    return {
+        "quantised": Quantised,
+        "reparametrised": Reparametrised,
+        "tables": Tables,
+        "experts": Experts,
+        "axes": Axes,
+        "lora": Lora,
+        "fused": Fused,
+    }

@@ -1,12 +1,14 @@
-"""One weight that holds q, k and v, or gate and up, as a matrix for each."""
+"""Splits a weight that holds q, k and v, or gate and up, into a matrix for each."""
 
 import attrs
 from torch import Tensor
 
 from rgcore import Inventory, Layout, MatrixRef, Slice, Tensors, View, Weights
 
-from .arrangements import FUSED, Arrangement, arrangement
-from .common import ModelConfigs, misfit, part_name, whole_numbers
+from .arrangements import FUSED, Arrangement, Part, find_arrangement, total_rows
+from .common import misfit, whole_numbers
+from .configs import ModelConfigs
+from .names import part_name
 
 _PARTS = {"qkv": ("q", "k", "v"), "gate-up": ("gate", "up"), "up-gate": ("up", "gate")}
 _UNKNOWN = (
@@ -27,8 +29,9 @@ class Rows(View):
 
     @property
     def factor_names(self) -> tuple[str, ...]:
-        parts = ("left", "scales", "right") if self.source.factor_names else ()
-        return tuple(f"{self.name}:{part}" for part in parts)
+        if not self.source.factor_names:
+            return ()
+        return tuple(f"{self.name}:{part}" for part in ("left", "scales", "right"))
 
     @property
     def rank(self) -> int | None:
@@ -36,20 +39,25 @@ class Rows(View):
 
     def read(self, tensors: Tensors) -> Weights:
         whole = self.source.read(tensors)
-        return self._of(whole) if isinstance(whole, Tensor) else [self._of(whole[0]), *whole[1:]]
+        if isinstance(whole, Tensor):
+            return self._take_rows(whole)
+        left, *other_factors = whole  # a product's rows are those of its left factor
+        return [self._take_rows(left), *other_factors]
 
     def gradient(self, tensors: Tensors) -> Tensor | None:
         whole = self.source.gradient(tensors)
-        return None if whole is None else self._of(whole)
+        return None if whole is None else self._take_rows(whole)
 
-    def _of(self, whole: Tensor) -> Tensor:
-        return whole.unflatten(0, (-1, self.period))[:, self.start : self.stop].flatten(0, 1)
+    def _take_rows(self, whole: Tensor) -> Tensor:
+        by_period = whole.unflatten(0, (-1, self.period))  # [repeats, period, ...]
+        return by_period[:, self.start : self.stop].flatten(0, 1)
 
 
 class FusedLayout(Layout):
-    """A weight whose arrangement is stated is split even if the others are not."""
+    """A weight whose arrangement is stated is split even without --split."""
 
-    order, kinds = 70, tuple(_PARTS)
+    order = 70
+    kinds = tuple(_PARTS)
 
     def apply(self, inventory: Inventory) -> None:
         configs = ModelConfigs(inventory)
@@ -58,40 +66,66 @@ class FusedLayout(Layout):
                 continue
             kind, words = inventory.stated(name, self.kinds)
             if kind:
-                _split(inventory, entry, _stated(entry, kind, words))
-            elif inventory.split and (found := FUSED.search(name)) and found[1] != "wi":  # T5's
-                is_plain = len(entry.shape) == 2
-                parts = arrangement(inventory, configs, entry, found) if is_plain else []
-                if _fits(parts, entry):
-                    _split(inventory, entry, parts)
-                else:
-                    inventory.note(name, _UNKNOWN)
+                _split(inventory, entry, _stated_arrangement(entry, kind, words))
+            elif inventory.split:
+                _split_if_fused(inventory, configs, entry)
+
+
+def _split_if_fused(inventory: Inventory, configs: ModelConfigs, entry: MatrixRef) -> None:
+    """Split a weight that is named as a fused one, or else note why it stays whole."""
+    match = FUSED.search(entry.name)
+    if not match or match[1] == "wi":  # T5's `wi` is one matrix, unlike ModernBERT's `Wi`
+        return
+
+    parts = []
+    if len(entry.shape) == 2:
+        parts = find_arrangement(inventory, configs, entry, match)
+    if _fits(parts, entry):
+        _split(inventory, entry, parts)
+    else:
+        inventory.note(entry.name, _UNKNOWN)
 
 
 def _fits(parts: Arrangement, entry: MatrixRef) -> bool:
-    sizes = [size for _, size in parts]
-    return min(sizes, default=0) > 0 and entry.shape[0] % sum(sizes) == 0
+    """Whether the arrangement, repeated, uses up exactly the entry's rows."""
+    if not parts or any(part.rows <= 0 for part in parts):
+        return False
+    return entry.shape[0] % total_rows(parts) == 0
 
 
-def _stated(entry: MatrixRef, kind: str, words: list[str]) -> Arrangement:
+def _stated_arrangement(entry: MatrixRef, kind: str, words: list[str]) -> Arrangement:
+    """The arrangement that the user gave with --layout. With no sizes, the parts are equal."""
     labels = _PARTS[kind]
     form = ":".join([kind, *map(str.upper, labels)])
-    equal = [entry.shape[0] // len(labels)] * len(labels)
-    sizes = whole_numbers(entry.name, form, words) if words else equal
-    if not _fits(parts := list(zip(labels, sizes, strict=True)), entry):
+    if words:
+        sizes = whole_numbers(entry.name, form, words)
+    else:
+        sizes = [entry.shape[0] // len(labels)] * len(labels)
+
+    parts = [Part(label, size) for label, size in zip(labels, sizes, strict=True)]
+    if not _fits(parts, entry):
         raise misfit(entry, kind, f"{form}, with sizes whose sum divides its {entry.shape[0]} rows")
     return parts
 
 
 def _split(inventory: Inventory, entry: MatrixRef, parts: Arrangement) -> None:
-    period, start, members = sum(size for _, size in parts), 0, []
-    for label, size in parts:
-        name = part_name(entry.name, label)
-        view: View = Rows(name, entry.view, start, start + size, period)
-        if period == entry.shape[0] and not entry.is_factored:
-            view = Slice(entry.view, (slice(start, start + size),))
-        shape = (entry.shape[0] // period * size, *entry.shape[1:])
-        kind = f"{entry.type}.{label}" if entry.type else None
-        members.append(attrs.evolve(entry, name=name, shape=shape, view=view, type=kind))
-        start += size
+    """Replace the entry by one for each part."""
+    period = total_rows(parts)
+    repeats = entry.shape[0] // period
+
+    members = []
+    start = 0
+    for part in parts:
+        name = part_name(entry.name, part.label)
+        stop = start + part.rows
+        view: View
+        if repeats == 1 and not entry.is_factored:  # a slice can be read without the other rows
+            view = Slice(entry.view, (slice(start, stop),))
+        else:
+            view = Rows(name, entry.view, start, stop, period)
+
+        shape = (repeats * part.rows, *entry.shape[1:])
+        matrix_type = f"{entry.type}.{part.label}" if entry.type else None
+        members.append(attrs.evolve(entry, name=name, shape=shape, view=view, type=matrix_type))
+        start = stop
     inventory.replace([entry.name], *members, confirm=True)

@@ -1,176 +1,151 @@
-"""Low-rank adapters. Each gives its change to the layer, scale B A, as factors."""
+"""Low-rank adapters. Each gives its change to the layer, scale B A, as factors.
+
+A and B are the adapter's *halves*. The name that they share, which is that of the adapted layer,
+is the *stem*. PEFT calls LoRA and its relatives *tuners*, and only plain LoRA is read.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import attrs
-import torch
-from torch import Tensor
 
-from rgcore import InputError, Inventory, Layout, MatrixRef, Tensors, View
+from rgcore import InputError, Inventory, Layout, MatrixRef
 
 from . import peft_settings
-from .common import Config, UnknownError, dense, owner, sibling, table
+from .common import UnreadableError, is_stated, skip_all
+from .configs import Config, subtable
+from .lora_views import Adapted, LiveScale, LowRank, Scale, StoredAlpha
+from .names import owner
 from .peft_settings import MERGE, STATE_SCALE
 
 # PEFT's names, in a file and with the adapter's name in a module; then kohya's and loralib's.
 _HALF = re.compile(
-    r"(.+?)[._]lora[._](embedding_)?(A|B|down|up)(?:\.(?!weight$)([^.]+))?(?:\.weight)?"
+    r"(?P<stem>.+?)[._]lora[._](?P<embedding>embedding_)?(?P<half>A|B|down|up)"
+    r"(?:\.(?!weight$)(?P<adapter>[^.]+))?(?:\.weight)?"
 )
 _OF_A_TUNER = re.compile(
     r"(^|[._])lora_([ABEab](\.|$)|embedding_|magnitude|mid|down|up)|\.(hada|lokr|b?oft|vera|ia3)_"
     r"|\.dora_scale$|\.trainable_tokens_|(^|\.)prompt_encoder\.[^.]+\.embedding\.weight$"
 )
-_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora"),
-    *("arrow_config", "kasa_config", "monteclora_config"),
+# The keys of PEFT's config that make an adapter something other than plain LoRA.
+_VARIANT_KEYS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
 )
 _NOT_PLAIN = f"it is part of an adapter that is not plain LoRA. {MERGE}"
 
 
-@attrs.frozen
-class LowRank(View):
-    """scale B A as factors. The halves may hold one adapter for each of several experts."""
+@attrs.define
+class _Pair:
+    """The names of one adapter's halves in one layer. A checkpoint may lack one of them."""
 
-    name: str
-    a: View  # [experts * rank, in, ...]
-    b: View  # [out, rank * experts, 1, ...]
-    rank: int
-    scale: "float | LiveScale | StoredAlpha"
-    is_embedding: bool = False  # whose table is [in, out]
-    expert: int = 0
-    experts: int = 1
+    stem: str
+    adapter: str
+    a: str = ""
+    b: str = ""
+    is_embedding: bool = False
 
     @property
-    def factor_names(self) -> tuple[str, ...]:
-        return tuple(f"{self.name}:{part}" for part in ("left", "scales", "right"))
-
-    def read(self, tensors: Tensors) -> list[Tensor]:
-        start = self.expert * self.rank
-        right = dense(self.a, tensors).flatten(1)[start : start + self.rank].T
-        left = dense(self.b, tensors).flatten(1)[:, self.expert :: self.experts]
-        scale = self.scale if isinstance(self.scale, float) else self.scale.value(tensors)
-        dtype = torch.promote_types(left.dtype, torch.float32)
-        scales = torch.full((self.rank,), scale, dtype=dtype, device=left.device)
-        return [right, scales, left] if self.is_embedding else [left, scales, right]
-
-
-@attrs.frozen
-class LiveScale:
-    """A live layer's own, which a loop may change."""
-
-    layer: Any = attrs.field(repr=False)
-    adapter: str
-
-    def value(self, tensors: Tensors) -> float:
-        return float(self.layer.scaling[self.adapter])
-
-
-@attrs.frozen
-class StoredAlpha:
-    """alpha / r, where alpha is a tensor beside the halves."""
-
-    alpha: View
-    rank: int
-
-    def value(self, tensors: Tensors) -> float:
-        return float(dense(self.alpha, tensors)) / self.rank
-
-
-@attrs.frozen
-class Adapted(View):
-    """A live layer's weight, plus the adapters that its forward pass would add at this moment."""
-
-    base: View
-    adapters: tuple[tuple[str, LowRank], ...]
-    layer: Any = attrs.field(repr=False)
-
-    def read(self, tensors: Tensors) -> Tensor:
-        base, layer = dense(self.base, tensors), self.layer
-        total = base.to(torch.promote_types(base.dtype, torch.float32), copy=True).flatten(1)
-        if layer.disable_adapters:  # the forward pass would first take merged ones out again
-            sign, names = -1, layer.merged_adapters
-        else:
-            sign, names = 1, () if layer.merged else layer.active_adapters
-        for name, adapter in self.adapters:
-            if name in names:
-                left, scales, right = (x.to(total) for x in adapter.read(tensors))
-                total.addmm_(left * scales, right.T, alpha=sign)
-        return total.reshape(base.shape)
+    def names(self) -> list[str]:
+        return [name for name in (self.a, self.b) if name]
 
 
 class LoraLayout(Layout):
     """A file gives its adapters. A live model gives those, and each layer's weight with them."""
 
-    order, kinds = 60, ("lora",)
+    order = 60
+    kinds = ("lora",)
 
     def apply(self, inventory: Inventory) -> None:
-        config = table(inventory.checkpoint.config, "adapter_config.json")
-        pairs: dict[tuple[str, str], dict[str, re.Match[str]]] = defaultdict(dict)
-        for name in inventory.checkpoint.tensors:
-            found = _HALF.fullmatch(name)
-            if found:
-                half = "A" if found[3] in ("A", "down") else "B"
-                pairs[found[1], found[4] or "default"][half] = found
-        made: dict[str, dict[str, MatrixRef | None]] = defaultdict(dict)
-        for (stem, adapter), halves in pairs.items():
-            names = [found.string for found in halves.values()]
+        config = subtable(inventory.checkpoint.config, "adapter_config.json")
+
+        # By stem and adapter: the product, or None if it cannot be added to the layer's weight.
+        products: dict[str, dict[str, MatrixRef | None]] = defaultdict(dict)
+        for pair in _find_pairs(inventory):
             try:
-                made[stem][adapter] = _replace_pair(inventory, config, stem, adapter, halves)
-            except UnknownError as error:
-                made[stem][adapter] = None
-                for name in filter(inventory.__contains__, names):
-                    inventory.skip(name, str(error))
-        for stem, adapters in made.items():
-            _adapt_base(inventory, stem, adapters)
-        is_of_a_tuner = _tuner_test(inventory, config)
-        for name, entry in inventory.items():
-            if len(entry.shape) > 1 and not entry.is_factored and is_of_a_tuner(name):
-                inventory.skip(name, _NOT_PLAIN)
+                product = _replace_pair(inventory, config, pair)
+            except UnreadableError as error:
+                skip_all(inventory, pair.names, str(error))
+                product = None
+            products[pair.stem][pair.adapter] = product
+
+        for stem, of_layer in products.items():
+            _adapt_base(inventory, stem, of_layer)
+        _skip_other_tuners(inventory, config)
 
 
 def is_of_an_adapter(name: str) -> bool:
-    """Whether it is named as a part of one."""
+    """Whether the name is that of a part of an adapter, of LoRA or of another tuner."""
     return bool(_OF_A_TUNER.search(name))
 
 
-def _replace_pair(
-    inventory: Inventory, config: Config, stem: str, adapter: str, halves: dict[str, re.Match[str]]
-) -> MatrixRef | None:
-    """Returns the product that the layer adds to its base, unless each expert has its own."""
-    names = [halves[half].string for half in sorted(halves)]
-    if len(names) < 2 or not all(name in inventory for name in names):
-        raise UnknownError("it is one half of a LoRA adapter, and the other cannot be read")
-    a = inventory[names[0]]
-    b = inventory[names[1]]
-    is_pair = len(a.shape) > 1 and len(b.shape) > 1 and math.prod(b.shape[1:]) == a.shape[0] > 0
-    if not is_pair or _is_variant(inventory, config, stem, adapter):
-        raise UnknownError(_NOT_PLAIN)
-    rank, scale = _rank_and_scale(inventory, config, stem, adapter, names)
-    name = f"{stem}.lora" + (f".{adapter}" if adapter != "default" else "")
-    is_embedding = bool(halves["A"][2])
-    experts = a.shape[0] // rank
-    shape = (a.shape[1], b.shape[0]) if is_embedding else (b.shape[0], *a.shape[1:])
-    view = LowRank(name, a.view, b.view, rank, scale, is_embedding, experts=experts)
-    product = MatrixRef(name, shape, b.dtype, view)
+def _find_pairs(inventory: Inventory) -> list[_Pair]:
+    pairs: dict[tuple[str, str], _Pair] = {}
+    for name in inventory.checkpoint.tensors:
+        match = _HALF.fullmatch(name)
+        if not match:
+            continue
+        stem = match["stem"]
+        adapter = match["adapter"] or "default"
+        pair = pairs.setdefault((stem, adapter), _Pair(stem, adapter))
+        if match["half"] in ("A", "down"):
+            pair.a = name
+            pair.is_embedding = bool(match["embedding"])
+        else:
+            pair.b = name
+    return list(pairs.values())
 
-    reason = peft_settings.why_not_the_change(inventory, config, stem, adapter)
-    if reason and not any(inventory.stated(half, ("lora",))[0] for half in names):
-        for half in names:
-            inventory.skip(half, reason)
+
+def _replace_pair(inventory: Inventory, config: Config, pair: _Pair) -> MatrixRef | None:
+    """List the pair's product in place of its halves.
+
+    Returns the product that the layer adds to its base, or None if each expert has its own.
+    """
+    view, product = _product(inventory, config, pair)
+
+    reason = peft_settings.why_not_the_change(inventory, config, pair.stem, pair.adapter)
+    user_insists = any(is_stated(inventory, half, LoraLayout.kinds) for half in pair.names)
+    if reason and not user_insists:
+        skip_all(inventory, pair.names, reason)
     else:
-        if isinstance(scale, StoredAlpha):
-            names.append(f"{stem}.alpha")
-        inventory.replace(names, product, confirm=True)
-        if experts > 1:
-            _split_by_expert(inventory, inventory[name], view)
-    return product if experts == 1 else None
+        replaced = pair.names
+        if isinstance(view.scale, StoredAlpha):
+            replaced.append(f"{pair.stem}.alpha")
+        inventory.replace(replaced, product, confirm=True)
+        if view.experts > 1:
+            _split_by_expert(inventory, inventory[product.name], view)
+    return product if view.experts == 1 else None
+
+
+def _product(inventory: Inventory, config: Config, pair: _Pair) -> tuple[LowRank, MatrixRef]:
+    """The view of scale B A, and its entry."""
+    if len(pair.names) < 2 or not all(name in inventory for name in pair.names):
+        raise UnreadableError("it is one half of a LoRA adapter, and the other cannot be read")
+    a = inventory[pair.a]
+    b = inventory[pair.b]
+    are_matrices = len(a.shape) > 1 and len(b.shape) > 1
+    can_be_multiplied = are_matrices and math.prod(b.shape[1:]) == a.shape[0] > 0
+    if not can_be_multiplied or _is_variant(inventory, config, pair):
+        raise UnreadableError(_NOT_PLAIN)
+
+    name = f"{pair.stem}.lora"
+    if pair.adapter != "default":
+        name += f".{pair.adapter}"
+    rank, scale = _rank_and_scale(inventory, config, pair)
+    experts = a.shape[0] // rank
+    view = LowRank(name, a.view, b.view, rank, scale, pair.is_embedding, experts=experts)
+    shape = (a.shape[1], b.shape[0]) if pair.is_embedding else (b.shape[0], *a.shape[1:])
+    return view, MatrixRef(name, shape, b.dtype, view)
 
 
 def _split_by_expert(inventory: Inventory, entry: MatrixRef, view: LowRank) -> None:
+    """Replace the adapter of a stack by one for each expert."""
     members = []
     for expert in range(view.experts):
         name = f"{entry.name}.{expert}"
@@ -179,38 +154,56 @@ def _split_by_expert(inventory: Inventory, entry: MatrixRef, view: LowRank) -> N
     inventory.replace([entry.name], *members, confirm=True)
 
 
-def _is_variant(inventory: Inventory, config: Config, stem: str, adapter: str) -> bool:
+def _is_another_tuner(config: Config) -> bool:
+    return config.get("peft_type", "LORA") != "LORA"
+
+
+def _is_variant(inventory: Inventory, config: Config, pair: _Pair) -> bool:
     """Whether the layer does anything else with the halves than add their product."""
-    marks = ["dora_scale", "lora_E", "lora_magnitude_vector", "lora_magnitude_vector.weight"]
-    marks += (f"lora_magnitude_vector.{adapter}.weight", f"lora_E.{adapter}", "lora_mid.weight")
-    if any(f"{stem}.{mark}" in inventory.checkpoint.tensors for mark in marks):
+    extra_tensors = (
+        "dora_scale",
+        "lora_magnitude_vector",
+        "lora_magnitude_vector.weight",
+        f"lora_magnitude_vector.{pair.adapter}.weight",
+        "lora_E",
+        f"lora_E.{pair.adapter}",
+        "lora_mid.weight",
+    )
+    if any(f"{pair.stem}.{extra}" in inventory.checkpoint.tensors for extra in extra_tensors):
         return True
-    if config.get("peft_type", "LORA") != "LORA" or any(map(config.get, _VARIANTS)):
+    if _is_another_tuner(config) or any(config.get(key) for key in _VARIANT_KEYS):
         return True
-    variant = getattr(inventory.layers.get(stem), "lora_variant", {}).get(adapter)
-    # MiCA only freezes B.
-    return variant is not None and not type(variant).__name__.startswith("MiCA")
+
+    live_variants = getattr(inventory.layers.get(pair.stem), "lora_variant", {})
+    variant = live_variants.get(pair.adapter)
+    if variant is None:
+        return False
+    return not type(variant).__name__.startswith("MiCA")  # MiCA only freezes B
 
 
-def _rank_and_scale(
-    inventory: Inventory, config: Config, stem: str, adapter: str, names: list[str]
-) -> tuple[int, float | LiveScale | StoredAlpha]:
+def _rank_and_scale(inventory: Inventory, config: Config, pair: _Pair) -> tuple[int, Scale]:
     """From the first that gives them: the user, the live layer, a tensor, or the saved config."""
-    rank = inventory[names[0]].shape[0]
-    layer: Any = inventory.layers.get(stem)
-    kind, words = max(inventory.stated(name, ("lora",)) for name in names)
+    rows = inventory[pair.a].shape[0]  # the rank, times the number of experts
+
+    # The user may state the scale for either half. What is stated sorts above what is not.
+    kind, words = max(inventory.stated(half, LoraLayout.kinds) for half in pair.names)
     if kind:
-        return rank, _stated_scale(names[0], words)
-    if isinstance(getattr(layer, "scaling", None), dict) and adapter in layer.scaling:
-        return rank // getattr(layer, "num_experts", 1), LiveScale(layer, adapter)
-    alpha = inventory.get(f"{stem}.alpha")
+        return rows, _stated_scale(pair.a, words)
+
+    layer: Any = inventory.layers.get(pair.stem)
+    if isinstance(getattr(layer, "scaling", None), dict) and pair.adapter in layer.scaling:
+        experts = getattr(layer, "num_experts", 1)
+        return rows // experts, LiveScale(layer, pair.adapter)
+
+    alpha = inventory.get(f"{pair.stem}.alpha")
     if alpha and alpha.entries == 1:
-        return rank, StoredAlpha(alpha.view, rank)
+        return rows, StoredAlpha(alpha.view, rows)
+
     if not config:
-        raise UnknownError(
+        raise UnreadableError(
             f"it is half of a LoRA adapter with no adapter_config.json. {STATE_SCALE}"
         )
-    return peft_settings.saved_rank_and_scale(inventory.checkpoint.tensors, config, stem, rank)
+    return peft_settings.saved_rank_and_scale(inventory.checkpoint.tensors, config, pair.stem, rows)
 
 
 def _stated_scale(name: str, words: list[str]) -> float:
@@ -223,44 +216,66 @@ def _stated_scale(name: str, words: list[str]) -> float:
     return scale
 
 
-def _adapt_base(inventory: Inventory, stem: str, adapters: dict[str, MatrixRef | None]) -> None:
-    """Where rg cannot add the adapters, the base layer's weight stays, under its own name."""
+def _adapt_base(inventory: Inventory, stem: str, products: dict[str, MatrixRef | None]) -> None:
+    """List a live layer's weight with its adapters added, under the name that it had without them.
+
+    Where rg cannot add every adapter, the base layer's weight stays, under its own name.
+    """
     layer = inventory.layers.get(stem)
-    own = next(
-        (x for x in ("weight", "in_proj_weight") if f"{stem}.base_layer.{x}" in inventory), ""
-    )
-    if not own or not hasattr(layer, "active_adapters") or hasattr(layer, "parameter_name"):
+    is_tuner_layer = hasattr(layer, "active_adapters")
+    wraps_one_parameter = hasattr(layer, "parameter_name")  # such as a stack of experts
+    if not is_tuner_layer or wraps_one_parameter:
         return
-    base, views = inventory[f"{stem}.base_layer.{own}"], []
-    for adapter, entry in adapters.items():
-        if not entry or not isinstance(entry.view, LowRank) or entry.shape != base.shape:
+
+    own_name = "weight" if f"{stem}.base_layer.weight" in inventory else "in_proj_weight"
+    base = inventory.get(f"{stem}.base_layer.{own_name}")
+    if base is None:
+        return
+
+    adapters = []
+    for adapter, product in products.items():
+        if not product or not isinstance(product.view, LowRank) or product.shape != base.shape:
             return
-        views.append((adapter, entry.view))
-    name = sibling(owner(base.name), own)
+        adapters.append((adapter, product.view))
+
     dtype = "float64" if base.dtype == "float64" else "float32"
-    view = Adapted(base.view, tuple(views), layer)
-    inventory.replace([base.name], MatrixRef(name, base.shape, dtype, view), confirm=True)
+    view = Adapted(base.view, tuple(adapters), layer)
+    adapted = MatrixRef(f"{stem}.{own_name}", base.shape, dtype, view)
+    inventory.replace([base.name], adapted, confirm=True)
 
 
-def _tuner_test(inventory: Inventory, config: Config) -> Callable[[str], bool]:
-    """Whether a tensor is an adapter's own, rather than a layer's."""
-    adapter_parts = {
-        f"{name}.{part}"
-        for name, layer in inventory.layers.items()
-        for part in getattr(type(layer), "adapter_layer_names", ())
-        if part != "modules_to_save"  # which are whole layers
-    }
-    is_another_tuner = config.get("peft_type", "LORA") != "LORA"
-    saved = config.get("modules_to_save")
-    whole_layers = ["base_layer", *(saved if isinstance(saved, list) else ())]
+def _skip_other_tuners(inventory: Inventory, config: Config) -> None:
+    """Skip the adapters' own tensors that are left. None of them is a layer's weight."""
+    live_parts = _live_adapter_parts(inventory)
+    for name, entry in inventory.items():
+        if len(entry.shape) > 1 and not entry.is_factored and _is_tuners(name, config, live_parts):
+            inventory.skip(name, _NOT_PLAIN)
 
-    def is_of_a_tuner(name: str) -> bool:
-        if _OF_A_TUNER.search(name):
+
+def _live_adapter_parts(inventory: Inventory) -> set[str]:
+    """The names of the modules and parameters that PEFT's live layers declare as adapters'."""
+    parts = set()
+    for name, layer in inventory.layers.items():
+        for part in getattr(type(layer), "adapter_layer_names", ()):
+            if part != "modules_to_save":  # which are whole layers
+                parts.add(f"{name}.{part}")
+    return parts
+
+
+def _is_tuners(name: str, config: Config, live_parts: set[str]) -> bool:
+    """Whether a tensor is a tuner's own, rather than a layer's."""
+    if is_of_an_adapter(name):
+        return True
+
+    # Another tuner's file holds only its own tensors, apart from the layers that it saves whole.
+    if _is_another_tuner(config) and name.startswith(("base_model.", "prompt_")):
+        whole_layers = ["base_layer"]
+        if isinstance(config.get("modules_to_save"), list):
+            whole_layers += config["modules_to_save"]
+        return not any(f".{layer}." in name for layer in whole_layers)
+
+    while name and live_parts:
+        if name in live_parts:
             return True
-        if is_another_tuner and name.startswith(("base_model.", "prompt_")):
-            return not any(f".{layer}." in name for layer in whole_layers)
-        while name and adapter_parts and name not in adapter_parts:
-            name = owner(name)
-        return name in adapter_parts
-
-    return is_of_a_tuner
+        name = owner(name)
+    return False

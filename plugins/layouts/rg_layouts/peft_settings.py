@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 from rgcore import Inventory, Tensors
 
-from .common import Config, UnknownError, leaf, owner, table
+from .common import UnreadableError
+from .configs import Config, is_positive_int, subtable
+from .names import leaf, owner
 
 MERGE = "Merge it into the model, as merge_and_unload() does, and inspect that"
 STATE_SCALE = "State its scale, alpha / r, with --layout GLOB=lora:SCALE"
+_NO_SETTING = f"adapter_config.json does not give its rank and alpha. {STATE_SCALE}"
 MAX_STACKS = 6  # in one layer; every order of them is tried
 # The values of init_lora_weights that leave the base weight as it was, besides True and False.
 _KEEPING_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# Those that move a part of the base weight into the adapter, with the names of their methods.
 _TAKING_FROM_THE_BASE = {
     "pissa": "PiSSA",
     "olora": "OLoRA",
@@ -26,16 +30,17 @@ _TAKING_FROM_THE_BASE = {
 
 
 class Setting(NamedTuple):
-    """As the config gives them for one layer or parameter, and so of any type."""
+    """The rank and alpha of one layer or parameter. A file may give them any type."""
 
     rank: Any
     alpha: Any
 
 
 def why_not_the_change(inventory: Inventory, config: Config, stem: str, adapter: str) -> str | None:
-    """Some starts move a part of the base weight into B A, which then holds more than the change.
+    """Why B A is not the adapter's change to its layer, or None if it is.
 
-    Neither the layer nor its file keeps the first B A, so that part cannot be taken out again.
+    Some initialisations move a part of the base weight into B A, which then holds more than the
+    change. Neither the layer nor its file keeps the first B A, so that part cannot be taken out.
     """
     start = config.get("init_lora_weights")
     if hasattr(inventory.layers.get(stem), "active_adapters"):
@@ -46,6 +51,7 @@ def why_not_the_change(inventory: Inventory, config: Config, stem: str, adapter:
                 "part of the model has none. Hand rg the whole model"
             )
         start = getattr(live_config, "init_lora_weights", True)
+
     if not isinstance(start, str) or start.lower() in _KEEPING_THE_BASE:
         return None
     method = _TAKING_FROM_THE_BASE.get(start.lower().partition("_niter")[0])
@@ -61,7 +67,7 @@ def why_not_the_change(inventory: Inventory, config: Config, stem: str, adapter:
 
 
 def _live_config(inventory: Inventory, name: str, adapter: str) -> Any:
-    """From the nearest module around the layer that has one."""
+    """The adapter's config, from the nearest module around the layer that has it, or None."""
     while name:
         name = owner(name)
         configs = getattr(inventory.layers.get(name), "peft_config", None)
@@ -73,66 +79,82 @@ def _live_config(inventory: Inventory, name: str, adapter: str) -> Any:
 def saved_rank_and_scale(
     tensors: Tensors, config: Config, stem: str, rows: int
 ) -> tuple[int, float]:
-    """For a pair whose A has so many rows: the rank, or the rank times a number of experts."""
+    """A saved pair's rank and scale. Its A has `rows`: the rank, times any number of experts."""
     layer = stem.removeprefix("base_model.model.")
     setting = _setting(config, layer)
     may_be_stacked = setting.rank != rows or leaf(layer) in ("experts", "base_layer")
     if config.get("target_parameters") and may_be_stacked:
         setting = _setting_of_a_stack(tensors, config, stem)
     elif setting.rank != rows:
-        setting = Setting(None, None)
+        raise UnreadableError(_NO_SETTING)
     if type(setting.rank) is not int or type(setting.alpha) not in (int, float):
-        raise UnknownError(f"adapter_config.json does not give its rank and alpha. {STATE_SCALE}")
+        raise UnreadableError(_NO_SETTING)
+
     divisor = math.sqrt(setting.rank) if config.get("use_rslora") else setting.rank
     return setting.rank, float(setting.alpha / divisor)
 
 
 def _setting_of_a_stack(tensors: Tensors, config: Config, stem: str) -> Setting:
-    """PEFT nests one wrapper in another for each stack of a layer, and does not save their order.
+    """The setting of a pair that adapts a stack of experts.
 
-    All stacks of a layer have the same number of experts, though. That tells which pair has which
-    rank, as where PEFT has doubled the rank for a fused gate and up.
+    PEFT nests one wrapper in another for each stack of a layer, and does not save their order. But
+    all stacks of a layer have the same number of experts. That tells which pair has which rank, as
+    where PEFT has doubled the rank for a fused gate and up.
     """
     outermost = re.sub(r"(\.base_layer)+$", "", stem)
-    wrappers = [outermost + ".base_layer" * depth for depth in range(MAX_STACKS)]
-    rows = {}
-    for wrapper in wrappers:
-        half = tensors.get(f"{wrapper}.lora_A.weight")
-        if half is not None and half.shape:
-            rows[wrapper] = half.shape[0]
+    rows = _rows_by_wrapper(tensors, outermost)
     settings = _settings_of_targets(config, outermost.removeprefix("base_model.model."))
+
+    # Try each way to deal the settings out to the wrappers.
     possible = []
     if stem in rows and len(settings) <= MAX_STACKS:
         for order in itertools.permutations(settings, len(rows)):
-            chosen = dict(zip(rows, order, strict=True))
-            experts = {rows[wrapper] / chosen[wrapper].rank for wrapper in rows}
-            if len(experts) == 1 and experts.pop().is_integer():
-                possible.append(chosen[stem])
+            dealt = dict(zip(rows, order, strict=True))
+            expert_counts = {rows[wrapper] / dealt[wrapper].rank for wrapper in rows}
+            if len(expert_counts) == 1 and expert_counts.pop().is_integer():
+                possible.append(dealt[stem])
+
     if not possible or any(setting != possible[0] for setting in possible):
-        raise UnknownError("it adapts a stack of experts in a way that only the live model tells")
+        raise UnreadableError(
+            "it adapts a stack of experts in a way that only the live model tells"
+        )
     return possible[0]
 
 
+def _rows_by_wrapper(tensors: Tensors, outermost: str) -> dict[str, int]:
+    """The number of rows of A in each of a layer's nested wrappers."""
+    rows = {}
+    for depth in range(MAX_STACKS):
+        wrapper = outermost + ".base_layer" * depth
+        half = tensors.get(f"{wrapper}.lora_A.weight")
+        if half is not None and half.shape:
+            rows[wrapper] = half.shape[0]
+    return rows
+
+
 def _settings_of_targets(config: Config, layer: str) -> list[Setting]:
-    """One for each parameter that this layer may have among the config's targets."""
+    """One setting for each parameter that this layer may have among the config's targets."""
     targets = config["target_parameters"]
+    if not isinstance(targets, list):
+        return []
+
     parameters = set()
-    for target in map(str, targets if isinstance(targets, list) else ()):
+    for target in map(str, targets):
         parameter = f"{layer}.{leaf(target)}"
         if f".{parameter}".endswith(f".{target}"):
             parameters.add(parameter)
     settings = [_setting(config, parameter) for parameter in sorted(parameters)]
-    return [setting for setting in settings if type(setting.rank) is int and setting.rank > 0]
+    return [setting for setting in settings if is_positive_int(setting.rank)]
 
 
 def _setting(config: Config, name: str) -> Setting:
-    rank = _by_pattern(table(config, "rank_pattern"), name, config.get("r"))
-    alpha = _by_pattern(table(config, "alpha_pattern"), name, config.get("lora_alpha"))
+    rank = _by_pattern(subtable(config, "rank_pattern"), name, config.get("r"))
+    alpha = _by_pattern(subtable(config, "alpha_pattern"), name, config.get("lora_alpha"))
     return Setting(rank, alpha)
 
 
 def _by_pattern(patterns: Config, name: str, default: Any) -> Any:
-    """As PEFT finds it: the first pattern that matches the end of the name."""
+    """The value of the first pattern that matches the end of the name, as PEFT finds it."""
     for expression, value in patterns.items():
         try:
             if re.match(rf"(.*\.)?({expression})$", name):

@@ -8,9 +8,8 @@ from collections import defaultdict
 
 from rgcore import Tensors
 
-from .common import leaf, owner
-
-Shape = tuple[int, ...]
+from .common import Shape
+from .names import leaf, owner
 
 
 class Sequences:
@@ -19,13 +18,15 @@ class Sequences:
     def __init__(self, tensors: Tensors) -> None:
         self._shapes: dict[str, dict[int, Shape]] = defaultdict(dict)
         for name, tensor in tensors.items():
-            if leaf(name) in ("weight", "running_mean") and _number(name) is not None:
-                self._shapes[_container(name)][int(leaf(owner(name)))] = tensor.shape
+            number = _number(name)
+            if number is not None and leaf(name) in ("weight", "running_mean"):
+                self._shapes[_container(name)][number] = tensor.shape
 
     def width_of_next_norm(self, name: str) -> int | None:
         """The number of this layer's outputs, if a norm comes straight after it."""
         shape = self._neighbour(name, [1])
-        return shape[0] if len(shape) == 1 and shape[0] > 1 else None
+        is_a_norm = len(shape) == 1 and shape[0] > 1  # a PReLU has one weight by default
+        return shape[0] if is_a_norm else None
 
     def output_axes(self, name: str) -> set[int]:
         """Which of its first two axes the layers on either side take for its outputs."""
@@ -35,28 +36,33 @@ class Sequences:
         are_branches = own[:2] in (before[:2], after[:2]) or _container(name).endswith("convs")
         if not own or are_branches:
             return set()
+
         axes = set()
-        for axis in (0, 1):
-            if before[:1] == (own[1 - axis],):
-                axes.add(axis)
-            if len(after) == len(own) and after[1] == own[axis]:
-                axes.add(axis)
+        for output_axis, input_axis in ((0, 1), (1, 0)):
+            takes_what_comes_before = before[:1] == (own[input_axis],)
+            feeds_what_comes_after = len(after) == len(own) and after[1] == own[output_axis]
+            if takes_what_comes_before or feeds_what_comes_after:
+                axes.add(output_axis)
         return axes
 
     def _neighbour(self, name: str, offsets: list[int]) -> Shape:
-        """The first of the layers at those distances that has a weight."""
+        """The shape of the first layer at one of these distances that has a weight, or else ()."""
         number = _number(name)
-        if number is not None:
-            shapes = self._shapes[_container(name)]
-            for offset in offsets:
-                if number + offset in shapes:
-                    return shapes[number + offset]
+        if number is None:
+            return ()
+        shapes = self._shapes[_container(name)]
+        for offset in offsets:
+            if number + offset in shapes:
+                return shapes[number + offset]
         return ()
 
 
 def _number(name: str) -> int | None:
+    """The number of the tensor's layer in its container: 3 for features.3.weight."""
     layer = leaf(owner(name))
-    return int(layer) if layer.isdecimal() and len(layer) < 10 else None
+    if layer.isdecimal() and len(layer) < 10:
+        return int(layer)
+    return None
 
 
 def _container(name: str) -> str:
