@@ -21,13 +21,13 @@ from rgcore.seams.specs import (
 )
 from rgcore.seams.writer import Manifest, RunWriter, deciding, default_settings, gpu_of
 
-from .checkpoints import CheckpointSeries
 from .found import FoundMatrices, row_globs
 from .inspection import FILES, Inspection
 from .layouts import Layouts
 from .modules import is_sharded
 from .resuming import Identity
 from .series import open_checkpoints
+from .series_source import CheckpointSeries
 
 Inspected = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
 SERIES_SPECTRA = ("weight-esd", "update-esd", "log-flow")

@@ -2,13 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rgcore.base.console import note, print_json
 from rgcore.base.errors import InputError
-from rgcore.cli.shared import (
+from rgcore.seams.commands import (
     PATH,
     device_option,
     json_option,
@@ -17,7 +17,10 @@ from rgcore.cli.shared import (
     print_summary,
     set_option,
 )
-from rgcore.spec.draft import Draft
+from rgcore.seams.specs import Draft
+
+if TYPE_CHECKING:
+    from rgcore import Run
 
 
 @click.command()
@@ -71,9 +74,32 @@ def inspect(
     """
     from .api import inspect as inspect_weights
 
-    if re.fullmatch(r"[-+]?[0-9]{1,18}", chosen["drop_largest"] or ""):
-        chosen["drop_largest"] = int(chosen["drop_largest"])
-    analysis = {k: list(v) if isinstance(v, tuple) else v for k, v in chosen.items() if v}
+    options = {"seed": seed, "split": split, "trackers": trackers}
+    analysis = _analysis_keys(chosen, changes)
+    keywords: dict[str, Any] = options | {"layouts": _by_glob(layouts)} | analysis
+    run = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **keywords)
+
+    note_non_finite(run.folder)
+    _note_skipped(run)
+    if as_json:
+        rows = run.rows("fits")
+        blank = dict.fromkeys(key for row in rows for key in row)  # so that all have every key
+        print_json([blank | row for row in rows])
+    else:
+        print_summary(run.folder, run.rows("summary"))
+    if out:
+        note_report(out)
+
+
+def _analysis_keys(options: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The keys of [analysis] that the options and --set give."""
+    analysis: dict[str, Any] = {}
+    for key, value in options.items():
+        if key == "drop_largest" and re.fullmatch(r"[-+]?[0-9]{1,18}", value or ""):
+            value = int(value)
+        if value:
+            analysis[key] = list(value) if isinstance(value, tuple) else value
+
     if "none" in analysis.get("nulls", ()):
         if len(analysis["nulls"]) > 1:
             raise InputError("--null none cannot go with another --null.")
@@ -83,31 +109,18 @@ def inspect(
             raise InputError(f"rg inspect has no {key}; --set takes only analysis.* keys here.")
         if key.removeprefix("analysis.") in analysis:
             raise InputError(f"{key} is given by an option and by --set. Keep one.")
-    analysis = Draft({"analysis": analysis}, "").override(changes).table["analysis"]
-    options = {
-        "seed": seed,
-        "split": split,
-        "trackers": trackers,
-        "layouts": _by_glob(layouts),
-    } | analysis
-    result = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **options)
-    run = result.folder
-    note_non_finite(run)
-    skipped: dict[str, list[str]] = {}
-    kept = {matrix.name for matrix in run.manifest().matrices}
-    for row in run.read_table("skipped"):
-        start = "Kept, though" if row["tensor"] in kept else "Skipped, because"
-        skipped.setdefault(f"{start} {row['reason']}", []).append(row["tensor"])
-    for reason, names in skipped.items():
+    return dict(Draft({"analysis": analysis}, "").override(changes).table["analysis"])
+
+
+def _note_skipped(run: "Run") -> None:
+    """One note for each reason, with the tensors that it applies to."""
+    kept = {matrix.name for matrix in run.matrices}
+    by_reason: dict[str, list[str]] = {}
+    for row in run.rows("skipped"):
+        opening = "Kept, though" if row["tensor"] in kept else "Skipped, because"
+        by_reason.setdefault(f"{opening} {row['reason']}", []).append(row["tensor"])
+    for reason, names in by_reason.items():
         note(f"{reason}: {_by_pattern(names)}")
-    if as_json:
-        rows = [row.flat() for row in run.analysis(1).rows()]
-        blank = {key: None for row in rows for key in row}
-        print_json([blank | row for row in rows])
-    else:
-        print_summary(run, run.summary())
-    if out:
-        note_report(out)
 
 
 def _by_glob(layouts: tuple[str, ...]) -> dict[str, str]:

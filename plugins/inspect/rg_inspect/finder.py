@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rgcore import Checkpoint
 from rgcore.base.console import note
 from rgcore.base.errors import InputError, describe
-from rgcore.plugin.registry import Registry
-from rgcore.plugin.weights import Checkpoint
-from rgcore.store.folder import RunFolder
+from rgcore.seams.runs import is_run
+from rgcore.seams.specs import Registry
 
 from .reader import Reader
 from .stamps import open_watched
@@ -61,19 +61,27 @@ class Finder:
             raise InputError(f"{path} is a pipe or a device. Save the checkpoint as a file.")
         with path.open("rb") as file:
             start = file.read(64)
-        recognising = (reader for reader in self._readers if reader.recognises(start))
-        if reader := self._claimant(path) or next(recognising, None):
-            return reader
+        claimant = self._claimant(path)
+        if claimant:
+            return claimant
+        for reader in self._readers:
+            if reader.recognises(start):
+                return reader
         raise InputError(f"{path} is not a checkpoint that rg reads ({self._known_formats()}).")
 
     def _fetch(self, name: str) -> list[Checkpoint]:
-        for reader in () if name.lower().endswith(self._suffixes()) else self._readers:
-            if found := reader.fetch(name):
-                return _by_step(name, found)
+        """The checkpoints for a name that is no path here, such as a model's id on a hub."""
+        is_file_name = name.lower().endswith(self._suffixes())
+        if not is_file_name:
+            for reader in self._readers:
+                found = reader.fetch(name)
+                if found:
+                    return _by_step(name, found)
         raise InputError(f"{name} does not exist.")
 
     def _folder(self, folder: Path) -> list[Checkpoint]:
-        if RunFolder(folder).exists():  # whose weight files are no series
+        """The one model that a folder is, or the series in it and in its numbered subfolders."""
+        if is_run(folder):  # whose weight files are no series
             return self.open(str(folder / "final.safetensors"))
         subfolders = [child for child in _children(folder) if child.is_dir()]
         numbered = [child for child in subfolders if _has_number(child)]
@@ -172,17 +180,21 @@ def _has_number(path: Path) -> bool:
 
 def _one_series(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Those with numbers in their names, and any such as "last" that stores a step of its own."""
-    patterns = {each: pattern(os.path.relpath(each.label, folder)) for each in checkpoints}
-    series = [x for x in checkpoints if patterns[x] != os.path.relpath(x.label, folder)]
-    if len(kinds := sorted({patterns[each] for each in series})) > 1:
+    names = {each: os.path.relpath(each.label, folder) for each in checkpoints}
+    series = [each for each in checkpoints if re.search("[0-9]", names[each])]
+    unnumbered = [each for each in checkpoints if each not in series]
+
+    patterns = sorted({pattern(names[each]) for each in series})
+    if len(patterns) > 1:
         raise InputError(
-            f"{folder} holds more than one series ({', '.join(kinds[:5])}). "
+            f"{folder} holds more than one series ({', '.join(patterns[:MAX_NAMED])}). "
             "Name the files, oldest first."
         )
     if not series or (len(series) == 1 and any(each.step is None for each in checkpoints)):
         return checkpoints
+
     steps = {each.step for each in series}
-    for each in [each for each in checkpoints if each not in series]:
+    for each in unnumbered:
         if None in steps or each.step is None or each.step in steps:
             note(f"Left out, having no step of its own to place it by: {each.label}")
         else:
@@ -193,7 +205,8 @@ def _one_series(folder: Path, checkpoints: list[Checkpoint]) -> list[Checkpoint]
 
 def _by_step(where: object, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """For checkpoints that nobody has put in order."""
-    if (steps := known_steps(checkpoints)) is None:
+    steps = known_steps(checkpoints)
+    if steps is None:
         examples = ", ".join(each.label for each in checkpoints[:3])
         raise InputError(
             f"{where} holds several checkpoints, and neither their names nor their contents put "

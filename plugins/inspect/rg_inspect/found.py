@@ -11,8 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from rgcore import Checkpoint, MatrixRef
 from rgcore.base.errors import InputError
-from rgcore.plugin.weights import Checkpoint, MatrixRef
 
 _EMBEDDING = re.compile(r"emb|wte|shared", re.I)
 _HEAD = re.compile(r"head|output|decoder|projector|emb", re.I)
@@ -30,19 +30,27 @@ class FoundMatrices:
     def keep(self, names: Sequence[str]) -> None:
         """Narrow to these, less any head that was saved as a copy of an embedding."""
         self.matrices = {name: self.matrices[name] for name in names if name in self.matrices}
-        outside_blocks = [
-            n for n, m in self.matrices.items() if m.block is None and not m.is_factored
-        ]
-        named = [n for n in outside_blocks if _EMBEDDING.search(n) or _HEAD.search(n)]
-        for alike in _possible_ties(
-            named, lambda n: (self.matrices[n].shape, self.matrices[n].dtype)
-        ):
+        candidates = [name for name in self.matrices if self._may_be_tied(name)]
+        # Shapes are compared first, so that weights are read only where a tie is possible.
+        for alike in _possible_ties(candidates, self._shape_and_dtype):
             for copies in _possible_ties(alike, self._digest):
-                embedding = next(filter(_EMBEDDING.search, copies))
-                for head in filter(_HEAD.search, copies):
-                    if head != embedding:
-                        self.skipped[head] = f"it is tied to {embedding}"
-                        del self.matrices[head]
+                self._skip_heads(copies)
+
+    def _may_be_tied(self, name: str) -> bool:
+        matrix = self.matrices[name]
+        if matrix.block is not None or matrix.is_factored:
+            return False
+        return bool(_EMBEDDING.search(name) or _HEAD.search(name))
+
+    def _skip_heads(self, copies: Sequence[str]) -> None:
+        embedding = next(name for name in copies if _EMBEDDING.search(name))
+        for name in copies:
+            if name != embedding and _HEAD.search(name):
+                self.skipped[name] = f"it is tied to {embedding}"
+                del self.matrices[name]
+
+    def _shape_and_dtype(self, name: str) -> Hashable:
+        return self.matrices[name].shape, self.matrices[name].dtype
 
     def _digest(self, name: str) -> bytes:
         weights = cast(Tensor, self.matrices[name].view.read(self.checkpoint.tensors))
@@ -72,17 +80,29 @@ def row_globs(found: Sequence[FoundMatrices], globs: Sequence[str], where: str) 
         for name in each.matrices:
             for origin in set(each.origins[name]) - {name}:
                 derived[origin].append(name)
+
     spelled: list[str] = []
     for glob in globs:
         direct = set(_matches(rows, glob))
-        more = [row for old in sorted(_matches(derived, glob)) for row in derived[old]]
-        spelled += [glob] if direct or not more else []
-        spelled += [row for row in more if row not in direct]
-        for each in found if not direct and not more else ():
-            for name in _matches(each.skipped, glob):
-                reason = each.skipped[name]
-                raise InputError(f'{where}: "{glob}" matches no row. {name} has none: {reason}.')
+        through_origins = []
+        for origin in sorted(_matches(derived, glob)):
+            through_origins += derived[origin]
+        if direct:
+            spelled.append(glob)
+        elif not through_origins:
+            _refuse_skipped(found, glob, where)
+            spelled.append(glob)  # it is refused later, with a suggestion
+        spelled += [row for row in through_origins if row not in direct]
     return tuple(dict.fromkeys(spelled))
+
+
+def _refuse_skipped(found: Sequence[FoundMatrices], glob: str, where: str) -> None:
+    """If a glob that chooses no row matches a skipped tensor, say why that was skipped."""
+    for each in found:
+        names = _matches(each.skipped, glob)
+        if names:
+            reason = each.skipped[names[0]]
+            raise InputError(f'{where}: "{glob}" matches no row. {names[0]} has none: {reason}.')
 
 
 def _matches(names: Collection[str], glob: str) -> list[str]:

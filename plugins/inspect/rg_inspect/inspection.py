@@ -8,7 +8,7 @@ from rgcore.base.console import Row
 from rgcore.seams.specs import check_no_cadence
 from rgcore.seams.writer import GRADIENT, UNFINISHED_FILES, RunWriter
 
-from .checkpoints import CheckpointSeries
+from .series_source import CheckpointSeries
 
 # What an inspection writes, beyond the files of every run.
 FILES = ("log/skipped.jsonl", "log/metrics.jsonl", *UNFINISHED_FILES)

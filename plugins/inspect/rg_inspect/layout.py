@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 import attrs
 
+from rgcore import Checkpoint, MatrixRef, Tensors, View, Whole
 from rgcore.base.errors import InputError
-from rgcore.plugin.weights import Checkpoint, Index, MatrixRef, Tensors, View, Whole
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from rgcore.seams.writer import Index
 
 _IN_A_BLOCK = re.compile(r"(?:^|[./])([0-9]+)[./](.+?)(?:\.weight)?$")
 
@@ -38,7 +40,8 @@ class Slice(View):
         """That part of the source's weights."""
         if isinstance(self.source, Whole):
             return tensors[self.source.name].read(self.index)
-        if read_part := getattr(self.source, "read_part", None):
+        read_part = getattr(self.source, "read_part", None)
+        if read_part:
             return cast("Tensor", read_part(tensors, self.index))
         return cast("Tensor", self.source.read(tensors))[self.index]
 
@@ -70,7 +73,8 @@ class Inventory(Mapping[str, MatrixRef]):
         self.origins: dict[str, tuple[str, ...]] = {}  # all the names that each entry came from
         self.tests: dict[str, Callable[[Tensors], str | None]] = {}  # given to `skip_if`
         self.unused = list(statements)  # (glob, kind), until a layout asks for it
-        self._statements, self._entries = statements, dict[str, MatrixRef]()
+        self._statements = statements
+        self._entries: dict[str, MatrixRef] = {}
 
     def __getitem__(self, name: str) -> MatrixRef:
         return self._entries[name]

@@ -8,9 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from rgcore import Checkpoint, Component, MatrixRef, StoredTensor, Tensors, Whole, dtype_name
 from rgcore.base.errors import describe
-from rgcore.plugin.options import Component
-from rgcore.plugin.weights import Checkpoint, MatrixRef, StoredTensor, Tensors, Whole, dtype_name
 from rgcore.testing.expect import ContractError, expect, gaussian, same_bits
 
 from .layout import Inventory, Layout, Slice
@@ -49,7 +48,8 @@ def check_layout(
 def _matrices(
     chosen: Component, state: Mapping[str, Tensor], config: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    copies, reads = {name: tensor.clone() for name, tensor in state.items()}, list[str]()
+    copies = {name: tensor.clone() for name, tensor in state.items()}
+    reads: list[str] = []
 
     def stored(name: str) -> StoredTensor:
         def read(index: Any) -> Tensor:
@@ -60,7 +60,8 @@ def _matrices(
 
     checkpoint = Checkpoint("example", {name: stored(name) for name in state}, config=config)
     try:
-        first, again = _applied(chosen, checkpoint), _applied(chosen, checkpoint)
+        first = _applied(chosen, checkpoint)
+        again = _applied(chosen, checkpoint)
         expect(not reads, "It read weights while listing them; leave that to its views.")
         words = repr(list(first.values()))
         is_stable = words == repr(list(again.values())) and " at 0x" not in words
@@ -85,14 +86,18 @@ def _applied(chosen: Component, checkpoint: Checkpoint) -> Inventory:
 
 
 def _read(entry: MatrixRef, tensors: Tensors) -> Tensor:
-    weights, name = entry.view.read(tensors), entry.name
+    name = entry.name
+    weights = entry.view.read(tensors)
     is_factored = not isinstance(weights, Tensor)
     expect(is_factored == entry.is_factored, f"{name}: only factors have factor_names.")
     if isinstance(weights, Tensor):
-        shape, dtype, whole = entry.shape, weights.dtype, weights
+        shape = entry.shape
+        dtype = weights.dtype
+        whole = weights
     else:
         left, scales, right = (factor.double() for factor in weights)
-        shape, dtype = (entry.shape[0], entry.entries // entry.shape[0]), weights[0].dtype
+        shape = (entry.shape[0], entry.entries // entry.shape[0])
+        dtype = weights[0].dtype
         whole = left * scales @ right.T
     expect(whole.shape == shape, f"{name} is said to be {shape}, and reads as {(*whole.shape,)}.")
     expect(dtype_name(dtype) == entry.dtype, f"{name} is said to be {entry.dtype}, not {dtype}.")

@@ -3,12 +3,10 @@
 import shlex
 from collections.abc import Hashable, Mapping, Sequence
 
+from rgcore import Checkpoint, Component, MatrixRef, Whole, choose
 from rgcore.base.errors import InputError, PluginError, suggest
-from rgcore.kernels.matrices import too_large
-from rgcore.plugin.options import Component
-from rgcore.plugin.registry import Registry
-from rgcore.plugin.weights import Checkpoint, MatrixRef, Whole
-from rgcore.spec.structure import choose
+from rgcore.seams.specs import Registry
+from rgcore.seams.writer import too_large
 
 from .found import FoundMatrices
 from .layout import Inventory, Layout
@@ -23,31 +21,29 @@ class Layouts:
     def __init__(
         self, registry: Registry, stated: Mapping[str, str] | None = None, split: bool = False
     ) -> None:
-        uses = [f"{p.name}:{x}" for p in registry.plugins for x in p.provides.get("layout", {})]
-        if not uses:
-            why = [f'"{p.name}" is {p.status}. ' for p in registry.plugins if p.status != "ok"]
-            raise InputError(f"No plugin provides layouts. {''.join(why)}See rg list-plugins.")
-        chosen = [choose("layout", use, registry) for use in uses]
-        self.turns: list[tuple[Component, Layout]] = [(x, x.call(x.build)) for x in chosen]
-        self.turns.sort(key=lambda turn: (turn[1].order, turn[0].use.split(":")[::-1]))
-        stated = {} if stated is None else stated
-        is_table = isinstance(stated, Mapping)
-        if not is_table or not all(isinstance(x, str) for pair in stated.items() for x in pair):
-            raise InputError('layouts must map globs to kinds, as in {"*.w1": "experts"}.')
+        self.turns = _installed_layouts(registry)
+        self._stated = _statements({} if stated is None else stated)
         if not isinstance(split, bool):
             raise InputError(f"split must be True or False, not {split!r}.")
-        self._split, known = split, [kind for _, layout in self.turns for kind in layout.kinds]
-        self._stated = [(glob, x.strip()) for glob in stated for x in stated[glob].split(",")]
+        self._split = split
+
+        known = [kind for _, layout in self.turns for kind in layout.kinds]
         for _, kind in self._stated:
-            if (name := kind.partition(":")[0]) not in known:
+            name = kind.partition(":")[0]
+            if name not in known:
                 raise InputError(f'There is no layout "{name}". {suggest(name, known)}')
 
     def source(self, checkpoint: Checkpoint) -> str:
-        """Its label, and how it was read."""
-        options = [f"--layout {shlex.quote(f'{glob}={kind}')}" for glob, kind in self._stated]
-        return " ".join([checkpoint.label, *["--split"] * self._split, *options])
+        """The checkpoint's label, and the options that it was read with."""
+        words = [checkpoint.label]
+        if self._split:
+            words.append("--split")
+        for glob, kind in self._stated:
+            words += ["--layout", shlex.quote(f"{glob}={kind}")]
+        return " ".join(words)
 
     def find(self, checkpoints: Sequence[Checkpoint]) -> list[FoundMatrices]:
+        """The matrices of each checkpoint. A statement that applies to none is refused."""
         inventories = [self.inventory(checkpoint) for checkpoint in checkpoints]
         for glob, kind in self._stated:
             if all((glob, kind) in inventory.unused for inventory in inventories):
@@ -60,6 +56,7 @@ class Layouts:
         return [_found(inventory) for inventory in inventories]
 
     def inventory(self, checkpoint: Checkpoint) -> Inventory:
+        """The checkpoint's tensors, after every layout has had its turn."""
         layers = {} if checkpoint.module is None else layers_of(checkpoint.module)
         inventory = Inventory(checkpoint, layers, self._stated, self._split)
         firsts: dict[Hashable, str] = {}
@@ -82,10 +79,43 @@ class Layouts:
             try:
                 chosen.call(layout.apply, inventory)
             except PluginError as error:
-                raise (
-                    error.__cause__ if isinstance(error.__cause__, InputError) else error
-                ) from None
+                if isinstance(error.__cause__, InputError):  # the user's mistake, not the plugin's
+                    raise error.__cause__ from None
+                raise error from None
         return inventory
+
+
+def _installed_layouts(registry: Registry) -> list[tuple[Component, Layout]]:
+    """In the order of their turns: by `order`, then by name, and then by plugin."""
+    turns = []
+    for plugin in registry.plugins:
+        for name in plugin.provides.get("layout", {}):
+            chosen = choose("layout", f"{plugin.name}:{name}", registry)
+            turns.append((chosen, chosen.call(chosen.build)))
+    if not turns:
+        unavailable = [plugin for plugin in registry.plugins if plugin.status != "ok"]
+        why = "".join(f'"{plugin.name}" is {plugin.status}. ' for plugin in unavailable)
+        raise InputError(f"No plugin provides layouts. {why}See rg list-plugins.")
+
+    def place(turn: tuple[Component, Layout]) -> tuple[int, str, str]:
+        chosen, layout = turn
+        plugin, _, name = chosen.use.rpartition(":")
+        return layout.order, name, plugin
+
+    return sorted(turns, key=place)
+
+
+def _statements(stated: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The pairs of a glob and one kind, from `{glob: "kind,kind"}`."""
+    advice = 'layouts must map globs to kinds, as in {"*.w1": "experts"}.'
+    if not isinstance(stated, Mapping):
+        raise InputError(advice)
+    pairs = []
+    for glob, kinds in stated.items():
+        if not (isinstance(glob, str) and isinstance(kinds, str)):
+            raise InputError(advice)
+        pairs += [(glob, kind.strip()) for kind in kinds.split(",")]
+    return pairs
 
 
 def _skip_by_contents(inventories: Sequence[Inventory]) -> None:
@@ -105,17 +135,23 @@ def _skip_by_contents(inventories: Sequence[Inventory]) -> None:
 
 
 def _found(inventory: Inventory) -> FoundMatrices:
-    found, owners = FoundMatrices(inventory.checkpoint, origins=inventory.origins), dict[str, str]()
-    places = {name: at for at, name in enumerate(inventory.checkpoint.tensors)}
+    """The entries that are matrices, in the checkpoint's order, and a reason for each other."""
+    found = FoundMatrices(inventory.checkpoint, origins=inventory.origins)
+    found.skipped = {each.name: each.reason for each in inventory.skipped}
+    places = {name: place for place, name in enumerate(inventory.checkpoint.tensors)}
+    first_with_view: dict[str, str] = {}
+
     for name in sorted(inventory, key=lambda name: places.get(inventory.origins[name][0], 0)):
         entry = inventory[name]
-        if reason := _unsuitable(entry, name in inventory.confirmed):
+        reason = _unsuitable(entry, name in inventory.confirmed)
+        if reason:
             found.skipped[name] = reason
-        elif (first := owners.setdefault(repr(entry.view), name)) != name:
-            found.skipped[name] = f"it is tied to {first}"
-        else:
+            continue
+        first = first_with_view.setdefault(repr(entry.view), name)
+        if first == name:
             found.matrices[name] = entry
-    found.skipped = {each.name: each.reason for each in inventory.skipped} | found.skipped
+        else:
+            found.skipped[name] = f"it is tied to {first}"
     return found
 
 

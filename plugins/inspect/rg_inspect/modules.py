@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from rgcore import Checkpoint, StoredTensor, dtype_name
 from rgcore.base.errors import InputError
-from rgcore.plugin.state_dicts import why_unreadable
-from rgcore.plugin.weights import Checkpoint, Index, StoredTensor, dtype_name
+from rgcore.seams.writer import Index, is_wrapper, memory_of, why_unreadable
 
 from .shards import are_spread_alike, is_dtensor
 from .slices import refuse_slices
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _FLATTENED = "it is a flat shard of a sharded model. Gather the full weights first"
 
 
@@ -86,15 +85,19 @@ def gathered(weights: Any) -> Any:
 
 def _walk(module: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
     """Each submodule's name without wrappers, its true path, and itself."""
-    layers, names = dict(module.named_modules(remove_duplicate=False)), {"": ""}
-    children = Counter(path.rpartition(".")[0] for path in layers if path)
+    layers = dict(module.named_modules(remove_duplicate=False))
+    child_counts = Counter(path.rpartition(".")[0] for path in layers if path)
+    names = {"": ""}
     for path, layer in layers.items():
         if path:
-            parent, _, leaf = path.rpartition(".")
-            is_wrapped = leaf in _WRAPPED or (leaf == "module" and not names[parent])
+            parent, _, attribute = path.rpartition(".")
+            is_wrapped = is_wrapper(attribute, is_outermost=not names[parent])
             is_wrapped |= isinstance(layers[parent], nn.parallel.DistributedDataParallel)
-            is_dropped = is_wrapped and children[parent] == 1  # so no two names can meet
-            names[path] = names[parent] if is_dropped else f"{names[parent]}.{leaf}".lstrip(".")
+            # Only an only child loses its name, so that no two names can meet.
+            if is_wrapped and child_counts[parent] == 1:
+                names[path] = names[parent]
+            else:
+                names[path] = f"{names[parent]}.{attribute}".lstrip(".")
         yield names[path], path, layer
 
 
@@ -104,7 +107,9 @@ def _own_tensors(layer: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _finder(module: nn.Module, path: str, leaf: str, first: Tensor) -> Callable[[], Tensor]:
-    form, distributed = _form(first), first if is_dtensor(first) else None
+    """A function that gives the tensor that is now where `first` was, and has the same form."""
+    form = _form(first)
+    distributed = first if is_dtensor(first) else None
 
     def find() -> Tensor:
         nonlocal distributed
@@ -112,7 +117,9 @@ def _finder(module: nn.Module, path: str, leaf: str, first: Tensor) -> Callable[
         tensor = dict(_own_tensors(module.get_submodule(path))).get(leaf)
         if distributed is not None and tensor is not None:
             # After a forward pass alone, FSDP leaves a gathered copy, often of 16 bits, in place.
-            tensor = distributed = tensor if are_spread_alike(tensor, distributed) else distributed
+            if are_spread_alike(tensor, distributed):
+                distributed = tensor
+            tensor = distributed
         if tensor is None or _form(tensor) != form:
             raise InputError(
                 f"{f'{path}.{leaf}'.lstrip('.')} is no longer stored as it was when rg first saw "
@@ -129,7 +136,9 @@ def _form(tensor: Tensor) -> object:
 
 
 def _noise_like(tensor: Tensor) -> StoredTensor:
-    shape, dtype, device = tuple(tensor.shape), tensor.dtype, tensor.device
+    shape = tuple(tensor.shape)
+    dtype = tensor.dtype
+    device = tensor.device
 
     def read(index: Index) -> Tensor:
         return torch.randn(shape, generator=torch.Generator()).to(device, dtype)[index]
@@ -138,19 +147,22 @@ def _noise_like(tensor: Tensor) -> StoredTensor:
 
 
 def _stored(tensor: Tensor, find: Callable[[], Tensor] | None = None) -> StoredTensor:
-    now, dtype = find or (lambda: tensor), dtype_name(tensor.dtype)
-    if problem := _problem(tensor):
-        return StoredTensor((), dtype, lambda index: now()[index], problem=problem)
-    local = _whole(tensor)
-    # The same whichever way round two names see it.
-    memory = local.device, local.data_ptr(), *sorted(zip(local.stride(), local.shape, strict=True))
-    return StoredTensor(
-        tuple(tensor.shape),
-        dtype,
-        lambda index: _whole(now())[index],
-        memory,
-        gradient=lambda: None if (gradient := now().grad) is None else _whole(gradient),
-    )
+    """A tensor that is read through `find`, if that is given, and so follows replacements."""
+    current = find or (lambda: tensor)
+    dtype = dtype_name(tensor.dtype)
+    problem = _problem(tensor)
+    if problem:
+        return StoredTensor((), dtype, lambda index: current()[index], problem=problem)
+
+    def read(index: Index) -> Tensor:
+        return _whole(current())[index]
+
+    def gradient() -> Tensor | None:
+        grad = current().grad
+        return None if grad is None else _whole(grad)
+
+    memory = memory_of(_whole(tensor))
+    return StoredTensor(tuple(tensor.shape), dtype, read, memory, gradient=gradient)
 
 
 def _problem(tensor: Tensor) -> str:

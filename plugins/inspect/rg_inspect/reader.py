@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rgcore.plugin.weights import Checkpoint
+from rgcore import Checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from rgcore import Checkpoint, Component
 from rgcore.base.errors import InputError
-from rgcore.plugin.options import Component
-from rgcore.plugin.weights import Checkpoint, Index
+from rgcore.seams.writer import Index
 from rgcore.testing.expect import ContractError, expect, gaussian, same_bits
 
 from .reader import Reader

@@ -14,7 +14,7 @@ from rgcore.base.files import user_path
 from rgcore.seams.specs import Table
 from rgcore.seams.writer import Manifest, digest
 
-from .checkpoints import CheckpointSeries
+from .series_source import CheckpointSeries
 
 
 @attrs.frozen

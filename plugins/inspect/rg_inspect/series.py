@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 from torch import nn
 
+from rgcore import Checkpoint
 from rgcore.base.console import note
 from rgcore.base.errors import InputError
-from rgcore.plugin.registry import Registry
-from rgcore.plugin.weights import Checkpoint
+from rgcore.seams.specs import Registry
 
 from .finder import Finder
 from .modules import gathered, live_checkpoint
@@ -21,31 +21,46 @@ from .steps import known_steps, pattern
 
 def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Checkpoint]:
     """By step, in rising order, from modules, state dicts, paths, model ids and lists of them."""
-    given = [each for item in weights for each in (item if _is_series(item) else [item])]
+    given = []
+    for item in weights:
+        given += item if _is_series(item) else [item]
     if not given:
         raise InputError("inspect needs a module, a state dict, a path or a model id.")
-    finder, checkpoints = Finder(registry), list[Checkpoint]()
-    names = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
-    for index, each in enumerate(given):
-        label = type(each).__name__ + (f" {index}" if len(given) > 1 else "")
-        if isinstance(each, str | os.PathLike):
-            checkpoints += finder.open(os.fspath(each))
-        elif isinstance(each, nn.Module):
-            checkpoints.append(attrs.evolve(live_checkpoint(each), label=label))
-        else:
-            checkpoints.append(Checkpoint.of(label, gathered(each)))
+    checkpoints = _open_each(given, Finder(registry))
+
     steps = known_steps(checkpoints)
     if steps and steps == sorted(steps):
         return dict(zip(steps, checkpoints, strict=True))
+
+    # The user's order stands, unless it is only the shell's, which puts 10 before 9.
+    names = [os.fspath(item) for item in given if isinstance(item, str | os.PathLike)]
     if len(names) == len(given) > 1 and _is_shell_order(names):
         if steps:
             return dict(sorted(zip(steps, checkpoints, strict=True)))
-        if not any(re.search(r"[0-9]\.[0-9]", os.path.basename(name)) for name in names):
-            checkpoints.sort(key=lambda each: re.sub("[0-9]+", _padded, each.label))
+        has_decimals = any(re.search(r"[0-9]\.[0-9]", os.path.basename(name)) for name in names)
+        if not has_decimals:
+            checkpoints.sort(key=lambda checkpoint: re.sub("[0-9]+", _padded, checkpoint.label))
     if names:
-        first, last = checkpoints[0].label, checkpoints[-1].label
+        first = checkpoints[0].label
+        last = checkpoints[-1].label
         note(f"No steps that rise are known, so they count from 0 ({first}) upwards ({last}).")
     return dict(enumerate(checkpoints))
+
+
+def _open_each(given: Sequence[Any], finder: Finder) -> list[Checkpoint]:
+    """A path may give several checkpoints. Weights in memory are labelled by their type."""
+    checkpoints = []
+    for index, item in enumerate(given):
+        label = type(item).__name__
+        if len(given) > 1:
+            label += f" {index}"
+        if isinstance(item, str | os.PathLike):
+            checkpoints += finder.open(os.fspath(item))
+        elif isinstance(item, nn.Module):
+            checkpoints.append(attrs.evolve(live_checkpoint(item), label=label))
+        else:
+            checkpoints.append(Checkpoint.of(label, gathered(item)))
+    return checkpoints
 
 
 def _is_series(item: Any) -> bool:

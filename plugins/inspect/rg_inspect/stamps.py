@@ -9,8 +9,9 @@ from pathlib import Path
 import attrs
 from torch import Tensor
 
+from rgcore import Checkpoint, StoredTensor
 from rgcore.base.errors import InputError
-from rgcore.plugin.weights import Checkpoint, Index, StoredTensor
+from rgcore.seams.writer import Index
 
 from .reader import Reader
 

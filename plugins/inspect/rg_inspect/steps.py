@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from rgcore.plugin.weights import Checkpoint
+from rgcore import Checkpoint
 
 _NUMBER = r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)"
 _WHOLE = r"[-_=. ]?([0-9]{1,12}k?)(?![0-9a-z]|\.[0-9])"
@@ -24,28 +24,49 @@ def pattern(name: str) -> str:
 
 def known_steps(checkpoints: Sequence[Checkpoint]) -> list[int] | None:
     """One for each, all different, or None if only a guess could give them."""
-    labels = [each.label for each in checkpoints]
-    if len(labels) == 1:
-        name = "/".join(PurePath(labels[0]).parts[-2:])
-        options = (checkpoints[0].step, _after(_STEP, name), _after(_CHECKPOINT, name), 0)
-        return [next(step for step in options if step is not None)]
-    columns = _varying_numbers(labels)
-    if any(_NOT_TIME.search(before) for before, _, _ in columns):
+    if len(checkpoints) == 1:
+        return [_step_of_one(checkpoints[0])]
+    labels = [checkpoint.label for checkpoint in checkpoints]
+    varying = _varying_numbers(labels)
+    if any(_NOT_TIME.search(before) for before, _, _ in varying):
         return None
-    named = [[_after(word, label) for label in labels] for word in (_STEP, _CHECKPOINT, _EPOCH)]
-    stored = [each.step for each in checkpoints]
-    mixed = [name if step is None else step for step, name in zip(stored, named[0], strict=True)]
-    if steps := next(_distinct([mixed, *named]), None):
-        # A counter that starts again with each epoch disagrees with the epochs.
-        return steps if all(_agree(steps, each) for each in named) else None
-    unnamed = [
-        [int(x) if x.isdecimal() and len(x) < 16 else None for x in numbers]
-        for before, numbers, after in columns
-        if not _SCORE.search(before) and not after[:1].isalpha()  # as in 70m
+
+    # Stored steps come first, and then numbers that follow a word such as "step".
+    named = []
+    for word in (_STEP, _CHECKPOINT, _EPOCH):
+        named.append([_after(word, label) for label in labels])
+    stored_or_named = [
+        in_name if checkpoint.step is None else checkpoint.step
+        for checkpoint, in_name in zip(checkpoints, named[0], strict=True)
     ]
-    counters = list(_distinct(unnamed))
-    steps = max(counters, key=max, default=None)
-    return steps if steps and all(_agree(steps, each) for each in counters) else None
+    steps = next(_distinct([stored_or_named, *named]), None)
+    if steps:
+        # A counter that starts again with each epoch disagrees with the epochs.
+        return steps if all(_agree(steps, numbers) for numbers in named) else None
+
+    # Otherwise the step is the bare number that runs highest, if the others rise with it.
+    bare = []
+    for before, numbers, after in varying:
+        has_unit = after[:1].isalpha()  # as in 70m
+        if not has_unit and not _SCORE.search(before):
+            bare.append([_whole_number(number) for number in numbers])
+    counters = list(_distinct(bare))
+    if not counters:
+        return None
+    steps = max(counters, key=max)
+    return steps if all(_agree(steps, counter) for counter in counters) else None
+
+
+def _step_of_one(checkpoint: Checkpoint) -> int:
+    name = "/".join(PurePath(checkpoint.label).parts[-2:])
+    for step in (checkpoint.step, _after(_STEP, name), _after(_CHECKPOINT, name)):
+        if step is not None:
+            return step
+    return 0
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 16 else None
 
 
 def _after(word: re.Pattern[str], name: str) -> int | None:

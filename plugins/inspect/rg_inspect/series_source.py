@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from rgcore import Checkpoint, MatrixRef, Weights
 from rgcore.base.console import Row
 from rgcore.base.errors import InputError
 from rgcore.base.globs import select
-from rgcore.plugin.weights import Checkpoint, MatrixRef, Weights
-from rgcore.sources.source import WeightSource
+from rgcore.seams.writer import WeightSource
 
 from .found import FoundMatrices
 
@@ -24,19 +24,20 @@ class CheckpointSeries(WeightSource):
                 raise InputError(f"{each.checkpoint.label} holds no weight matrix.{reasons}")
         names = dict.fromkeys(name for each in found for name in each.matrices)
         self._selected = select(names, patterns, "matrices")
-        self._found, self._steps = dict(zip(steps, found, strict=True)), steps
+        self._steps = steps
+        self._found = dict(zip(steps, found, strict=True))
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return [each.checkpoint for each in self._found.values()]
 
     def selected(self) -> Iterator[MatrixRef]:
-        """Known without reading any weights."""
+        """The matrices that the globs choose, in every checkpoint. No weights are read."""
         for each in self._found.values():
             yield from (each.matrices[name] for name in self._selected if name in each.matrices)
 
     def narrow(self) -> None:
-        """To the selected matrices, less those that prove to be copies. It may read weights."""
+        """Keep the selected matrices, less those that prove to be copies. It may read weights."""
         for each in self._found.values():
             each.keep(self._selected)
 
