@@ -14,6 +14,7 @@ from ..store.run import Results, Run
 
 
 def write_log_tables(folder: RunFolder) -> None:
+    """Write NAME.csv for each table that the run has logged."""
     for name in folder.tables():
         for path in folder.ledger.claim_vacant([f"{name}.csv"]).values():
             write_csv(path, folder.table(name).__iter__)

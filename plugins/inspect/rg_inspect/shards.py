@@ -1,4 +1,4 @@
-"""The part of a tensor that one rank holds, and the whole from such parts. Nothing here talks."""
+"""The part of a tensor that one rank holds, and the whole from such parts. No rank is called."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -50,25 +50,32 @@ def piece_of(tensor: Any, values: Tensor | None = None) -> Piece | None:
 
     None where another rank has the same part, and for a sum that is not yet reduced.
     """
-    values = local_values(tensor) if values is None else values
+    if values is None:
+        values = local_values(tensor)
     if not is_dtensor(tensor):
         return Piece(values)
+
+    # How the tensor is placed along each axis of the mesh that has several ranks, and where
+    # this rank stands on that axis.
     mesh = tensor.device_mesh
-    spread = zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True)
-    divisions = [(placement, place) for placement, size, place in spread if size > 1]
+    axes = zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True)
+    divisions = [(placement, coordinate) for placement, size, coordinate in axes if size > 1]
     if all(placement.is_replicate() for placement, _ in divisions):
         return Piece(values)
-    if any(each.is_partial() or (each.is_replicate() and place) for each, place in divisions):
-        return None
+    for placement, coordinate in divisions:
+        is_later_replica = placement.is_replicate() and coordinate > 0
+        if is_later_replica or placement.is_partial():
+            return None
+
     positions = [_positions(tensor, axis) for axis in range(tensor.ndim)]
     if values.numel() == 0:
         return None
-    ranges = [slice(int(x.min()), int(x.max()) + 1) for x in positions]
-    is_block = all(
-        x.flatten().equal(torch.arange(each.start, each.stop))
-        for x, each in zip(positions, ranges, strict=True)
-    )
-    return Piece(values, tuple(ranges if is_block else positions))
+    # A block of neighbouring entries is indexed by slices, which is far quicker.
+    ranges = [slice(int(along.min()), int(along.max()) + 1) for along in positions]
+    for along, span in zip(positions, ranges, strict=True):
+        if not along.flatten().equal(torch.arange(span.start, span.stop)):
+            return Piece(values, tuple(positions))
+    return Piece(values, tuple(ranges))
 
 
 def _positions(tensor: Any, axis: int) -> Tensor:
@@ -85,7 +92,7 @@ def _positions(tensor: Any, axis: int) -> Tensor:
 
 
 def assemble(shape: Sequence[int], pieces: Iterable[Piece | None]) -> Tensor | None:
-    """None unless the pieces cover all of it."""
+    """The whole tensor, or None unless the pieces cover all of it."""
     found = [piece for piece in pieces if piece is not None]
     for piece in found:
         if not piece.index:
@@ -95,6 +102,7 @@ def assemble(shape: Sequence[int], pieces: Iterable[Piece | None]) -> Tensor | N
     whole = torch.empty(shape, dtype=found[0].values.dtype)
     is_covered = torch.zeros(shape, dtype=torch.bool)
     for piece in found:
-        (whole.view(-1) if piece.is_flat else whole)[piece.index] = piece.values.cpu()
-        (is_covered.view(-1) if piece.is_flat else is_covered)[piece.index] = True
+        indexed_shape = [-1] if piece.is_flat else list(shape)
+        whole.view(indexed_shape)[piece.index] = piece.values.cpu()
+        is_covered.view(indexed_shape)[piece.index] = True
     return whole if is_covered.all() else None
