@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rgcore import InputError, StoredTensor, dtype_name
@@ -18,26 +19,38 @@ from . import inert
 from .files import Contents, all_present, explained, inside
 from .inert import attributes
 from .pickled_state import dtype_of, plain_state, shape_of
-from .regions import Index, Piece, Stretch, assembled
+from .pieces import Piece, assembled
+from .regions import Index, Stretch
 from .safetensors_files import is_safetensors
 from .torch_files import unpickle_archive
+
+Keys = tuple[Any, ...]  # the way to a value through the nested state
+# Where each block is, by its tensor's name and its corner. A value that is no tensor has no corner.
+Places = dict[tuple[str, tuple[int, ...] | None], Stretch]
 
 
 def metadata_files(folder: Path) -> list[Path]:
     """One for all the ranks; or one each, if they saved without talking to each other."""
     shared = folder / ".metadata"
-    return [shared] if shared.is_file() else sorted(folder.glob("__*.metadata"))
+    if shared.is_file():
+        return [shared]
+    return sorted(folder.glob("__*.metadata"))
 
 
 def read_dcp(folder: Path) -> Contents:
-    if not (indexes := metadata_files(folder)):
+    """The nested state that was saved, with each tensor put together from its blocks."""
+    indexes = metadata_files(folder)
+    if not indexes:
         raise InputError(
             f"{folder} has no .metadata, which names the tensors in its .distcp files. The save "
             "did not finish, or the hidden file was not copied."
         )
-    entries: dict[str, dict[str, Any]] = {}
-    keys: dict[str, tuple[Any, ...]] = {}
+
+    # Each of these is by the flat name that the save gave to a value.
+    sizes: dict[str, Any] = {}
+    keys: dict[str, Keys] = {}
     pieces: dict[str, list[Piece]] = defaultdict(list)
+
     state: dict[Any, Any] = {}
     files = list(indexes)
     for index in indexes:
@@ -47,35 +60,44 @@ def read_dcp(folder: Path) -> Contents:
             places = _places(index, metadata["storage_data"])
             files += dict.fromkeys(stretch.path for stretch in places.values())
             _refuse_safetensors(places.values())
+
             for name, described in metadata["state_dict_metadata"].items():
-                entries[name] = entry = attributes(described.state)
-                path = keys.setdefault(name, (name,))
+                entry = attributes(described.state)
+                keys.setdefault(name, (name,))
                 if "chunks" in entry:
+                    sizes[name] = entry["size"]
                     pieces[name] += _pieces(name, entry, places)
-                elif _may_be_the_step(path, places[name, None]):
-                    _place(state, path, _value(places[name, None]))
+                elif _may_be_the_step(keys[name], places[name, None]):
+                    _set_nested(state, keys[name], _load_value(places[name, None]))
+
     with explained(folder):
-        for name, own in pieces.items():
-            shape = shape_of(entries[name]["size"])
-            _place(state, keys[name], assembled(f"{name} in {folder}", shape, own))
+        for name, of_tensor in pieces.items():
+            tensor = assembled(f"{name} in {folder}", shape_of(sizes[name]), of_tensor)
+            _set_nested(state, keys[name], tensor)
     return Contents("dcp", folder, state, files)
 
 
-def _places(index: Path, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Stretch]:
-    """By a tensor's name and a block's corner."""
-    records = [(attributes(key.state), attributes(x.state)) for key, x in storage_data.items()]
+def _places(index: Path, storage_data: dict[Any, Any]) -> Places:
+    """Read where the blocks are, and check that their files are all there and long enough."""
+    folder = index.parent
+    records = [
+        (attributes(key.state), attributes(info.state)) for key, info in storage_data.items()
+    ]
     names = sorted({info["relative_path"] for _, info in records})
-    paths = all_present(index.parent, [inside(index.parent, name, index) for name in names])
-    files = {name: (path, path.stat().st_size) for name, path in zip(names, paths, strict=True)}
-    places = {}
+    paths = {name: inside(folder, name, index) for name in names}
+    all_present(folder, list(paths.values()))
+    file_sizes = {path: path.stat().st_size for path in paths.values()}
+
+    places: Places = {}
     for key, info in records:
-        if transforms := info.get("transform_descriptors"):
+        transforms = info.get("transform_descriptors")
+        if transforms:
             raise InputError(
-                f"{index.parent} was saved with the extension {transforms[0]}, which rg cannot "
+                f"{folder} was saved with the extension {transforms[0]}, which rg cannot "
                 "undo. Save it again without."
             )
-        path, size = files[info["relative_path"]]
-        if info["offset"] + info["length"] > size:
+        path = paths[info["relative_path"]]
+        if info["offset"] + info["length"] > file_sizes[path]:
             raise InputError(f"{path} is damaged (it ends too soon).")
         corner = None if key.get("offset") is None else shape_of(key["offset"])
         places[key["fqn"], corner] = Stretch(path, info["offset"], info["length"])
@@ -93,41 +115,45 @@ def _refuse_safetensors(places: Iterable[Stretch]) -> None:
                 )
 
 
-def _pieces(
-    name: str, entry: dict[str, Any], places: dict[tuple[str, Any], Stretch]
-) -> list[Piece]:
-    properties = entry["properties"].state
+def _pieces(name: str, entry: dict[str, Any], places: Places) -> list[Piece]:
+    """The blocks of one tensor that a .metadata lists."""
+    properties = entry["properties"].state  # a dict or a tuple, by the version of torch
     dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
-
-    def piece(chunk: dict[str, Any]) -> Piece:
-        corner, shape = shape_of(chunk["offsets"]), shape_of(chunk["sizes"])
-        stretch = places[name, corner]
-
-        def read(index: Index) -> Tensor:
-            block = _value(stretch)
-            if isinstance(block, StoredTensor) and block.problem:
-                raise InputError(f"{name} in {stretch.path} cannot be read: {block.problem}.")
-            if not isinstance(block, StoredTensor) or block.shape != shape:
-                raise InputError(f"{stretch.path} does not hold the {name} that .metadata lists.")
-            return block.read(index).to(dtype)
-
-        return Piece(corner, StoredTensor(shape, dtype_name(dtype), read))
-
-    return [piece(attributes(chunk.state)) for chunk in entry["chunks"]]
+    pieces = []
+    for described in entry["chunks"]:
+        chunk = attributes(described.state)
+        corner = shape_of(chunk["offsets"])
+        shape = shape_of(chunk["sizes"])
+        pieces.append(Piece(corner, _block(name, places[name, corner], shape, dtype)))
+    return pieces
 
 
-def _may_be_the_step(keys: tuple[Any, ...], stretch: Stretch) -> bool:
+def _block(name: str, stretch: Stretch, shape: tuple[int, ...], dtype: torch.dtype) -> StoredTensor:
+    """A block whose archive is opened only when it is read."""
+
+    def read(index: Index) -> Tensor:
+        block = _load_value(stretch)
+        if isinstance(block, StoredTensor) and block.problem:
+            raise InputError(f"{name} in {stretch.path} cannot be read: {block.problem}.")
+        if not isinstance(block, StoredTensor) or block.shape != shape:
+            raise InputError(f"{stretch.path} does not hold the {name} that .metadata lists.")
+        return block.read(index).to(dtype)
+
+    return StoredTensor(shape, dtype_name(dtype), read)
+
+
+def _may_be_the_step(keys: Keys, stretch: Stretch) -> bool:
     """An optimizer's settings make thousands of values that are not worth opening."""
     is_counter = re.search("step|iter|updates", str(keys[-1]))
     return bool(is_counter) and len(keys) < 3 and stretch.size < 2**14
 
 
-def _value(stretch: Stretch) -> Any:
+def _load_value(stretch: Stretch) -> Any:
     with explained(stretch.path):
-        return plain_state(stretch.path, unpickle_archive(stretch))[0]
+        return plain_state(stretch.path, unpickle_archive(stretch)).state
 
 
-def _place(state: dict[Any, Any], keys: tuple[Any, ...], value: Any) -> None:
+def _set_nested(state: dict[Any, Any], keys: Keys, value: Any) -> None:
     for key in keys[:-1]:
         state = state.setdefault(key, {})
     state[keys[-1]] = value

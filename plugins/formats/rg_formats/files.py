@@ -30,24 +30,37 @@ class Contents:
 
 @contextlib.contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """The parsers of these formats raise nearly every kind of error on a damaged file."""
+    """Turn an error in reading the file into one message for the user.
+
+    The parsers of these formats raise nearly every kind of error on a damaged file.
+    """
     try:
         yield
     except RgError:
         raise
     except Exception as error:
-        if is_out_of_memory(error):
-            size = f"{path.stat().st_size / 2**30:.3g} GiB"
-            raise InputError(f"There is not enough memory to read {path} ({size}).") from error
-        if isinstance(error, OSError) and error.filename:
-            raise InputError(f"{error.filename}: {error.strerror}.") from error
-        says_nothing = isinstance(error, LookupError | AttributeError | TypeError | struct.error)
-        cause = "" if says_nothing else str(error).partition("\n")[0].partition(". ")[0][:200]
-        detail = f" ({cause.rstrip('.')})" if cause else ""
-        raise InputError(f"{path} is damaged, or is not a checkpoint{detail}.") from error
+        raise InputError(_explanation(path, error)) from error
+
+
+def _explanation(path: Path, error: Exception) -> str:
+    if is_out_of_memory(error):
+        size = f"{path.stat().st_size / 2**30:.3g} GiB"
+        return f"There is not enough memory to read {path} ({size})."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+
+    damaged = f"{path} is damaged, or is not a checkpoint"
+    first_line = str(error).partition("\n")[0]
+    first_sentence = first_line.partition(". ")[0][:200]
+    # These errors speak of the parser's own variables, which would tell a user nothing.
+    is_internal = isinstance(error, LookupError | AttributeError | TypeError | struct.error)
+    if is_internal or not first_sentence:
+        return f"{damaged}."
+    return f"{damaged} ({first_sentence.rstrip('.')})."
 
 
 def first_bytes(path: Path) -> bytes:
+    """The start of a file, which tells its format. A Git LFS pointer is refused."""
     with explained(path), path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -57,9 +70,10 @@ def first_bytes(path: Path) -> bytes:
 
 def all_shards(path: Path) -> tuple[Path, list[Path]]:
     """For model-00001-of-00003.x, the name model.x and the three files. Else the file itself."""
-    if not (found := SHARD.fullmatch(path.name)):
+    match = SHARD.fullmatch(path.name)
+    if not match:
         return path, [path]
-    stem, number, count, suffix = found.groups()
+    stem, number, count, suffix = match.groups()
 
     def sibling(index: int) -> Path:
         return path.with_name(f"{stem}-{index:0{len(number)}}-of-{count}{suffix}")
@@ -67,6 +81,8 @@ def all_shards(path: Path) -> tuple[Path, list[Path]]:
     whole = path.with_name(stem + suffix)
     if int(count) > MAX_SHARDS:
         raise InputError(f"{whole} would have {count} shards; rg reads up to {MAX_SHARDS:,}.")
+
+    # Shards are numbered from 0 or from 1.
     first = 0 if sibling(0).exists() else 1
     last = max(first + int(count) - 1, int(number))
     if sibling(int(count)).exists():  # some count from 0 up to and including the second number
@@ -75,7 +91,9 @@ def all_shards(path: Path) -> tuple[Path, list[Path]]:
 
 
 def all_present(whole: Path, shards: list[Path]) -> list[Path]:
-    if missing := [shard.name for shard in shards if not shard.is_file()]:
+    """Return the shards, or raise an error that lists the missing ones."""
+    missing = [shard.name for shard in shards if not shard.is_file()]
+    if missing:
         raise InputError(f"{whole} lacks {len(missing)} of its shards: {', '.join(missing[:20])}.")
     return shards
 
@@ -93,7 +111,8 @@ def check_one_save(steps: Mapping[Path, int | None]) -> None:
 
 def inside(folder: Path, name: str, named_by: Path) -> Path:
     """A file that another file names, which must not lead out of their folder."""
-    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name or len(name) > 255:
+    leads_out = Path(name).is_absolute() or ".." in Path(name).parts
+    if leads_out or "\0" in name or len(name) > 255:
         raise InputError(f'{named_by} names "{name[:255]}", which is not a file in its folder.')
     return folder / name
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
 # Hashing a tuple recurses without a check, and once for each way to a shared member.
-MAX_TUPLE_DEPTH, MAX_TUPLE_SIZE = 200, 10**7
+MAX_TUPLE_DEPTH = 200
+MAX_TUPLE_SIZE = 10**7
 
 
 class StandIn:
@@ -23,7 +24,10 @@ class StandIn:
 
     def __new__(cls, *args: Any, **keywords: Any) -> "StandIn":
         self = super().__new__(cls)
-        self.args, self.state, self.entries, self.members = args, None, dict(keywords), []
+        self.args = args
+        self.state = None
+        self.entries = dict(keywords)
+        self.members = []
         return self
 
     def __call__(self, *args: Any) -> "StandIn":
@@ -51,34 +55,48 @@ def origin_of(node: Any) -> str:
 
 
 def attributes(state: Any) -> dict[str, Any]:
-    """From an object's state, which is a dict, or a pair of them if the class has slots."""
+    """An object's attributes. Its state is a dict, or a pair of dicts if its class has slots."""
+    parts = state if isinstance(state, tuple) and len(state) == 2 else [state]
     found: dict[str, Any] = {}
-    for part in state if isinstance(state, tuple) and len(state) == 2 else (state,):
-        found |= part if isinstance(part, dict) else {}
+    for part in parts:
+        if isinstance(part, dict):
+            found |= part
     return found
 
 
 def load(file: IO[bytes], persistent: Callable[[Any], Any] | None = None) -> Any:
-    """`persistent` gives the objects that the pickle refers to but does not hold."""
+    """Read one pickle. `persistent` gives the objects that it refers to but does not hold."""
     return _Unpickler(file, persistent).load()
 
 
 def _bounded(build: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap an opcode that builds a tuple, so that it refuses one that is too costly to hash."""
+
     def load_tuple(self: Any) -> None:
         build(self)
         made = self.stack[-1]
-        inner = [self.tuples.get(id(each), (0, 0)) for each in made if type(each) is tuple and each]
-        depth = 1 + max((depth for depth, _ in inner), default=0)
-        size = len(made) + sum(size for _, size in inner)
-        if depth > MAX_TUPLE_DEPTH or (inner and size > MAX_TUPLE_SIZE):
+
+        depth = 1
+        size = len(made)
+        is_nested = False
+        for member in made:
+            if type(member) is tuple and member:
+                inner_depth, inner_size = self.tuples.get(id(member), (0, 0))
+                depth = max(depth, 1 + inner_depth)
+                size += inner_size
+                is_nested = True
+        if depth > MAX_TUPLE_DEPTH or (is_nested and size > MAX_TUPLE_SIZE):
             raise pickle.UnpicklingError("its tuples are nested too deeply")
-        self.tuples[id(made)] = depth, size
+        self.tuples[id(made)] = (depth, size)
 
     return load_tuple
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one written in Python: the C one fills as much memory as a number in the file asks."""
+    """Builds on the unpickler that is written in Python.
+
+    The one in C fills as much memory as a number in the file asks for.
+    """
 
     dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
     dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # which allocates nothing ahead
@@ -89,11 +107,13 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes], persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(file, encoding="latin1")  # which keeps Python 2's bytes as they were
-        self._persistent, self._classes = persistent, dict[str, type]()
+        self._persistent = persistent
+        self._classes: dict[str, type] = {}
         self.tuples: dict[int, tuple[int, int]] = {}  # the depth and size of each, by id
 
     def find_class(self, module: str, name: str) -> type:
-        if (origin := f"{module}.{name}") not in self._classes:
+        origin = f"{module}.{name}"
+        if origin not in self._classes:
             self._classes[origin] = type("StandIn", (StandIn,), {"origin": origin})
         return self._classes[origin]
 

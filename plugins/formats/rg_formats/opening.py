@@ -20,13 +20,14 @@ _ZERO_3_FILE = "zero_pp_rank_*_model_states.pt"
 
 
 def is_zero_3(path: Path) -> bool:
-    """One of DeepSpeed's ZeRO-3 files, their folder, or the folder above that one."""
+    """Whether it is one of DeepSpeed's ZeRO-3 files, their folder, or the folder above that."""
     if not path.is_dir():
         return path.match(_ZERO_3_FILE)
     return any(path.glob(_ZERO_3_FILE)) or any(path.glob(f"global_step*/{_ZERO_3_FILE}"))
 
 
 def open_file(path: Path) -> Checkpoint:
+    """The checkpoint that the file holds, or of which it is one shard."""
     if is_zero_3(path):
         raise InputError(
             f"{path} holds DeepSpeed's ZeRO-3 shards, which rg does not put together. Merge them "
@@ -34,13 +35,17 @@ def open_file(path: Path) -> Checkpoint:
         )
     if RANK_FILE.fullmatch(path.name):
         return checkpoint_of(read_ranks(path.parent))
+
     whole, shards = all_shards(path)
-    return checkpoint_of(read_file(path) if whole == path else read_shards(whole, shards))
+    if whole == path:
+        return checkpoint_of(read_file(path))
+    return checkpoint_of(read_shards(whole, shards))
 
 
 def read_file(path: Path) -> Contents:
-    """By its first bytes, since names such as .bin and .ckpt are given to any format."""
-    start, suffix = first_bytes(path), path.suffix.lower()
+    """Read a file by its first bytes, since names such as .bin and .ckpt go to any format."""
+    start = first_bytes(path)
+    suffix = path.suffix.lower()
     if start.startswith(gguf_files.MAGIC) or suffix == ".gguf":
         return gguf_files.read_gguf(path)
     if is_safetensors(start) or suffix == ".safetensors":
@@ -51,8 +56,10 @@ def read_file(path: Path) -> Contents:
 
 
 def read_shards(whole: Path, shards: Sequence[Path], last_wins: bool = False) -> Contents:
+    """Merge the shards' states. A matrix that two of them hold is refused, unless `last_wins`."""
     parts = [read_file(shard) for shard in shards]
     check_one_save({part.path: _step_of(part) for part in parts})
+
     state: dict[Any, Any] = {}
     for part in parts:
         if not isinstance(part.state, dict):
@@ -67,6 +74,7 @@ def _step_of(shard: Contents) -> int | None:
 
 
 def _merge(state: dict[Any, Any], more: dict[Any, Any], shard: Path, last_wins: bool) -> None:
+    """Add a shard's nested dicts to the state. Shards may repeat numbers and vectors."""
     for key, value in more.items():
         if isinstance(value, dict) and isinstance(state.get(key), dict):
             _merge(state[key], value, shard, last_wins)
@@ -80,21 +88,28 @@ def _merge(state: dict[Any, Any], more: dict[Any, Any], shard: Path, last_wins: 
 
 
 def checkpoint_of(contents: Contents) -> Checkpoint:
+    """Name the tensors, and add the configs and Trainer's state that lie beside the files."""
     path = contents.path
-    is_main = bool(MAIN_NAME.fullmatch(path.stem))
     # Trainer saves a distributed checkpoint as a folder inside its own.
-    folder = path if path.is_dir() and not path.name.endswith("_fsdp_0") else path.parent
+    is_own_folder = path.is_dir() and not path.name.endswith("_fsdp_0")
+    folder = path if is_own_folder else path.parent
     configs = configs_in(folder)
     files = [*contents.files, *(folder / name for name in configs)]
-    found = Checkpoint.of(str(path), contents.state)
-    step = contents.step if found.step is None else found.step
+
+    checkpoint = Checkpoint.of(str(path), contents.state)
+    step = contents.step if checkpoint.step is None else checkpoint.step
+
+    # Trainer's state describes the folder's model, and not any other file that is in there.
     metrics: list[dict[str, Any]] = []
-    if (is_main or folder == path) and (folder / TRAINER_STATE).is_file():
+    is_the_model = MAIN_NAME.fullmatch(path.stem) or folder == path
+    if is_the_model and (folder / TRAINER_STATE).is_file():
         step, metrics = trainer_progress(folder / TRAINER_STATE)
         files.append(folder / TRAINER_STATE)
+
+    names = sorted(checkpoint.tensors, key=_natural_order)
     return attrs.evolve(
-        found,
-        tensors={name: found.tensors[name] for name in sorted(found.tensors, key=_natural)},
+        checkpoint,
+        tensors={name: checkpoint.tensors[name] for name in names},
         files=tuple(files),
         step=step,
         config=configs | contents.config | {"format": contents.format},
@@ -102,7 +117,7 @@ def checkpoint_of(contents: Contents) -> Checkpoint:
     )
 
 
-def _natural(text: str) -> list[Any]:
+def _natural_order(text: str) -> list[Any]:
     """A sort key that puts 9 before 10."""
-    parts = re.split(r"([0-9]+)", text)
-    return [(len(part), part) if at % 2 else part.lower() for at, part in enumerate(parts)]
+    parts = re.split(r"([0-9]+)", text)  # text and digits in turn
+    return [(len(part), part) if index % 2 else part.lower() for index, part in enumerate(parts)]

@@ -1,4 +1,7 @@
-"""Which paths each format claims."""
+"""A reader for each format, which says what paths it claims.
+
+Of one model in several formats, the reader with the lowest `rank` is the one that is used.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -25,22 +28,31 @@ class FileReader(Reader):
 
 
 class SafetensorsReader(FileReader):
-    """Of one model in several formats, this is the one to read."""
+    """.safetensors files: one, numbered shards, or the files of a distributed save's ranks.
 
-    suffixes, rank = (".safetensors",), 20
+    Of one model in several formats, this is the one to read.
+    """
+
+    suffixes = (".safetensors",)
+    rank = 20
 
     def recognises(self, start: bytes) -> bool:
         return is_safetensors(start)
 
     def write_sample(self, stem: Path, tensors: Mapping[str, Tensor]) -> Path:
-        safetensors.torch.save_file(dict(tensors), path := stem.with_suffix(".safetensors"))
+        path = stem.with_suffix(".safetensors")
+        safetensors.torch.save_file(dict(tensors), path)
         return path
 
 
 class TorchReader(FileReader):
-    """A zip archive or a pickle under any other name is tried too."""
+    """What torch.save wrote, Lightning's .ckpt too. No code in the file runs.
 
-    suffixes, rank = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"), 30
+    A zip archive or a pickle under any other name is tried too.
+    """
+
+    suffixes = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
+    rank = 30
 
     def claims(self, path: Path) -> bool:
         return super().claims(path) or is_zero_3(path)  # to say what to do with it
@@ -49,34 +61,45 @@ class TorchReader(FileReader):
         return start.startswith((b"PK", b"\x80", b"version https://git-lfs"))
 
     def write_sample(self, stem: Path, tensors: Mapping[str, Tensor]) -> Path:
-        torch.save(dict(tensors), path := stem.with_suffix(".pt"))
+        path = stem.with_suffix(".pt")
+        torch.save(dict(tensors), path)
         return path
 
 
 class NumpyReader(FileReader):
-    """The one array of a .npy file is called "matrix"."""
+    """.npy and .npz files.
 
-    suffixes, rank = (".npz", ".npy"), 40
+    The one array of a .npy file is called "matrix".
+    """
+
+    suffixes = (".npz", ".npy")
+    rank = 40
 
     def recognises(self, start: bytes) -> bool:
         return start.startswith(numpy_files.MAGIC)
 
     def write_sample(self, stem: Path, tensors: Mapping[str, Tensor]) -> Path:
+        path = stem.with_suffix(".npz")
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        np.savez(path := stem.with_suffix(".npz"), **arrays)  # type: ignore[arg-type]
+        np.savez(path, **arrays)  # type: ignore[arg-type]
         return path
 
 
 class GgufReader(FileReader):
-    """Last in rank, since it is as a rule a rounded copy of another file."""
+    """GGUF files, whole or split, dequantised. Needs the "gguf" extra.
 
-    suffixes, rank = (".gguf",), 50
+    Last in rank, since it is as a rule a rounded copy of another file.
+    """
+
+    suffixes = (".gguf",)
+    rank = 50
 
     def recognises(self, start: bytes) -> bool:
         return start.startswith(gguf_files.MAGIC)
 
     def write_sample(self, stem: Path, tensors: Mapping[str, Tensor]) -> Path:
-        writer = require("gguf", "gguf").GGUFWriter(path := stem.with_suffix(".gguf"), "sample")
+        path = stem.with_suffix(".gguf")
+        writer = require("gguf", "gguf").GGUFWriter(path, "sample")
         for name, tensor in tensors.items():
             writer.add_tensor(name, tensor.numpy())
         writer.write_header_to_file()
@@ -87,16 +110,20 @@ class GgufReader(FileReader):
 
 
 class DcpReader(Reader):
-    """The folder, or any one of its files, stands for the whole checkpoint."""
+    """Folders that torch.distributed.checkpoint wrote, with the ranks' parts put together.
 
-    suffixes, rank = (".distcp",), 15
+    The folder, or any one of its files, stands for the whole checkpoint.
+    """
+
+    suffixes = (".distcp",)
+    rank = 15
 
     def claims(self, path: Path) -> bool:
         if path.is_dir():
             return any(path.glob("*.distcp"))
-        return super().claims(path) or (
-            path.name.endswith(".metadata") and self.claims(path.parent)
-        )
+        if super().claims(path):
+            return True
+        return path.name.endswith(".metadata") and self.claims(path.parent)
 
     def open(self, path: Path) -> Checkpoint:
         return checkpoint_of(read_dcp(path if path.is_dir() else path.parent))

@@ -1,4 +1,8 @@
-"""Tensors that lie in a stretch of bytes, and tensors made of pieces. A part is read alone."""
+"""Reads a part of a tensor straight from a file, without loading the rest.
+
+Every format comes down to the same two things: a `Stretch`, which is a run of bytes, and a
+`Region`, which is a strided tensor within a stretch.
+"""
 
 import contextlib
 import io
@@ -12,7 +16,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from rgcore import InputError, StoredTensor, check_memory, dtype_name
+from rgcore import StoredTensor, check_memory, dtype_name
 
 from .files import explained, member_offset
 
@@ -20,7 +24,8 @@ Index = tuple[int | slice, ...]
 MAX_GAPS = 2**24  # bytes that one read may pass over, between the entries that it wants
 
 
-def _integers(numbers: Sequence[int]) -> tuple[int, ...]:
+def checked_sizes(numbers: Sequence[int]) -> tuple[int, ...]:
+    """Sizes, strides or offsets from a file, which must be whole numbers that torch can hold."""
     if not all(isinstance(number, int) and 0 <= number < 2**63 for number in numbers):
         raise ValueError("a tensor has an impossible shape")
     return tuple(numbers)
@@ -33,46 +38,57 @@ class Stretch:
     path: Path
     offset: int
     size: int
-    member: tuple[zipfile.ZipFile, str] | None = None
-    data: bytes | None = attrs.field(default=None, eq=id, repr=False)
+    member: tuple[zipfile.ZipFile, str] | None = None  # the archive and the name, if compressed
+    data: bytes | None = attrs.field(default=None, eq=id, repr=False)  # if it is in memory
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
+        """The file that the bytes are in. The caller seeks to `offset`."""
         if self.data is not None:
             yield io.BytesIO(self.data)
+        elif self.member:
+            archive, name = self.member
+            with archive.open(name) as member:
+                yield member
         else:
-            with self.member[0].open(self.member[1]) if self.member else self.path.open("rb") as f:
-                yield f
+            with self.path.open("rb") as file:
+                yield file
 
     def read(self, start: int, count: int) -> Tensor:
+        """`count` bytes from `start` on, as a tensor of uint8."""
         check_memory(count, f"Reading a tensor of {self.path}", "Leave it out with --matrices.")
-        found = torch.empty(count, dtype=torch.uint8)
+        data = torch.empty(count, dtype=torch.uint8)
         with explained(self.path), self.opened() as file:
             file.seek(self.offset + start)
-            view = found.numpy().data
-            for at in range(0, count, MAX_GAPS):  # a compressed member makes a copy of each part
-                if file.readinto(part := view[at : at + MAX_GAPS]) < len(part):
+            buffer = data.numpy().data
+            # In chunks, since a compressed member makes a copy of whatever is read at once.
+            for first in range(0, count, MAX_GAPS):
+                chunk = buffer[first : first + MAX_GAPS]
+                if file.readinto(chunk) < len(chunk):
                     raise EOFError("it ends too soon")
-        return found
+        return data
 
 
 class Window(io.RawIOBase):
     """A stretch of a file as a file, open only during each read: a series may have thousands."""
 
     def __init__(self, stretch: Stretch) -> None:
-        self._stretch, self._position = stretch, 0
+        self._stretch = stretch
+        self._position = 0
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._stretch.size)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._stretch.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
+        remaining = max(0, self._stretch.size - self._position)
         with self._stretch.path.open("rb") as file:
             file.seek(self._stretch.offset + self._position)
-            count = file.readinto(memoryview(buffer)[: max(0, self._stretch.size - self._position)])
+            count = file.readinto(memoryview(buffer)[:remaining])
         self._position += count
         return count
 
@@ -90,7 +106,9 @@ class Archive:
         self.zip = zipfile.ZipFile(self._window)
 
     def member(self, name: str) -> Stretch:
-        info, outer = self.zip.getinfo(name), self._stretch
+        """Where the member's bytes are."""
+        info = self.zip.getinfo(name)
+        outer = self._stretch
         if info.compress_type != zipfile.ZIP_STORED:
             return Stretch(outer.path, 0, info.file_size, (self.zip, name))
         offset = member_offset(self._window, info)
@@ -105,122 +123,86 @@ class Region:
 
     stretch: Stretch
     dtype: torch.dtype
-    shape: tuple[int, ...] = attrs.field(converter=_integers)
-    strides: tuple[int, ...] = attrs.field(converter=_integers)
+    shape: tuple[int, ...] = attrs.field(converter=checked_sizes)
+    strides: tuple[int, ...] = attrs.field(converter=checked_sizes)
     start: int = 0
     is_big_endian: bool = False
 
     def __attrs_post_init__(self) -> None:
-        _integers([self.start])
-        if self._span() and (self.start + self._span()) * self.dtype.itemsize > self.stretch.size:
+        checked_sizes([self.start])
+        span = self._span()
+        if span and (self.start + span) * self.dtype.itemsize > self.stretch.size:
             raise EOFError("a tensor is larger than its data")
 
     @classmethod
     def packed(cls, stretch: Stretch, dtype: torch.dtype, shape: Sequence[int]) -> "Region":
-        """Row by row, with no gaps."""
+        """A tensor that is stored row by row, with no gaps."""
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return cls(stretch, dtype, shape, strides)
 
     def stored(self) -> StoredTensor:
-        # The same whichever way round two names see it.
+        # `memory` shows which tensors are tied. With sorted axes, a transpose has the same one.
         axes = sorted(zip(self.strides, self.shape, strict=True))
         memory = (self.stretch, self.dtype, self.start, *axes)
         return StoredTensor(self.shape, dtype_name(self.dtype), self.read, memory)
 
     def read(self, index: Index) -> Tensor:
-        wanted = _ranges(self.shape, index)
-        part = attrs.evolve(
-            self,
-            shape=[len(each) for each in wanted],
-            strides=[each.step * stride for each, stride in zip(wanted, self.strides, strict=True)],
-            start=self.start + sum(x.start * y for x, y in zip(wanted, self.strides, strict=True)),
-        )
-        return _drop_axes(part._read_all(), index)
+        """Read the part that the index picks, which is itself a region."""
+        shape = []
+        strides = []
+        start = self.start
+        for picked, stride in zip(picked_ranges(self.shape, index), self.strides, strict=True):
+            shape.append(len(picked))
+            strides.append(picked.step * stride)
+            start += picked.start * stride
+        part = attrs.evolve(self, shape=shape, strides=strides, start=start)
+        return drop_indexed_axes(part._read_all(), index)
 
     def _span(self) -> int:
         """How many entries lie from its first to its last."""
-        pairs = zip(self.shape, self.strides, strict=True)
-        return 1 + sum((side - 1) * stride for side, stride in pairs) if all(self.shape) else 0
+        if not all(self.shape):
+            return 0
+        axes = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((side - 1) * stride for side, stride in axes)
 
     def _read_all(self) -> Tensor:
-        width, span = self.dtype.itemsize, self._span()
-        gaps = (span - math.prod(self.shape)) * width
+        span = self._span()
         if not span:
             return torch.empty(self.shape, dtype=self.dtype)
-        if gaps > MAX_GAPS:
-            axis = max(range(len(self.shape)), key=lambda a: self.strides[a] * (self.shape[a] > 1))
-            before, half = (slice(None),) * axis, self.shape[axis] // 2
-            halves = [self.read((*before, part)) for part in (slice(half), slice(half, None))]
-            return torch.cat(halves, axis)
-        data = self.stretch.read(self.start * width, span * width)
+        itemsize = self.dtype.itemsize
+        gap_bytes = (span - math.prod(self.shape)) * itemsize
+        if gap_bytes > MAX_GAPS:
+            return self._read_in_halves()
+
+        data = self.stretch.read(self.start * itemsize, span * itemsize)
         if self.is_big_endian:
-            data = data.view(-1, width // (1 + self.dtype.is_complex)).flip(1).flatten()
-        found = data.view(self.dtype).as_strided(self.shape, self.strides)
-        return found.clone() if gaps > 0 else found
+            # The two parts of a complex number are swapped each on its own.
+            number_size = itemsize // 2 if self.dtype.is_complex else itemsize
+            data = data.view(-1, number_size).flip(1).flatten()
+        tensor = data.view(self.dtype).as_strided(self.shape, self.strides)
+        return tensor.clone() if gap_bytes > 0 else tensor  # the copy lets the gaps be freed
+
+    def _read_in_halves(self) -> Tensor:
+        """Cut along the axis with the longest stride, so that each read passes over less."""
+        long_axes = [axis for axis, side in enumerate(self.shape) if side > 1]
+        axis = max(long_axes, key=lambda axis: self.strides[axis])
+        earlier_axes = (slice(None),) * axis
+        middle = self.shape[axis] // 2
+        first_half = self.read((*earlier_axes, slice(middle)))
+        second_half = self.read((*earlier_axes, slice(middle, None)))
+        return torch.cat([first_half, second_half], axis)
 
 
-@attrs.frozen
-class Piece:
-    """One rank's block of a larger tensor."""
-
-    corner: tuple[int, ...] = attrs.field(converter=_integers)
-    tensor: StoredTensor
-
-    def box(self) -> tuple[range, ...]:
-        pairs = zip(self.corner, self.tensor.shape, strict=True)
-        return tuple(range(first, first + side) for first, side in pairs)
-
-
-def assembled(where: str, shape: Sequence[int], pieces: Sequence[Piece]) -> StoredTensor:
-    """The tensor that the pieces tile. Of a block that several ranks saved, one copy is used."""
-    boxes = {piece.box(): piece.tensor for piece in pieces if all(piece.tensor.shape)}
-    dtype, full = pieces[0].tensor.dtype if pieces else "float32", tuple(shape)
-    mismatch = InputError(
-        f"The ranks' parts of {where} do not make up a whole tensor. A rank's file is missing, or "
-        "is left over from another save."
-    )
-    if (
-        sum(math.prod(map(len, box)) for box in boxes) != math.prod(full)
-        or any(x.stop > n for box in boxes for x, n in zip(box, full, strict=True))
-        or any(tensor.dtype != dtype for tensor in boxes.values())
-    ):
-        raise mismatch
-    if len(boxes) == 1:
-        return next(iter(boxes.values()))
-    if problem := next((tensor.problem for tensor in boxes.values() if tensor.problem), ""):
-        return StoredTensor.unreadable(problem, full, dtype)
-
-    def read(index: Index) -> Tensor:
-        wanted = _ranges(full, index)
-        found = torch.empty(tuple(map(len, wanted)), dtype=getattr(torch, dtype))
-        filled = torch.zeros(found.shape, dtype=torch.bool)
-        for box, tensor in boxes.items():
-            overlaps = [_overlap(each, held) for each, held in zip(wanted, box, strict=True)]
-            target, source = zip(*overlaps, strict=True)
-            if filled[target].numel():
-                found[target], filled[target] = tensor.read(source), True
-        if not filled.all():
-            raise mismatch
-        return _drop_axes(found, index)
-
-    return StoredTensor(full, dtype, read)
-
-
-def _ranges(shape: Sequence[int], index: Index) -> list[range]:
+def picked_ranges(shape: Sequence[int], index: Index) -> list[range]:
     """The positions that an index picks on each axis."""
-    padded = (*index, *[slice(None)] * (len(shape) - len(index)))
-    picked = [range(side)[each] for side, each in zip(shape, padded, strict=True)]
-    return [each if isinstance(each, range) else range(each, each + 1) for each in picked]
+    padding = (slice(None),) * (len(shape) - len(index))
+    ranges = []
+    for side, part in zip(shape, (*index, *padding), strict=True):
+        picked = range(side)[part]
+        ranges.append(picked if isinstance(picked, range) else range(picked, picked + 1))
+    return ranges
 
 
-def _drop_axes(tensor: Tensor, index: Index) -> Tensor:
-    return tensor[tuple(slice(None) if isinstance(each, slice) else 0 for each in index)]
-
-
-def _overlap(wanted: range, held: range) -> tuple[slice, slice]:
-    """The positions that both have: as a slice of the wanted ones, and of the held ones."""
-    first, last = (len(range(wanted.start, end, wanted.step)) for end in (held.start, held.stop))
-    common = wanted[first:last]
-    return slice(first, last), slice(
-        common.start - held.start, common.stop - held.start, common.step
-    )
+def drop_indexed_axes(tensor: Tensor, index: Index) -> Tensor:
+    """Remove the axes, by now of length 1, on which the index has a number and not a slice."""
+    return tensor[tuple(slice(None) if isinstance(part, slice) else 0 for part in index)]

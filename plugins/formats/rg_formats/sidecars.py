@@ -35,7 +35,7 @@ def read_json(path: Path) -> Any:
 
 
 def configs_in(folder: Path) -> dict[str, Any]:
-    """By file name. Any that is not a JSON object is somebody else's file of that name."""
+    """The configs by file name. One that is no JSON object is somebody else's file of that name."""
     found = {name: read_json(folder / name) for name in CONFIGS if (folder / name).is_file()}
     return {name: table for name, table in found.items() if isinstance(table, dict)}
 
@@ -49,6 +49,7 @@ def trainer_progress(path: Path) -> tuple[int, list[dict[str, Any]]]:
             f"{path} is not Trainer's state: it needs a whole number as global_step, and a list as "
             "log_history. Mend it or move it away."
         )
+
     rows: dict[int, dict[str, Any]] = {}
     for entry in history:
         if not (isinstance(entry, dict) and _is_step(entry.get("step"))):
@@ -57,16 +58,24 @@ def trainer_progress(path: Path) -> tuple[int, list[dict[str, Any]]]:
             )
         if "total_flos" in entry:
             continue  # the closing summary, whose train_loss is the mean over the whole run
-        rows.setdefault(entry["step"], {"step": entry["step"]}).update(
-            (_RENAMED.get(name) or re.sub("^eval_", "val_", name), value)
-            for name, value in entry.items()
-            if type(value) in (int, float) and not _TIMINGS.search(name)
-        )
+        row = rows.setdefault(entry["step"], {"step": entry["step"]})
+        row.update(_logged_numbers(entry))
+
     for row in rows.values():
         # By default Trainer leaves NaN out of its mean loss, which is 0 if nothing else was there.
         if row.get("train_loss") == 0 and not math.isfinite(row.get("grad_norm", 0)):
             row["train_loss"] = math.nan
     return state["global_step"], list(rows.values())
+
+
+def _logged_numbers(entry: dict[str, Any]) -> dict[str, float]:
+    """The numbers of one entry of the log, under rg's names and without timings."""
+    numbers = {}
+    for name, value in entry.items():
+        if type(value) in (int, float) and not _TIMINGS.search(name):
+            column = _RENAMED.get(name) or re.sub("^eval_", "val_", name)
+            numbers[column] = value
+    return numbers
 
 
 def _is_step(value: Any) -> bool:

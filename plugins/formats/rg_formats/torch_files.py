@@ -1,7 +1,6 @@
 """What torch.save writes: a zip archive with a pickle, or before torch 1.6 a row of pickles."""
 
 import io
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +12,9 @@ from rgcore import InputError, StoredTensor, check_memory
 
 from . import inert
 from .files import Contents, explained
-from .pickled_state import RankPart, Storage, dtype_of, plain_state
-from .regions import Archive, Piece, Stretch, assembled, whole_file
+from .pickled_state import PlainState, RankPart, Storage, dtype_of, plain_state
+from .pieces import Piece, assembled
+from .regions import Archive, Stretch, whole_file
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _TENSOR_PARALLEL = re.compile(r"(.*\b(?:consolidated\.|mp_rank_))([0-9]{2})(\D.*)")
@@ -22,22 +22,31 @@ _RANK = re.compile(r"(.*rank[-_=]?)[0-9]+(.*)", re.I)
 
 
 def read_torch(path: Path, start: bytes) -> Contents:
+    """Read a file. If it has one rank's parts of DTensors, the other ranks' files are read too."""
     _check_is_no_slice(path)
     with explained(path):
-        state, has_parts = _load(path, start)
-        if not has_parts:
-            return Contents("torch", path, state, [path])
-        files, whole = [path], path
-        if named := _RANK.fullmatch(path.name):
-            alike = re.compile(re.escape(named[1]) + "[0-9]+" + re.escape(named[2]))
-            files = sorted(file for file in path.parent.iterdir() if alike.fullmatch(file.name))
-            whole = path.with_name(named[1] + "s" + named[2])
+        loaded = _load(path, start)
+        if not loaded.has_rank_parts:
+            return Contents("torch", path, loaded.state, [path])
+        whole, files = _files_of_all_ranks(path)
+
     states = []
     for file in files:
         with explained(file):
-            states.append(state if file == path else _load(file, start)[0])
+            states.append(loaded.state if file == path else _load(file, start).state)
     with explained(whole):
         return Contents("torch", whole, _joined(whole, "", states, {}), files)
+
+
+def _files_of_all_ranks(path: Path) -> tuple[Path, list[Path]]:
+    """For model_rank0.pt, the name model_ranks.pt and every rank's file. Else the file itself."""
+    match = _RANK.fullmatch(path.name)
+    if not match:
+        return path, [path]
+    before, after = match.groups()
+    alike = re.compile(f"{re.escape(before)}[0-9]+{re.escape(after)}")
+    files = sorted(file for file in path.parent.iterdir() if alike.fullmatch(file.name))
+    return path.with_name(f"{before}s{after}"), files
 
 
 def _check_is_no_slice(path: Path) -> None:
@@ -51,12 +60,14 @@ def _check_is_no_slice(path: Path) -> None:
         )
 
 
-def _load(path: Path, start: bytes) -> tuple[Any, bool]:
-    root = unpickle_archive(whole_file(path)) if start.startswith(b"PK") else _unpickle_old(path)
+def _load(path: Path, start: bytes) -> PlainState:
+    is_archive = start.startswith(b"PK")
+    root = unpickle_archive(whole_file(path)) if is_archive else _unpickle_old(path)
     return plain_state(path, root)
 
 
 def unpickle_archive(stretch: Stretch) -> Any:
+    """The stand-ins of an archive's pickle. The tensors' data stays in the file."""
     archive = Archive(stretch)
     names = set(archive.zip.namelist())
     pickles = [name for name in names if re.fullmatch("[^/]*/data.pkl", name)]
@@ -86,6 +97,7 @@ def unpickle_archive(stretch: Stretch) -> Any:
 
 
 def _unpickle_old(path: Path) -> Any:
+    """The stand-ins of a file from before torch 1.6, which is five pickles and then the data."""
     storages: dict[str, Storage] = {}
 
     def persistent(identity: Any) -> Any:
@@ -99,10 +111,12 @@ def _unpickle_old(path: Path) -> Any:
     with path.open("rb") as file:
         if file.peek(1)[:1] != b"\x80" or inert.load(file) != OLD_MAGIC:
             raise ValueError("torch.save did not write it")
-        inert.load(file), inert.load(file)  # the format's version, and the machine
+        inert.load(file)  # the format's version
+        inert.load(file)  # facts about the machine that saved it
         root = inert.load(file, persistent)
         for key in inert.load(file):  # each storage is its length, and then its entries
-            size = int.from_bytes(file.read(8), "little") * storages[key].dtype.itemsize
+            length = int.from_bytes(file.read(8), "little")
+            size = length * storages[key].dtype.itemsize
             storages[key].stretch = Stretch(path, file.tell(), size)
             if file.seek(size, io.SEEK_CUR) > path.stat().st_size:
                 raise EOFError("it ends too soon")
@@ -116,30 +130,42 @@ def _joined(path: Path, name: str, nodes: Sequence[Any], done: dict[int, Any]) -
         return _whole(f"{name} in {path}", nodes)
     if not isinstance(first, dict | list):
         return first
-    if id(first) not in done:
-        tables = [x if isinstance(x, dict) else dict(enumerate(x)) for x in nodes]
-        done[id(first)] = {
-            key: _joined(path, str(key), [x[key] for x in tables if key in x], done)
-            for key in tables[0]
-        }
+
+    if id(first) not in done:  # a state may hold one container in many places
+        tables = [node if isinstance(node, dict) else dict(enumerate(node)) for node in nodes]
+        joined = {}
+        for key in tables[0]:
+            children = [table[key] for table in tables if key in table]
+            joined[key] = _joined(path, str(key), children, done)
+        done[id(first)] = joined
     return done[id(first)]
 
 
 def _whole(where: str, parts: Sequence[Any]) -> StoredTensor:
+    """One DTensor, from what each rank saved of it."""
+    for part in parts:
+        if isinstance(part, StoredTensor):
+            return part  # one rank has all of it, and the other ranks' blocks are empty
+
     shape = parts[0].shape
-    if whole := [part for part in parts if isinstance(part, StoredTensor)]:
-        return whole[0]  # the other ranks' blocks are empty
     if len(parts) == 1:
         problem = "it is one rank's part of a DTensor; put each rank's file here, as NAME_rank0.pt"
         return StoredTensor.unreadable(f"{problem} and so on", shape, parts[0].local.dtype)
-    starts = []
-    for axis in range(len(shape)):
-        sides = dict(sorted((part.position[axis], part.local.shape[axis]) for part in parts))
-        starts.append(
-            dict(zip(sides, itertools.accumulate(sides.values(), initial=0), strict=False))
-        )
-    pieces = [
-        Piece([start[at] for start, at in zip(starts, part.position, strict=True)], part.local)
-        for part in parts
-    ]
+
+    offsets = [_block_offsets(parts, axis) for axis in range(len(shape))]
+    pieces = []
+    for part in parts:
+        corner = [offsets[axis][position] for axis, position in enumerate(part.position)]
+        pieces.append(Piece(corner, part.local))
     return attrs.evolve(assembled(where, shape, pieces), memory=parts[0].local.memory)
+
+
+def _block_offsets(parts: Sequence[RankPart], axis: int) -> dict[int, int]:
+    """Where each block starts along an axis, by its position. Blocks may differ in size."""
+    sides = dict(sorted((part.position[axis], part.local.shape[axis]) for part in parts))
+    offsets = {}
+    offset = 0
+    for position, side in sides.items():
+        offsets[position] = offset
+        offset += side
+    return offsets

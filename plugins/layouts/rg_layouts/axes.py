@@ -41,7 +41,10 @@ _GPT2_WEIGHT = re.compile(
 
 
 class AxesLayout(Layout):
-    """Each kind is a way to store one layer's weight. The analysis flattens all but axis 0."""
+    """Puts the outputs first, in convolutions, Flax and Keras kernels and GPT-2's Conv1D.
+
+    Each kind is a way to store one layer's weight. The analysis flattens all but axis 0.
+    """
 
     order = 50
     kinds = ("linear", "transposed", "conv", "conv-transposed", "kernel")

@@ -27,7 +27,10 @@ _INPUTS_FIRST = ("gpt_oss", "llama4", "aria", "ergo", "openai_privacy_filter")
 
 
 class ExpertsLayout(Layout):
-    """Gives a matrix for each expert. All of a stack's experts have its `type` and `block`."""
+    """One matrix for each expert of a stack.
+
+    Gives a matrix for each expert. All of a stack's experts have its `type` and `block`.
+    """
 
     order = 40
     kinds = ("experts", "experts-transposed")

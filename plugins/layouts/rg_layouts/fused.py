@@ -54,7 +54,10 @@ class Rows(View):
 
 
 class FusedLayout(Layout):
-    """A weight whose arrangement is stated is split even without --split."""
+    """With --split: q, k and v, and gate and up, as their own matrices.
+
+    A weight whose arrangement is stated is split even without --split.
+    """
 
     order = 70
     kinds = tuple(_PARTS)

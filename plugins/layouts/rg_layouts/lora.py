@@ -57,7 +57,10 @@ class _Pair:
 
 
 class LoraLayout(Layout):
-    """A file gives its adapters. A live model gives those, and each layer's weight with them."""
+    """A LoRA adapter as its scaled product. Other tuners are skipped.
+
+    A file gives its adapters. A live model gives those, and each layer's weight with them.
+    """
 
     order = 60
     kinds = ("lora",)

@@ -44,7 +44,10 @@ _PACKED_ATTRIBUTES = {"_packed_params", "down_proj_precision_config"}
 
 
 class QuantisedLayout(Layout):
-    """Looks at the tensors of one layer together, so that no scale is taken for a weight."""
+    """FP8, MXFP4 and GGUF codes, times their scales. Other schemes are skipped whole.
+
+    Looks at the tensors of one layer together, so that no scale is taken for a weight.
+    """
 
     order = 10
     kinds = ("fp8",)

@@ -123,7 +123,10 @@ class Parametrized(View):
 
 
 class ReparametrisedLayout(Layout):
-    """Both of torch's interfaces: hooks with suffixed names, and `parametrizations`."""
+    """The weight that pruning, weight norm, spectral norm or `parametrize` computes.
+
+    Both of torch's interfaces: hooks with suffixed names, and `parametrizations`.
+    """
 
     order = 20
 

@@ -32,7 +32,10 @@ _POSITIONS = re.compile(r"pos(ition(al)?)?_?(emb|enc)")
 
 
 class TablesLayout(Layout):
-    """Judges a tensor by its name, its layer or its numbers, unless its layout is stated."""
+    """Skips masks, tokens, biases and the like, which are no linear maps.
+
+    Judges a tensor by its name, its layer or its numbers, unless its layout is stated.
+    """
 
     order = 30
     kinds = ("skip",)
