@@ -11,7 +11,10 @@ RG_API_VERSION = (1, 2)
 
 
 def _check_installed(library: str) -> None:
-    """While the spec is read, so `rg check` says it too, and without the cost of an import."""
+    """Refuse a missing library without importing it.
+
+    It runs while the spec is read, so that `rg check` reports it too.
+    """
     if find_spec(library) is None:
         rgcore.require(library, library)
 

@@ -25,32 +25,31 @@ _STAGED = "tensorboard.partial"  # a name that TensorBoard passes over
 class EventFile(rgcore.Tracker):
     """Writes an event for each row. The `node_name` of its first value names the row's table."""
 
-    _records: Any = None
+    _records: Any = None  # the open file's RecordWriter, from the first rewind on
 
     def open(self, folder: Path, spec: Mapping[str, Any], claim: Callable[[str], Path]) -> None:
-        self._folder, self._claim = folder, claim
+        self._folder = folder
+        self._claim = claim
 
     def rewind(self, kept: Mapping[str, int]) -> Mapping[str, int]:
+        """Start a new file with the points that stay. Returns each table's last step in it."""
         self._close_file()
-        earlier, held = self._own_files(), dict.fromkeys(kept, -1)
+        earlier = self._own_files()
+        latest_stamp = max(earlier, default=0)
+
         staged = self._claim(_STAGED)
-        self._records = RecordWriter(staged.open("wb"))
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        # Tells a TensorBoard that is running to drop what it has read so far.
-        self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
-        for event in _rows(earlier[max(earlier)]) if earlier else ():
-            if event.step <= kept[table := event.summary.value[0].node_name]:
-                self._write(event)
-                held[table] = event.step
+        self._start_file(staged)
+        last_steps = dict.fromkeys(kept, -1)
+        if earlier:
+            last_steps |= self._copy_rows(earlier[latest_stamp], kept)
         self._records.flush()
+
         # TensorBoard reads files in the order of their names, and another node's clock may be late.
-        stamp = max(time.time_ns(), max(earlier, default=0) + 1)
+        stamp = max(time.time_ns(), latest_stamp + 1)
         staged.replace(self._claim(f"events.out.tfevents.{stamp}.rg"))
-        for file in earlier.values():  # a TensorBoard that loses its file never reads on
-            if file.stat().st_nlink > 1:  # a backup shares it, and keeps its points
-                file.unlink()
-            file.write_bytes(b"")
-        return held
+        for file in earlier.values():
+            _empty(file)
+        return last_steps
 
     def add(self, table: str, step: int, values: Mapping[str, float]) -> None:
         points = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
@@ -61,16 +60,34 @@ class EventFile(rgcore.Tracker):
     def close(self, status: str) -> None:
         self._close_file()
 
+    def _start_file(self, path: Path) -> None:
+        self._records = RecordWriter(path.open("wb"))
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # This tells a TensorBoard that is running to drop what it has read so far.
+        self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
+
+    def _copy_rows(self, source: Path, kept: Mapping[str, int]) -> dict[str, int]:
+        """Copy each table's rows up to its kept step. Returns the last step that was copied."""
+        last_steps = {}
+        for event in _rows(source):
+            table = event.summary.value[0].node_name
+            if event.step <= kept[table]:
+                self._write(event)
+                last_steps[table] = event.step
+        return last_steps
+
     def _own_files(self) -> dict[int, Path]:
-        """By their stamps. The last has all the points."""
-        found = {}
+        """The event files that rg wrote, by their stamps. The latest has all the points."""
+        files = {}
         for file in self._folder.iterdir():
-            if named := _NAME.fullmatch(file.name):
-                try:
-                    found[int(named[1])] = self._claim(file.name)
-                except rgcore.InputError:  # the user has put it there
-                    continue
-        return found
+            match = _NAME.fullmatch(file.name)
+            if not match:
+                continue
+            try:
+                files[int(match[1])] = self._claim(file.name)
+            except rgcore.InputError:  # the user has put it there
+                continue
+        return files
 
     def _write(self, event: Any) -> None:
         self._records.write(event.SerializeToString())
@@ -80,7 +97,14 @@ class EventFile(rgcore.Tracker):
             self._records.close()
 
 
+def _empty(file: Path) -> None:
+    """Leave an empty file in its place, since a TensorBoard that loses its file never reads on."""
+    if file.stat().st_nlink > 1:  # a backup shares it, and keeps its points
+        file.unlink()
+    file.write_bytes(b"")
+
+
 def _rows(file: Path) -> Iterator[Any]:
-    """Up to the first record that is torn or damaged."""
+    """The events that hold points, up to the first record that is torn or damaged."""
     events = map(Event.FromString, RawEventFileLoader(str(file)).Load())
     return (event for event in events if event.summary.value)
