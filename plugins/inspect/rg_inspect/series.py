@@ -21,7 +21,7 @@ from .steps import known_steps, pattern
 
 def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Checkpoint]:
     """By step, in rising order, from modules, state dicts, paths, model ids and lists of them."""
-    given = []
+    given: list[Any] = []
     for item in weights:
         given += item if _is_series(item) else [item]
     if not given:
