@@ -16,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import parallel
 
 import rgcore
-from rg_recorder import team
+from rg_recorder.ranks import rendezvous
 from rgcore.sources.source import Measurement
 
 SPECTRA = ["weight-esd", "gradient-esd", {"use": "log-flow", "lag": 2}]
@@ -128,7 +128,7 @@ def failures(rank):
         (0, "rgcore.base.journal.Journal.append", full),
         (1, "rgcore.analysis.pipeline.Pipeline.fit", ValueError("a bad fit")),
         (1, "rg_inspect.shards.Piece.to_send", ValueError("a bad shard")),
-        (1, "rgcore.plugin.weights.Whole.read", ValueError("a bad layout")),
+        (1, "rgcore.contracts.weights.Whole.read", ValueError("a bad layout")),
     ):
         model, out = sharded(network()), f"failed-{error.args[-1]}"
         with rgcore.Recorder(model, out, **OPTIONS) as recorder:
@@ -163,7 +163,7 @@ def apart(rank):
     """Rank 0 alone; each rank with its own folder; and ranks that are no replicas."""
     model = nn.parallel.DistributedDataParallel(network())
     if rank == 0:
-        with mock.patch.object(team, "WAIT_OF_RANK_ZERO", 0.1):
+        with mock.patch.object(rendezvous, "WAIT_OF_RANK_ZERO", 0.1):
             record(model, "alone")
     else:
         for step in range(1, 8):
@@ -192,7 +192,7 @@ if __name__ == "__main__":
     own, count = map(int, sys.argv[1:3])
     store, limit = distributed.FileStore("store", count), datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", store=store, rank=own, world_size=count, timeout=limit)
-    team.WAIT_OF_RANK_ZERO = team.WAIT_OF_OTHERS  # the machine may be loaded
+    rendezvous.WAIT_OF_RANK_ZERO = rendezvous.WAIT_OF_OTHERS  # the machine may be loaded
     with mock.patch("rg_reports.page.draw", return_value=b"<svg/>"):
         for scenario in sys.argv[3:]:
             globals()[scenario](own)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rgcore
-from rg_recorder import metric_rows, recording
+from rg_recorder import folder, metric_rows
 
 
 class OnGpu(torch.Tensor):
@@ -36,7 +36,7 @@ def gpu(monkeypatch):
 
 
 def test_timed_commits_do_not_wait_and_lose_no_row(gpu, monkeypatch):
-    monkeypatch.setattr(recording, "SECONDS_BETWEEN_COMMITS", -1)
+    monkeypatch.setattr(folder, "SECONDS_BETWEEN_COMMITS", -1)
     monkeypatch.setattr(metric_rows, "MAX_WAITING_SECONDS", -1)
     with rgcore.Recorder(torch.nn.Linear(16, 24), "run", nulls=[], capture="none") as recorder:
         for step in range(1, 9):  # the weights of step 9 are copied, for the sample of step 10

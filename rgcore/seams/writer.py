@@ -4,7 +4,7 @@
     manifest = writer.new_manifest("inspection", matrices)
     with writer.claimed():
         writer.begin(manifest, rehearse)     # or writer.rewind(manifest, rows), to go on
-        writer.analyse(source)               # or writer.observe(plan, tensors), for live weights
+        writer.analyse(source)               # or writer.observe(observer, step), for live weights
         writer.log.add("metrics", row)
         writer.finish("complete")
     return writer.run()
@@ -12,14 +12,20 @@
 These names are for rg's own applications, and may change in any release.
 """
 
+from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
 from ..kernels.matrices import too_large
 from ..plugin.state_dicts import is_wrapper, memory_of, why_unreadable
-from ..plugin.weights import GRADIENT, Index
 from ..sources.source import WeightSource
+from ..store.captures import open_sink
+from ..store.folder import RunFolder
 from ..store.manifest import Manifest, digest
 from ..store.recipe import deciding, differences
+from ..writing.capture_plan import LARGE_CAPTURE, CapturePlan, tensor_names
+from ..writing.headroom import Analysed
+from ..writing.observer import Observer, Snapshot
+from ..writing.replay import replace_analysis
 from ..writing.source_analysis import UNFINISHED_FILES
 from ..writing.writer import RunWriter, status_after
 
@@ -34,6 +40,17 @@ __all__ = [  # noqa: RUF022 - grouped by job
     "deciding",
     "differences",
     "digest",
+    # Going on with it, or copying it
+    "RunFolder",
+    "open_sink",
+    "replace_analysis",
+    # Live weights
+    "Observer",
+    "Snapshot",
+    "Analysed",
+    "CapturePlan",
+    "LARGE_CAPTURE",
+    "tensor_names",
     # The weights that it is given
     "WeightSource",
     "GRADIENT",

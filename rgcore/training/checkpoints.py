@@ -51,7 +51,7 @@ class Checkpoints:
     def save_results(self, status: Status) -> None:
         """Write what the run has come to, once the loop has ended."""
         trainer = self._trainer
-        trainer.observation.observer.commit()
+        self._writer.commit()
         self._save_feedback()
         self._save_best()
         self._writer.manifest.step = trainer.step

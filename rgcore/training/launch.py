@@ -180,7 +180,7 @@ def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest) -> None:
 
     if not experiment.plan.sampling.samples(step):  # it was sampled only for having been the last
         writer.results.forget_after(step - 1)
-    trainer.observation.observer.load_state_dict(state["observer"], step)
+    trainer.observation.observer.load_state_dict(state["observer"], step, writer.sink)
     note(f"Resuming from step {step}.")
 
 

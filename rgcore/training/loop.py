@@ -107,7 +107,7 @@ class Trainer:
             for name, reason in self.experiment.skipped.items():
                 note(f"Skipped {name}: {reason}.")
                 log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
-            self.observation.observer.observe(0)
+            self.writer.observe(self.observation.observer, 0)
 
         if self.learner.lost_state:
             message = (
@@ -130,7 +130,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """The contents of checkpoint.pt. All that has been observed is made durable first."""
         observer = self.observation.observer
-        log_lengths = observer.commit()
+        log_lengths = self.writer.commit()
         own = {
             "best": self.evaluation.state_dict(),
             "observer": observer.state_dict(),

@@ -19,7 +19,8 @@ class Observation:
     def __init__(self, experiment: Experiment, writer: RunWriter) -> None:
         self._experiment = experiment
         tensors = {name: StoredTensor.of(each) for name, each in experiment.parameters.items()}
-        self.observer = Observer(writer, experiment.plan, tensors)
+        self.writer = writer
+        self.observer = Observer(experiment.plan, writer.pipeline, tensors)
         self.log = writer.log
         self.spectra_read: set[str] = set()  # those whose fits an intervention has asked for
 
@@ -40,7 +41,7 @@ class Observation:
 
         published = self._published
         self._published = {}
-        self.observer.observe(step.number, published, failures)
+        self.writer.observe(self.observer, step.number, published, failures)
 
     def publish(self, name: str, values: Tensor) -> None:
         """Keep a copy of a tensor until this step is observed."""

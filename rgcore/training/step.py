@@ -112,7 +112,7 @@ class LiveStep(Step):
         fit = None
         if self._observation:
             self._observation.spectra_read.add(spectrum)
-            fit = self._observation.observer.latest_fit(matrix, spectrum)
+            fit = self._observation.writer.latest_fit(matrix, spectrum)
         return self._learner.ranks.broadcast(fit)
 
     # The other ranks, and the run folder.

@@ -1,124 +1,159 @@
-"""Watches live weights: captures them, and hands them to the analysis."""
+"""Copies matrices out of a model that is being trained, and turns the copies into work.
+
+The model's weights change at the next step, so a sample works on copies in main memory. A
+spectrum with a lag, such as the update, also reads the copies of an earlier step. The observer
+keeps each step's copies for as long as some later sample needs them.
+
+`rg run` has one observer, and a recorder has one on each rank. An observer writes nothing.
+"""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 import attrs
 import torch
 from torch import Tensor
 
+from ..analysis.pipeline import Pipeline
 from ..analysis.pool import Job
 from ..analysis.rows import Sample
-from ..base.console import finite_json
-from ..plugin.analysis import SampledFit, Unavailable
-from ..plugin.weights import GRADIENT, Tensors
+from ..analysis.sampling import Sampling
+from ..contracts.analysis import Sink, Unavailable
+from ..contracts.weights import GRADIENT, MatrixRef, Tensors
+from ..kernels import devices
 from ..sources.captured import Captured
-from ..sources.live import LiveWeights, Snapshot
 from ..sources.source import Measurement, measurements
-from .capture_plan import CapturePlan
-from .writer import RunWriter
+from ..spec.sections import AnalysisSpec
+from .capture_plan import CapturePlan, tensor_names
+from .headroom import Analysed, analyse_within_headroom
 
-MAX_WAITING_BYTES = 2**26
-MAX_WAITING_STEPS = 32
+Snapshot = dict[str, Tensor]  # copies from one step, by the names that captures have
 
 
 class Observer:
-    """Keeps a copy of each step's weights for as long as a lag needs it."""
+    """Reads a live model's `tensors`, and never changes them."""
 
-    def __init__(self, writer: RunWriter, plan: CapturePlan, tensors: Tensors) -> None:
-        self._writer, self.plan = writer, plan
-        self._live = LiveWeights(tensors, plan.dtype)
-        self._kept: dict[int, Snapshot] = {}
-        self._waiting: list[tuple[int, list[Job]]] = []
-        self._waiting_bytes = 0
+    def __init__(self, plan: CapturePlan, pipeline: Pipeline, tensors: Tensors) -> None:
+        self.plan = plan
+        self.pipeline = pipeline
+        self.matrices: Sequence[MatrixRef] = plan.analysed  # a rank may be given fewer
+        self.kept: dict[int, Snapshot] = {}  # by step
+        self._tensors = tensors
+
+    @classmethod
+    def for_spec(
+        cls,
+        spec: AnalysisSpec,
+        matrices: Mapping[str, MatrixRef],
+        tensors: Tensors,
+        last_step: int | None,
+        home: torch.device,
+    ) -> Self:
+        """An observer of someone else's job, whose model is on the device `home`."""
+        pipeline = Pipeline(spec.analysis, spec.seed)
+        # The job's last step is only its own estimate, so no lag is refused for exceeding it.
+        sampling = attrs.evolve(Sampling.of(pipeline, None, None), last=last_step)
+        plan = CapturePlan.of(spec.capture, pipeline, sampling, matrices)
+        devices.analysis_gpus(spec.analysis.device, home)  # refuses a device that is not there
+        return cls(plan, pipeline, tensors)
 
     def wants(self, step: int) -> bool:
+        """Whether the weights of this step are to be stored or analysed."""
         return self.plan.stores(step) or self.plan.sampling.needs(step)
 
-    def observe(
-        self,
-        step: int,
-        published: Snapshot | None = None,
-        failures: Mapping[str, str] | None = None,
-    ) -> None:
-        """`published` has the tensors that go with the matrices, from `copy`.
+    # Copying.
+
+    def copy_matrices(self, matrices: Iterable[MatrixRef]) -> Snapshot:
+        """Copy each matrix through its view: whole, or as its factors."""
+        copies: Snapshot = {}
+        for matrix in matrices:
+            if all(name in copies for name in matrix.captured_as):
+                continue
+            weights = matrix.view.read(self._tensors)
+            parts = [weights] if isinstance(weights, Tensor) else weights
+            for name, part in zip(matrix.captured_as, parts, strict=True):
+                copies[name] = self.copy(part)
+        return copies
+
+    def copy_gradients(self, matrices: Iterable[MatrixRef]) -> Snapshot:
+        """Copy the gradients of those matrices that have one."""
+        copies: Snapshot = {}
+        for matrix in matrices:
+            gradient = matrix.view.gradient(self._tensors)
+            if gradient is not None:
+                copies[matrix.published_as(GRADIENT)] = self.copy(gradient)
+        return copies
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy in main memory, of the type that captures have."""
+        # It is moved first and converted afterwards, because MPS cannot make float64.
+        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return copy.to(self.plan.dtype or tensor.dtype)
+
+    # Keeping.
+
+    def keep(self, step: int, copies: Snapshot) -> None:
+        """Keep those of the copies that belong to this observer's matrices."""
+        names = tensor_names(self.matrices)
+        for tensor in sorted(self.plan.published):
+            names += [matrix.published_as(tensor) for matrix in self.matrices]
+        self.kept[step] = {name: copies[name] for name in names if name in copies}
+
+    def kept_bytes(self) -> int:
+        return sum(copy.nbytes for kept in self.kept.values() for copy in kept.values())
+
+    def forget_unneeded(self, now: int) -> None:
+        """Drop the steps that no sample after `now` reads."""
+        is_needed = self.plan.sampling.needed_after
+        self.kept = {step: kept for step, kept in self.kept.items() if is_needed(step, now)}
+
+    def rewind(self, last: int) -> None:
+        """Drop the steps after `last`."""
+        self.kept = {step: kept for step, kept in self.kept.items() if step <= last}
+
+    def state_dict(self) -> dict[int, Snapshot]:
+        return self.kept
+
+    def load_state_dict(self, state: dict[int, Snapshot], now: int, sink: Sink | None) -> None:
+        """Go on from step `now`. A changed analysis takes what the state lacks from `sink`."""
+        self.kept = state
+        if sink is None:
+            return
+        for step, captured in sink.contents().items():
+            if not self.plan.sampling.needed_after(step, now):
+                continue
+            kept = self.kept.setdefault(step, {})
+            for name in tensor_names(self.matrices):
+                if name in captured and name not in kept:
+                    kept[name] = sink.read(step, name)
+
+    # Analysing.
+
+    def jobs(self, step: int, failures: Mapping[str, str]) -> list[Job]:
+        """The analysis of a kept step, one job for each matrix, to be run at any later time.
 
         `failures` has the error of each kind of tensor, such as "momentum", whose publisher raised.
         """
-        plan, sampling, sink = self.plan, self.plan.sampling, self._writer.sink
-        stored = plan.captured if plan.stores(step) else []
-        analysed = plan.analysed if sampling.needs(step) else []
-        with self._writer.stopwatch.phase("capture"):
-            copies, others = self._live.copy([*stored, *analysed]), dict(published or {})
-            if GRADIENT in plan.published and sampling.samples(step):
-                others |= self._live.copy_gradients(analysed)
-            if stored and sink:
-                sink.append(step, {n: copies[n] for m in stored for n in m.captured_as} | others)
-        if analysed:
-            self._kept[step] = {n: copies[n] for m in analysed for n in m.captured_as} | others
-            if sampling.samples(step):
-                self._enqueue(step, failures or {})
-        self._kept = {at: x for at, x in self._kept.items() if sampling.needed_after(at, step)}
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        """As it would be captured."""
-        return self._live.copy_tensor(tensor)
-
-    def latest_fit(self, matrix: str, spectrum: str) -> SampledFit | None:
-        self._submit(wait=True)
-        row = self._writer.results.latest(matrix, spectrum)
-        if row is None:
-            return None
-        columns = finite_json(row.flat())  # as it would be read back after a resume
-        return SampledFit(**attrs.asdict(row.fit), step=row.step, columns=columns)
-
-    def commit(self) -> dict[str, int]:
-        """As `RunWriter.commit`, with all that was observed."""
-        self._submit(wait=False)
-        return self._writer.commit()
-
-    def state_dict(self) -> dict[int, Snapshot]:
-        return self._kept
-
-    def load_state_dict(self, state: dict[int, Snapshot], step: int) -> None:
-        """Captures make up for what a changed analysis needs and the checkpoint lacks."""
-        self._kept, sink = state, self._writer.sink
-        names = [name for matrix in self.plan.analysed for name in matrix.captured_as]
-        for at, held in (sink.contents() if sink else {}).items():
-            if sink and self.plan.sampling.needed_after(at, step):
-                kept = state.setdefault(at, {})
-                kept |= {n: sink.read(at, n) for n in names if n in held and n not in kept}
-
-    def _enqueue(self, step: int, failures: Mapping[str, str]) -> None:
-        writer, kept = self._writer, dict(self._kept)
-        source = Captured(
-            range(step + 1), self.plan.analysed, kept, lambda at, name: kept[at][name]
-        )
-        jobs = [
-            Job(each.matrix.entries, functools.partial(_samples, each, failures))
-            for each in measurements(source, writer.pipeline, step)
+        return [
+            Job(measurement.matrix.entries, functools.partial(_samples, measurement, failures))
+            for measurement in self._measurements(step)
         ]
-        self._waiting.append((step, jobs))
-        self._waiting_bytes += sum(x.nbytes for each in kept.values() for x in each.values())
-        # On the CPU, training and analysis would fight over the cores, so they take turns.
-        if writer.gpus or writer.manifest.launch.device != "cpu":
-            self._submit(wait=False)
-        elif self._waiting_bytes > MAX_WAITING_BYTES or len(self._waiting) >= MAX_WAITING_STEPS:
-            self._submit(wait=True)
 
-    def _submit(self, wait: bool) -> None:
-        with self._writer.stopwatch.phase("analysis"):
-            while self._waiting:
-                self._writer.pool.submit(*self._waiting.pop(0))
-            if wait:
-                self._writer.pool.drain()
-        self._waiting_bytes = 0
+    def analyse(self, step: int, home: torch.device) -> Analysed:
+        """Analyse a kept step now, in the memory that a job on the device `home` leaves free."""
+        return analyse_within_headroom(self._measurements(step), self.pipeline, step, home)
+
+    def _measurements(self, step: int) -> list[Measurement]:
+        kept = dict(self.kept)  # a job may run after its steps have been forgotten here
+        source = Captured(range(step + 1), self.matrices, kept, lambda at, name: kept[at][name])
+        return list(measurements(source, self.pipeline, step))
 
 
 def _samples(
     measurement: Measurement, failures: Mapping[str, str], device: torch.device
 ) -> list[Sample]:
-    """A tensor that is missing because its publisher has failed makes its rows errors."""
+    """The matrix's samples. Those whose tensor is missing because of a failure are errors."""
     samples = measurement.samples(device)
     for sample in samples:
         tensor = measurement.pipeline.published.get(sample.spectrum)

@@ -21,23 +21,23 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import attrs
 import torch
 
 from ..analysis.limits import check_analysis_memory
 from ..analysis.pipeline import Pipeline
-from ..analysis.pool import CPU, AnalysisPool
+from ..analysis.pool import CPU, AnalysisPool, Job
 from ..analysis.rows import Result
-from ..base.console import Row
+from ..base.console import Row, finite_json
 from ..base.errors import DamagedError, RgError, describe
 from ..base.files import remove_if_empty, user_path
 from ..base.stopwatch import Stopwatch
+from ..contracts.analysis import Lag, SampledFit, Sink
+from ..contracts.weights import GRADIENT, MatrixRef
 from ..kernels.devices import analysis_gpus
-from ..plugin.analysis import Lag, Sink
 from ..plugin.registry import Registry
-from ..plugin.weights import MatrixRef, Tensors
 from ..sources.source import WeightSource
 from ..spec.sections import AnalysisSpec
 from ..spec.structure import code_of, unstructure
@@ -50,13 +50,13 @@ from ..store.manifest import Kind, Launch, Manifest, listed_by_plugins
 from ..store.non_finite import NonFinite, NonFiniteWarnings, find_non_finite
 from ..store.recipe import deciding
 from ..store.run import Run
+from ..store.weights import save_weights, untied_on_cpu
+from .backlog import Backlog
+from .capture_plan import tensor_names
+from .observer import Observer, Snapshot
 from .publish import publish
 from .source_analysis import SourceAnalysis
 from .tracking import Tracking
-
-if TYPE_CHECKING:
-    from .capture_plan import CapturePlan
-    from .observer import Observer
 
 _FILES_OF_EVERY_RUN = (
     "manifest.json",
@@ -111,6 +111,7 @@ class RunWriter:
         self.stopwatch = Stopwatch()
         self.gpus = analysis_gpus(spec.analysis.device, home)
 
+        self._backlog = Backlog()
         self._earlier_seconds: dict[str, float] = {}  # that earlier launches spent on each phase
         self._is_running = False
 
@@ -255,16 +256,54 @@ class RunWriter:
         """The matrices of a step that lack a spectrum, since `source` lacks its earlier step."""
         return SourceAnalysis(self, source).unmatched(step)
 
-    def observe(self, plan: "CapturePlan", tensors: Tensors) -> "Observer":
-        """Start to watch live weights. The observer is then to be told of each step."""
-        from .observer import Observer  # which imports this module
+    def observe(
+        self,
+        observer: Observer,
+        step: int,
+        published: Snapshot | None = None,
+        failures: Mapping[str, str] | None = None,
+    ) -> None:
+        """Capture the live weights of this step, and queue their analysis, as the plan says.
 
-        return Observer(self, plan, tensors)
+        `published` has the tensors that go with the matrices, from `Observer.copy`. `failures` has
+        the error of each kind of tensor, such as "momentum", whose publisher raised.
+        """
+        plan = observer.plan
+        stored = plan.captured if plan.stores(step) else []
+        analysed = plan.analysed if plan.sampling.needs(step) else []
+
+        with self.stopwatch.phase("capture"):
+            weights = observer.copy_matrices([*stored, *analysed])
+            others = dict(published or {})
+            if GRADIENT in plan.published and plan.sampling.samples(step):
+                others |= observer.copy_gradients(analysed)
+            if stored and self.sink:
+                captured = {name: weights[name] for name in tensor_names(stored)}
+                self.sink.append(step, captured | others)
+
+        if analysed:
+            observer.keep(step, weights | others)
+            if plan.sampling.samples(step):
+                self._queue(step, observer.jobs(step, failures or {}), observer.kept_bytes())
+        observer.forget_unneeded(step)
+
+    def latest_fit(self, matrix: str, spectrum: str) -> SampledFit | None:
+        """The newest fit of that spectrum. It waits for all that has been observed."""
+        self._submit_backlog(wait=True)
+        row = self.results.latest(matrix, spectrum)
+        if row is None:
+            return None
+        columns = finite_json(row.flat())  # as it would be read back after a resume
+        return SampledFit(**attrs.asdict(row.fit), step=row.step, columns=columns)
+
+    def save_final(self, state: Mapping[str, torch.Tensor], step: int) -> None:
+        """Write a state dict as final.safetensors, unless a user's own file has that name."""
+        for path in self.folder.ledger.claim_vacant(["final.safetensors"]).values():
+            save_weights(path, untied_on_cpu(state, copy=False), step)
 
     def commit(self) -> dict[str, int]:
         """Wait until all that was handed over is on disk. Returns each table's count of rows."""
-        with self.stopwatch.phase("analysis"):
-            self.pool.drain()
+        self._submit_backlog(wait=True)
         if self.sink:
             with self.stopwatch.phase("capture"):
                 self.sink.commit()
@@ -303,6 +342,19 @@ class RunWriter:
     def run(self, scratch: tempfile.TemporaryDirectory[str] | None = None) -> Run:
         """The folder as users read it. A `scratch` folder lasts as long as the result does."""
         return Run(self.folder, scratch)
+
+    def _queue(self, step: int, jobs: list[Job], size: int) -> None:
+        self._backlog.add(step, jobs, size)
+        if self.gpus or self.manifest.launch.device != "cpu":
+            self._submit_backlog(wait=False)
+        elif self._backlog.is_full:
+            self._submit_backlog(wait=True)
+
+    def _submit_backlog(self, wait: bool) -> None:
+        with self.stopwatch.phase("analysis"):
+            self._backlog.submit_to(self.pool)
+            if wait:
+                self.pool.drain()
 
     def _store(self, step: int, results: list[Result]) -> None:
         """Called by the pool, for each step in order, once all its matrices are fitted."""

@@ -7,18 +7,16 @@ always from the same places, say how near they are when the bits differ.
 import base64
 import math
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
-from rgcore.base.console import Row
 from rgcore.base.journal import Journal
-from rgcore.store.folder import RunFolder
-
-from .team_weights import digest_of
+from rgcore.seams.writer import RunFolder
 
 DIGESTS = "digests.jsonl"
 ENTRIES = 1024  # of all the tensors together
@@ -30,13 +28,14 @@ _STRIDE = 2_654_435_761  # a prime, so that the places are all different and in 
 
 @attrs.frozen(eq=False)
 class Fingerprint:
-    """Of some tensors at one step. Releases up to 0.3.0 kept no entries."""
+    """A digest and some entries of one step's weights. Releases up to 0.3.0 kept no entries."""
 
     digest: int
     entries: dict[str, np.ndarray]  # float32, by tensor
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], tensors_on_all_ranks: int) -> Self:
+        """Each tensor gives as many entries as it would if one rank had all the tensors."""
         count = max(MIN_ENTRIES_OF_A_TENSOR, ENTRIES // max(tensors_on_all_ranks, 1))
         entries = {}
         for name, tensor in tensors.items():
@@ -46,7 +45,7 @@ class Fingerprint:
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
-        """From the ranks' shares. It is the same however the tensors were divided."""
+        """Join the ranks' fingerprints. The result is the same however the tensors were divided."""
         digest = 0
         entries: dict[str, np.ndarray] = {}
         for part in parts:
@@ -55,14 +54,14 @@ class Fingerprint:
         return cls(digest % 2**64, entries)
 
     @classmethod
-    def from_record(cls, record: Row) -> Self:
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
         entries = {
             name: np.frombuffer(base64.b64decode(text), dtype="<f4")
             for name, text in record.get("entries", {}).items()
         }
         return cls(int(record["digest"], 16), entries)
 
-    def to_record(self) -> Row:
+    def to_record(self) -> dict[str, Any]:
         entries = {
             name: base64.b64encode(values.astype("<f4").tobytes()).decode()
             for name, values in self.entries.items()
@@ -86,7 +85,7 @@ class Fingerprint:
         return any(torch.equal(rounded, theirs) for rounded in roundings)
 
     def distance(self, other: Self) -> float:
-        """Between their entries. It is infinite if they share none, or if one is not finite."""
+        """The distance of their entries. It is infinite if they share none, or one is NaN."""
         own, theirs = self._paired(other)
         distance = float(torch.dist(own.double(), theirs.double()))
         if not len(own) or math.isnan(distance):
@@ -114,7 +113,16 @@ class Fingerprint:
         return torch.from_numpy(np.concatenate(own)), torch.from_numpy(np.concatenate(theirs))
 
 
+def digest_of(tensors: Iterable[tuple[str, Tensor]]) -> int:
+    """The sum of the named tensors' digests, so that their order and division do not matter."""
+    total = 0
+    for name, tensor in tensors:
+        data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        total += xxhash.xxh3_64_intdigest(name.encode() + xxhash.xxh3_64_digest(data))
+    return total
+
+
 def stored_fingerprints(folder: RunFolder) -> dict[int, Fingerprint]:
-    """By step, ascending."""
+    """The recording's fingerprints, by step and ascending."""
     journal = Journal(folder.path / DIGESTS)
     return {record["step"]: Fingerprint.from_record(record) for record in journal}

@@ -20,7 +20,7 @@ from torch import Tensor
 from rg_inspect.shards import local_values
 from rgcore.base.extras import require
 
-from .launches import RecordingCallback
+from .callback import BaseCallback
 
 _CHECKPOINT_KEY = "rgcore_step"
 
@@ -28,15 +28,17 @@ _CHECKPOINT_KEY = "rgcore_step"
 def _bases() -> tuple[type, ...]:
     """Lightning comes as two packages, each with its own class. Those in use are loaded already."""
     packages = ("lightning.pytorch", "pytorch_lightning")
-    installed = [x for x in packages if importlib.util.find_spec(x.partition(".")[0])]
-    chosen = [x for x in packages if x in sys.modules] or installed[:1] or packages[:1]
+    chosen = [name for name in packages if name in sys.modules]
+    if not chosen:
+        installed = [name for name in packages if importlib.util.find_spec(name.split(".")[0])]
+        chosen = [installed[0] if installed else packages[0]]
     return tuple(require(package, "lightning").Callback for package in chosen)
 
 
 _Callback: Any = type("Callback", _bases(), {})
 
 
-class LightningCallback(RecordingCallback, _Callback):  # type: ignore[misc]
+class LightningCallback(BaseCallback, _Callback):  # type: ignore[misc]
     """Records a Lightning job, with its steps, its loss, what it logs, and its restarts.
 
     Keywords are those of `Recorder`.
@@ -105,9 +107,13 @@ class LightningCallback(RecordingCallback, _Callback):  # type: ignore[misc]
             logged.pop("loss", None)
             self._recorder.log(**logged)
 
-    # The module's own hook for an epoch's end comes after ours, so the next start takes the rest.
-    on_train_epoch_end = on_validation_end
-    on_train_epoch_start = on_validation_end
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        """Add what has been logged since to the latest step's row."""
+        self.on_validation_end(trainer, module)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        """Add what the module logged at the last epoch's end, where its hook comes after ours."""
+        self.on_validation_end(trainer, module)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
         """Make the recording as safe as the checkpoint, and store the count of steps in that."""
@@ -145,12 +151,12 @@ class LightningCallback(RecordingCallback, _Callback):  # type: ignore[misc]
 
     def _newly_logged(self, trainer: Any) -> dict[str, Tensor]:
         """Lightning keeps every metric's latest value. One that is logged again is new memory."""
-        new = {
-            name: value
-            for name, value in trainer.callback_metrics.items()
-            if name != "step" and isinstance(value, Tensor) and value.numel() == 1
-            if name not in self._seen or not _is_same_memory(value, self._seen[name])
-        }
+        new = {}
+        for name, value in trainer.callback_metrics.items():
+            if name == "step" or not isinstance(value, Tensor) or value.numel() != 1:
+                continue
+            if name not in self._seen or not _is_same_memory(value, self._seen[name]):
+                new[name] = value
         self._seen |= new
         return new
 

@@ -1,25 +1,25 @@
 """Finds a 16-bit parameter's master: the float32 copy that its optimizer really updates.
 
-Whatever is found here is only a candidate, until `rounds_to` has held it against the parameter.
+Libraries keep it in one of three places: on the parameter, in the optimizer's state, or in the
+optimizer's groups in the parameter's stead. Whatever is found here is only a candidate, until
+`rounds_to` has held it against the parameter.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from rg_inspect.shards import Piece, are_spread_alike, is_dtensor, local_values, piece_of
-from rgcore.base.errors import InputError
+
+from .optimizers import param_groups, with_wrapped
 
 # Other state, such as slow weights or an average, may be as near the parameter, and be no master.
 _MASTER_KEYS = ("master_param", "master_weight", "master_weights", "master", "main_param")
-_INNER = ("optimizer", "_optimizer", "optim", "base_optimizer", "optimizers", "chained_optimizers")
-_GROUPS = ("param_groups", "param_groups_master")  # the second is apex's
 _PROBE_ENTRIES = 512
-_PART_ENTRIES = 2**20
+_ENTRIES_AT_ONCE = 2**20  # bounds the memory of a comparison
 
 
 def may_have_master(parameter: Tensor) -> bool:
@@ -27,14 +27,17 @@ def may_have_master(parameter: Tensor) -> bool:
 
 
 def rounds_to(master: Tensor, weights: Tensor) -> bool:
-    """To the nearest number, or to its other neighbour, as stochastic rounding may."""
+    """Whether each weight is one of its master's two neighbours, as in stochastic rounding."""
     if master.shape != weights.shape:
         return False
     limits = torch.finfo(weights.dtype)
-    parts = (x.flatten().split(_PART_ENTRIES) for x in (master, weights))
+    smallest_gap = limits.eps * limits.smallest_normal
+
+    master_parts = master.flatten().split(_ENTRIES_AT_ONCE)
+    weight_parts = weights.flatten().split(_ENTRIES_AT_ONCE)
     return all(
-        torch.allclose(fine, coarse.to(fine), limits.eps, limits.eps * limits.smallest_normal)
-        for fine, coarse in zip(*parts, strict=True)
+        torch.allclose(fine, coarse.to(fine), rtol=limits.eps, atol=smallest_gap)
+        for fine, coarse in zip(master_parts, weight_parts, strict=True)
     )
 
 
@@ -42,10 +45,10 @@ class Masters:
     """Looks them up anew at each read, since state appears with the first step or a checkpoint."""
 
     def __init__(self, optimizer: Any, parameters: Callable[[], Sequence[Tensor]]) -> None:
-        self.optimizers = list(_nested(optimizer, set()))  # with those inside wrappers
+        self.optimizers = with_wrapped(optimizer)
         self._parameters = parameters
-        self._pairs: dict[int, Tensor] = {}  # by the parameter's id
-        self._paired_among: list[int] = []
+        self._pairs: dict[int, Tensor] = {}  # masters from the groups, by their parameter's id
+        self._paired_among: list[int] = []  # the tensors that there were when they were paired
         self._is_pairing_due = True
 
     def refresh(self) -> None:
@@ -54,120 +57,154 @@ class Masters:
 
     def kahan_error(self) -> float:
         """How many times as coarse as float32 a weight plus its Kahan compensation is; else 1."""
-        epsilons = [
-            torch.finfo(parameter.dtype).eps
-            for optimizer in self.optimizers
-            for group in _groups(optimizer)
-            if group.get("kahan_sum", False) in (True, None)
-            for parameter in group["params"]
-            if may_have_master(parameter)
-        ]
-        # The compensation is about a fifth of eps times the weight, and is rounded in its turn.
-        return max([1.0, *(0.2 * eps**2 / torch.finfo(torch.float32).eps for eps in epsilons)])
+        error = 1.0
+        for group in self._groups():
+            if group.get("kahan_sum", False) not in (True, None):  # None means "in 16 bits"
+                continue
+            for parameter in filter(may_have_master, group["params"]):
+                # The compensation is about a fifth of eps times the weight, and is rounded in turn.
+                eps = torch.finfo(parameter.dtype).eps
+                error = max(error, 0.2 * eps**2 / torch.finfo(torch.float32).eps)
+        return error
 
     def piece(self, parameter: Tensor) -> Piece | None:
         """What this rank holds of the parameter's master."""
-        if (fragment := getattr(parameter, "_hp_mapping", None)) is not None:  # DeepSpeed's
+        fragment = getattr(parameter, "_hp_mapping", None)  # DeepSpeed's
+        if fragment is not None:
             place = fragment.lp_fragment_address
             index = (slice(place.start, place.start + place.numel),)
             return Piece(fragment.hp_fragment.detach(), index, is_flat=True)
-        named = [getattr(parameter, "main_param", None)]  # Megatron's
-        for optimizer in self.optimizers:
-            states = getattr(optimizer, "state", None)
-            state = states.get(parameter) if isinstance(states, Mapping) else None
-            if not isinstance(state, Mapping):
-                continue
-            named += [state.get(key) for key in _MASTER_KEYS]
-            # These two names are optimi's, whose compensation is still to be added to the weight.
-            is_kahan = any("kahan_sum" in group for group in _groups(optimizer))
-            if is_kahan and _is_like(lost := state.get("kahan_comp"), parameter, parameter.dtype):
-                return piece_of(parameter, local_values(parameter).float() + local_values(lost))
-        for master in named:
-            if _is_like(master, parameter, torch.float32):
-                return piece_of(master)
+
+        compensation = self._kahan_compensation(parameter)
+        if compensation is not None:
+            return piece_of(parameter, local_values(parameter).float() + local_values(compensation))
+
+        named = self._named_master(parameter)
+        if named is not None:
+            return piece_of(named)
+
         if self._is_pairing_due:
             self._pair()
-        values = self._pairs.get(id(parameter))
-        return None if values is None else piece_of(parameter, values)
+        paired = self._pairs.get(id(parameter))
+        return None if paired is None else piece_of(parameter, paired)
+
+    def _groups(self) -> Iterator[Mapping[str, Any]]:
+        for optimizer in self.optimizers:
+            yield from param_groups(optimizer)
+
+    def _kahan_compensation(self, parameter: Tensor) -> Tensor | None:
+        """What rounding has lost of the weight. The two names are optimi's."""
+        for optimizer in self.optimizers:
+            compensation = _state_of(optimizer, parameter).get("kahan_comp")
+            is_kahan = any("kahan_sum" in group for group in param_groups(optimizer))
+            if is_kahan and _is_like(compensation, parameter, parameter.dtype):
+                return compensation
+        return None
+
+    def _named_master(self, parameter: Tensor) -> Tensor | None:
+        candidates = [getattr(parameter, "main_param", None)]  # Megatron's
+        for optimizer in self.optimizers:
+            state = _state_of(optimizer, parameter)
+            candidates += [state.get(key) for key in _MASTER_KEYS]
+
+        for candidate in candidates:
+            if _is_like(candidate, parameter, torch.float32):
+                return candidate
+        return None
 
     def _pair(self) -> None:
-        """Of parameters with the optimizer's own float32 tensors, by their values.
+        """Pair parameters with the float32 tensors in the optimizer's groups, by their values.
 
-        A pair counts only if neither of the two has another match.
+        A pair counts only if neither of the two has another match. It lasts while the tensors do.
         """
-        self._is_pairing_due, parameters = False, self._parameters()
-        own = {id(parameter) for parameter in parameters}
-        copies = {
-            id(tensor): tensor
-            for optimizer in self.optimizers
-            for group in _groups(optimizer)
-            for tensor in group["params"]
-            if isinstance(tensor, Tensor) and tensor.dtype == torch.float32
-            if id(tensor) not in own
-        }
-        among = [*own, *(local_values(tensor).data_ptr() for tensor in copies.values())]
+        self._is_pairing_due = False
+        parameters = self._parameters()
+        copies = self._float32_tensors_other_than(parameters)
+
+        among = [id(parameter) for parameter in parameters]
+        among += [local_values(copy).data_ptr() for copy in copies]
         if among != self._paired_among:
-            self._pairs, self._paired_among = {}, among
-        trained = [x for x in parameters if may_have_master(x) and copies]
-        unpaired = [(x, _probe(x)) for x in trained if x.ndim > 1 and id(x) not in self._pairs]
-        taken = {values.data_ptr() for values in self._pairs.values()}
-        matches, least = [], min((x.numel() for x, _ in unpaired), default=math.inf)
-        for copy in (copy for copy in copies.values() if copy.numel() >= least):
-            for candidate in (copy, *_parts_of_flat(copy, trained)):
-                if candidate.ndim > 1 and local_values(candidate).data_ptr() not in taken:
-                    probe = _probe(candidate)
-                    matches += [
-                        (id(parameter), candidate)
-                        for parameter, coarse in unpaired
-                        if _is_like(candidate, parameter, torch.float32)
-                        if rounds_to(probe, coarse)
-                    ]
-        counts = Counter(each for key, master in matches for each in (key, id(master)))
-        for key, master in matches:
-            if counts[key] == counts[id(master)] == 1:
-                self._pairs[key] = local_values(master)
+            self._pairs = {}
+            self._paired_among = among
+        if not copies:
+            return
+
+        matches = self._matches([each for each in parameters if may_have_master(each)], copies)
+        parameter_counts = Counter(id(parameter) for parameter, _ in matches)
+        master_counts = Counter(id(master) for _, master in matches)
+        for parameter, master in matches:
+            if parameter_counts[id(parameter)] == 1 and master_counts[id(master)] == 1:
+                self._pairs[id(parameter)] = local_values(master)
+
+    def _float32_tensors_other_than(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        seen = {id(parameter) for parameter in parameters}
+        found = []
+        for group in self._groups():
+            for tensor in group["params"]:
+                is_float32 = isinstance(tensor, Tensor) and tensor.dtype == torch.float32
+                if is_float32 and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    found.append(tensor)
+        return found
+
+    def _matches(
+        self, trained: Sequence[Tensor], copies: Sequence[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each unpaired matrix with each free candidate whose probe rounds to its own."""
+        unpaired = [each for each in trained if each.ndim > 1 and id(each) not in self._pairs]
+        if not unpaired:
+            return []
+        probes = [_probe(parameter) for parameter in unpaired]
+        smallest = min(parameter.numel() for parameter in unpaired)
+        taken = {master.data_ptr() for master in self._pairs.values()}
+
+        candidates = []
+        for copy in copies:
+            if copy.numel() >= smallest:
+                candidates += [copy, *_parts_of_flat(copy, trained)]
+
+        matches = []
+        for candidate in candidates:
+            if candidate.ndim <= 1 or local_values(candidate).data_ptr() in taken:
+                continue
+            fine = _probe(candidate)
+            for parameter, coarse in zip(unpaired, probes, strict=True):
+                if _is_like(candidate, parameter, torch.float32) and rounds_to(fine, coarse):
+                    matches.append((parameter, candidate))
+        return matches
 
 
-def _nested(optimizer: Any, seen: set[int]) -> Iterator[Any]:
-    """It, and the optimizers that it wraps."""
-    if isinstance(optimizer, list | tuple):
-        for member in optimizer:
-            yield from _nested(member, seen)
-    elif callable(getattr(optimizer, "step", None)) and not isinstance(optimizer, type):
-        if id(optimizer) not in seen:
-            seen.add(id(optimizer))
-            yield optimizer
-            yield from _nested([vars(optimizer).get(name) for name in _INNER], seen)
-    elif not seen:
-        raise InputError(
-            f"optimizer must be an optimizer or a list of them, not a {type(optimizer).__name__}."
-        )
+def _state_of(optimizer: Any, parameter: Tensor) -> Mapping[str, Any]:
+    states = getattr(optimizer, "state", None)
+    state = states.get(parameter) if isinstance(states, Mapping) else None
+    return state if isinstance(state, Mapping) else {}
 
 
-def _groups(optimizer: Any) -> list[Mapping[str, Any]]:
-    return [group for name in _GROUPS for group in getattr(optimizer, name, None) or ()]
-
-
-def _is_like(tensor: Any, parameter: Tensor, dtype: torch.dtype) -> bool:
-    is_same_kind = isinstance(tensor, Tensor) and tensor.dtype == dtype
-    return is_same_kind and tensor.shape == parameter.shape and are_spread_alike(tensor, parameter)
+def _is_like(tensor: Any, parameter: Tensor, dtype: torch.dtype) -> TypeGuard[Tensor]:
+    """Whether it is a tensor of that type, with the parameter's shape and sharding."""
+    if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
+        return False
+    return tensor.shape == parameter.shape and are_spread_alike(tensor, parameter)
 
 
 def _probe(tensor: Tensor) -> Tensor:
-    """A few entries from all over it."""
+    """A few entries from all over the tensor."""
     flat = local_values(tensor).flatten()
-    return flat[:: len(flat) // _PROBE_ENTRIES | 1].cpu()
+    stride = (len(flat) // _PROBE_ENTRIES) | 1  # odd, so that it does not stay in one column
+    return flat[::stride].cpu()
 
 
 def _parts_of_flat(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Its parts, if it is some of the parameters end to end, in their order."""
+    """The tensor's parts, if it is some of the parameters end to end, in their order."""
     if flat.ndim != 1 or is_dtensor(flat):
         return []
-    parts, rest = [], flat.detach()
+    parts = []
+    rest = flat.detach()
     for parameter in parameters:
-        if parameter.numel() <= len(rest) and not is_dtensor(parameter):
-            part = rest[: parameter.numel()].view(parameter.shape)
-            if rounds_to(_probe(part), _probe(parameter)):
-                parts.append(part)
-                rest = rest[parameter.numel() :]
+        if parameter.numel() > len(rest) or is_dtensor(parameter):
+            continue
+        part = rest[: parameter.numel()].view(parameter.shape)
+        if rounds_to(_probe(part), _probe(parameter)):
+            parts.append(part)
+            rest = rest[parameter.numel() :]
     return parts if len(rest) == 0 else []

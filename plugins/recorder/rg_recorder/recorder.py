@@ -1,4 +1,4 @@
-"""Writes a run folder from inside someone else's training loop."""
+"""The recorder as a job sees it: it checks the job's calls, and contains rg's own failures."""
 
 import contextlib
 import math
@@ -7,24 +7,24 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from torch import nn
+from torch import distributed, nn
 
-from rgcore.base.console import Row, note
+from rgcore import Run
+from rgcore.base.console import note
 from rgcore.base.errors import InputError, describe
 from rgcore.base.files import user_path
-from rgcore.kernels.isolation import default_settings
-from rgcore.spec.keywords import Trackers
-from rgcore.store.folder import RunFolder
-from rgcore.store.run import Run
-from rgcore.writing.capture_plan import LARGE_CAPTURE
+from rgcore.seams.specs import Trackers
+from rgcore.seams.writer import LARGE_CAPTURE, RunFolder, default_settings
 
-from .metric_rows import checked_metrics
-from .missing_run import MissingRun
-from .preparation import Arguments
-from .recorder_defaults import Request
-from .team import meet
-from .team_weights import shard_holders
-from .teamwork import Teamwork
+from .failures import MissingRun, show_traceback
+from .metric_rows import Metrics, checked_metrics
+from .options import Options
+from .planning import plan_recording
+from .ranks.rendezvous import rendezvous
+from .ranks.session import DistributedSession
+from .ranks.weights import shard_holders
+from .sampler import Sampler
+from .session import Session
 
 
 class Recorder:
@@ -59,30 +59,34 @@ class Recorder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"A recorder needs a torch module, not a {type(model).__name__}.")
-        self._path, self._is_closed = user_path(out), False
-        self._work: Teamwork | None = None
-        self._error: str | None = None
-        self._has_written = False  # whether the folder holds this job's recording
-        start = None if start is None else _step_number("start", start)
-        self._steps = start or 0
-        given = Arguments(
+        options = Options(
             model=model,
-            out=self._path,
-            request=Request(analysis, capture, trackers, seed),
+            out=user_path(out),
+            resume=resume,
+            overwrite=overwrite,
+            start=None if start is None else _step_number("start", start),
+            last_step=None if last_step is None else _step_number("last_step", last_step),
             optimizer=optimizer,
+            trackers=trackers,
+            capture=capture,
+            max_capture_bytes=math.inf if allow_large_capture else LARGE_CAPTURE,
+            seed=seed,
             layouts=layouts,
             split=split,
-            overwrite=overwrite,
-            resume=resume,
-            start=start,
-            last_step=None if last_step is None else _step_number("last_step", last_step),
-            room=math.inf if allow_large_capture else LARGE_CAPTURE,
+            analysis=analysis,
         )
+        self._path = options.out
+        self._steps = options.start or 0
+        self._session: Session | DistributedSession | None = None  # None once it has ended
+        self._error: str | None = None
+        self._is_closed = False
+        self._has_written = False  # whether the ended session has left this job's recording
+
         with self._contained(passing=InputError), default_settings():
-            if team := meet(str(self._path), shard_holders(model)):
-                self._work, self._path = Teamwork(team), user_path(team.broadcast(self._path))
-                self._work.open(given)
-                self._steps = self._work.steps
+            self._session = self._new_session(options)
+            if self._session:
+                self._session.open()
+                self._steps = self._session.position.step
 
     @property
     def steps(self) -> int:
@@ -102,32 +106,37 @@ class Recorder:
         number = self._steps + 1 if step is None else _step_number("step", step)
         row = self._checked(metrics)
         self._steps = number
-        work = self._work
-        if work is None:
+
+        session = self._session
+        if session is None:
             return
         with self._contained():
-            if work.needs_placing(number):
+            if session.position.needs_seek(number):
                 with default_settings():
-                    number = work.place(number, is_counted=step is not None)
-                self._steps = number
-            if work.advance(number, row):
+                    session.seek(number, is_jobs_count=step is not None)
+                if step is None:
+                    self._steps = session.position.step + 1
+
+            session.advance(self._steps, row)
+            if session.position.needs_weights:
                 with default_settings():
-                    work.observe()
+                    session.observe()
 
     def log(self, **metrics: Any) -> None:
         """Add columns, such as val_loss, to the latest step's row. Rank 0 may call it alone."""
-        if (step := metrics.pop("step", self._steps)) != self._steps:
+        step = metrics.pop("step", self._steps)
+        if step != self._steps:
             raise InputError(f"This is step {self._steps} of the recorder, not step {step}.")
         row = self._checked(metrics)
-        if self._work:
+        if self._session:
             with self._contained():
-                self._work.log(row)
+                self._session.log(row)
 
     def commit(self) -> None:
         """Put all metrics on disk, as before a checkpoint. Rank 0 may call it alone."""
-        if self._work:
+        if self._session:
             with self._contained():
-                self._work.commit()
+                self._session.commit()
 
     def close(self, error: BaseException | None = None) -> Run:
         """Sample the last step, and write the tables and the report.
@@ -136,12 +145,13 @@ class Recorder:
         """
         self._is_closed = True
         if error is not None:
-            self._abandon(error, is_the_jobs=True)
-        elif work := self._work:
+            self._abandon(error, is_jobs_error=True)
+        elif self._session:
             with self._contained(), default_settings():
-                work.finish()
-                self._has_written = work.has_written
-                self._work = None
+                self._session.finish()
+                self._has_written = self._session.position.has_written
+                self._session = None
+
         if self._error and not self._has_written:
             return MissingRun(self._path, self._error)
         return Run(RunFolder(self._path))
@@ -152,56 +162,73 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
-    def _checked(self, metrics: Mapping[str, Any]) -> Row:
+    def _new_session(self, options: Options) -> Session | DistributedSession | None:
+        """None if the other ranks record without this one."""
+        if distributed.is_available() and distributed.is_initialized():
+            group = rendezvous(str(options.out), shard_holders(options.model))
+            if group is None:
+                return None
+            if group.size > 1:
+                self._path = user_path(group.broadcast(options.out))
+                return DistributedSession(options, group, on_failure=self._warn)
+
+        plan = plan_recording(options)
+        return Session(options, plan, Sampler(options.model, plan))
+
+    def _checked(self, metrics: Mapping[str, Any]) -> Metrics:
         if self._is_closed:
             raise InputError("This recorder is closed.")
         return checked_metrics(metrics)
 
     @contextlib.contextmanager
     def _contained(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-        """A failure within ends the recording, and reaches the job only if it is `passing`."""
+        """End the recording if the block fails.
+
+        The job sees the exception only if it is of the type `passing`, or an interrupt.
+        """
         try:
             yield
-            if self._work and (problem := self._work.team.problem):
-                if self._work.team.size == 1:
-                    raise problem
-                self._warn(problem)  # the other ranks hear of it when they next meet
         except BaseException as error:
-            reaches_job = isinstance(error, passing) or not isinstance(error, Exception)
-            if reaches_job:
+            if isinstance(error, passing) or not isinstance(error, Exception):
                 self._error = describe(error)
-            else:
-                self._warn(error)
-            self._abandon(error, is_the_jobs=False)
-            if reaches_job:
+                self._abandon(error, is_jobs_error=False)
                 raise
+            show_traceback(error)
+            self._warn(error)
+            self._abandon(error, is_jobs_error=False)
 
-    def _abandon(self, error: BaseException, is_the_jobs: bool) -> None:
-        work = self._work
-        self._work = None
-        if work:
-            self._has_written = work.has_written
+    def _abandon(self, error: BaseException, is_jobs_error: bool) -> None:
+        session = self._session
+        if session is None:
+            return
+        self._session = None
+        self._has_written = session.position.has_written
         try:
-            if work:
-                with default_settings():
-                    work.abandon(error, is_the_jobs)
+            with default_settings():
+                session.abandon(error, is_jobs_error)
         except Exception as failure:
             self._warn(failure)
 
     def _warn(self, error: BaseException) -> None:
-        if self._error is None:
-            self._error = describe(error)
-            if self._work is None or self._work.team.leads or self._work.team.problem:
-                with contextlib.suppress(OSError):  # its log may be on the full disk
-                    note(
-                        f"Warning: the recording in {self._path} has stopped at step "
-                        f"{self._steps}, and the job goes on: {self._error}"
-                    )
+        """Note the first failure, and tell the user of it."""
+        if self._error is not None:
+            return
+        self._error = describe(error)
+        if isinstance(self._session, DistributedSession) and not self._session.tells_user:
+            return
+        with contextlib.suppress(OSError):  # the job's log may be on the full disk
+            note(
+                f"Warning: the recording in {self._path} has stopped at step {self._steps}, "
+                f"and the job goes on: {self._error}"
+            )
 
 
 def _step_number(name: str, value: Any) -> int:
-    number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if not (is_number and 0 <= number < 2**53 and number == int(number)):
+    """The value as an int. It may be a whole float, or a tensor or array of one entry."""
+    number = value
+    if getattr(value, "shape", None) in ((), (1,)):
+        number = value.item()
+    is_real = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_real and 0 <= number < 2**53 and number == int(number)):
         raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}.")
     return int(number)

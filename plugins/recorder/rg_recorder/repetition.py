@@ -9,12 +9,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rgcore.base.console import Row
-from rgcore.store.folder import RunFolder
-from rgcore.store.run import Run
+from rgcore import Run
+from rgcore.seams.writer import RunFolder
 
 from .fingerprints import stored_fingerprints
-from .metric_rows import unlogged_rows
+from .metric_rows import Metrics, unlogged_rows
 
 FINISHED = ("complete", "diverged")  # the statuses of a job that came to its own end
 WEIGHT_TOLERANCE = 0.01  # of how far the weights have moved since the restart
@@ -40,28 +39,36 @@ def _shows_step(new: RunFolder, old: RunFolder, step: int) -> bool:
     """Whether there is anything to compare at that step: the weights, or else a loss."""
     if step in stored_fingerprints(new) and step in stored_fingerprints(old):
         return True
-    row = old.table("metrics").last() or {"step": None}
-    return row["step"] == step and any(map(_is_loss, row))
+    row = old.table("metrics").last()
+    if row is None or row["step"] != step:
+        return False
+    return any(_is_loss(column) for column in row)
 
 
 def _same_weights(new: RunFolder, old: RunFolder, shared_step: int, exactly: bool) -> bool:
+    """Whether the fingerprints agree at every step that both recordings have sampled."""
     ours = stored_fingerprints(new)
     theirs = stored_fingerprints(old)
     common = sorted(ours.keys() & theirs.keys())
     if theirs and not common:
         return False
-    origin = max((step for step in ours if step <= shared_step), default=min(ours, default=0))
+
+    # The sample from which the two have gone their own ways.
+    shared = [step for step in ours if step <= shared_step]
+    origin = max(shared) if shared else min(ours, default=0)
     for step in common:
         if ours[step].digest == theirs[step].digest:
             continue
         moved = ours[origin].distance(ours[step])
-        if exactly or not ours[step].distance(theirs[step]) < WEIGHT_TOLERANCE * moved:
+        is_close = ours[step].distance(theirs[step]) < WEIGHT_TOLERANCE * moved
+        if exactly or not is_close:
             return False
     return True
 
 
 def _same_metrics(new: RunFolder, old: RunFolder, exactly: bool) -> bool:
-    ours = _metrics(new)
+    """Whether each row of `old` is in `new`."""
+    ours = _metrics(new)  # both ascend, so one pass over each is enough
     for theirs in _metrics(old):
         row = next((row for row in ours if row["step"] >= theirs["step"]), {})
         if row.get("step") != theirs["step"] or not row.keys() >= theirs.keys():
@@ -69,7 +76,7 @@ def _same_metrics(new: RunFolder, old: RunFolder, exactly: bool) -> bool:
         if exactly:
             is_same = all(_is_close(row[name], theirs[name], 0) for name in theirs)
         else:  # other columns, such as timings, differ from one launch to the next
-            names = list(filter(_is_loss, theirs)) or list(theirs)
+            names = [name for name in theirs if _is_loss(name)] or list(theirs)
             is_same = all(_is_close(row[name], theirs[name], LOSS_TOLERANCE) for name in names)
         if not is_same:
             return False
@@ -77,7 +84,10 @@ def _same_metrics(new: RunFolder, old: RunFolder, exactly: bool) -> bool:
 
 
 def _same_samples(new: RunFolder, old: RunFolder) -> bool:
-    """But for the last step, which a job that goes further has no reason to sample."""
+    """Whether `new` has the samples and captures of `old`.
+
+    It may lack the last step, which a job that goes further has no reason to sample.
+    """
     ours = new.analysis(new.manifest().analysis)
     theirs = old.analysis(old.manifest().analysis)
     if ours.record.settings != theirs.record.settings:
@@ -88,7 +98,7 @@ def _same_samples(new: RunFolder, old: RunFolder) -> bool:
     return lacking <= {last} and uncaptured <= {last}
 
 
-def _metrics(run: RunFolder) -> Iterator[Row]:
+def _metrics(run: RunFolder) -> Iterator[Metrics]:
     return itertools.chain(run.read_table("metrics"), unlogged_rows(run).values())
 
 

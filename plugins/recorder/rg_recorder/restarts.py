@@ -1,12 +1,6 @@
 """Decides what a job does with the recording that it finds in its folder. It touches no file.
 
-A recorder with `resume=True` is in one of two states:
-
-    WAITING     It holds the folder and has changed nothing. A job that ends here, perhaps on a
-                mistyped path, leaves the recording as it was.
-    RECORDING   The job has taken a step, and so has shown where it is.
-
-The first step leads from one to the other, in one of two ways:
+The job's first step shows where it is. There are two outcomes:
 
     continue    The weights are the recording's own, as far as its fingerprints can tell. It is
                 wound back to the job's step, and goes on.
@@ -27,8 +21,8 @@ _HOW_TO_TELL = "Load the checkpoint before you make the recorder, and pass start
 
 
 @attrs.frozen(kw_only=True)
-class Job:
-    """What a job has shown of itself."""
+class Evidence:
+    """What a restarted job has shown of itself."""
 
     start: int | None  # as given to the recorder
     next_step: int | None  # as given to its first `step`
@@ -38,7 +32,7 @@ class Job:
 
 @attrs.frozen(kw_only=True)
 class Restart:
-    """The decision."""
+    """What is to become of the recording."""
 
     step: int  # that the job was at before its first step; -1 if it counts that one as 0
     continues: bool
@@ -48,17 +42,22 @@ class Restart:
     doubt: str | None = None  # what the fingerprints could not tell
 
 
-def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
-    """`recorded` are the recording's fingerprints, and `end` is its last step."""
+def decide(recorded: Mapping[int, Fingerprint], end: int, job: Evidence) -> Restart:
+    """Whether the job continues the recording, from the strongest evidence to the weakest.
+
+    `recorded` are the recording's fingerprints by step, and `end` is its last step.
+    """
     step = stated_step(job)
     if step is None:
         return _without_a_count(recorded, end, job)
     if step <= 0:
         return anew(job, "The job has started from step 0")
+
     if step in recorded and recorded[step].matches(job.opening):
         return _verified(step)
     if step in recorded and _is_contradicted(recorded, step, job):
         return anew(job, f"The job's weights are not those that were recorded at step {step}")
+
     is_related = _is_related(recorded, end, step, job.current)
     if is_related is False:
         return anew(job, f"The job's weights are unrelated to those recorded near step {step}")
@@ -71,7 +70,7 @@ def decide(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
     )
 
 
-def stated_step(job: Job) -> int | None:
+def stated_step(job: Evidence) -> int | None:
     """The step that the job says it was at. Its count may jump ahead from `start`."""
     if job.next_step is None:
         return job.start
@@ -88,7 +87,8 @@ def step_of(recorded: Mapping[int, Fingerprint], weights: Fingerprint) -> int | 
     return max(steps, default=None)
 
 
-def anew(job: Job, cause: str, doubt: str | None = None) -> Restart:
+def anew(job: Evidence, cause: str, doubt: str | None = None) -> Restart:
+    """The decision to begin a new recording."""
     step = stated_step(job) or 0
     has_opening = step in (0, job.start)
     return Restart(step=step, continues=False, has_opening=has_opening, cause=cause, doubt=doubt)
@@ -98,12 +98,13 @@ def went_back(step: int) -> str:
     return f"The job has gone on from step {step}"
 
 
-def is_next_chapter(recorded: Mapping[int, Fingerprint], job: Job, restart: Restart) -> bool:
+def is_next_chapter(recorded: Mapping[int, Fingerprint], job: Evidence, restart: Restart) -> bool:
     """Whether the job trains on from the recording's weights, though its count starts again."""
     if _are_trained(recorded, job.current):
         return True
     if restart.step > 0 or 0 in recorded:
         return False
+    # Without a sample of the untrained weights, any likeness counts.
     return any(each.is_related(job.current) for each in recorded.values())
 
 
@@ -119,8 +120,8 @@ def _verified(step: int) -> Restart:
     )
 
 
-def _is_contradicted(recorded: Mapping[int, Fingerprint], step: int, job: Job) -> bool:
-    """Given that the opening weights are not those recorded at the job's step.
+def _is_contradicted(recorded: Mapping[int, Fingerprint], step: int, job: Evidence) -> bool:
+    """Whether it proves another job that the opening weights are not those recorded at `step`.
 
     They mean nothing if the job has loaded its checkpoint only after making the recorder. Then they
     were untrained, and the job is now much nearer to the recording than to them.
@@ -139,7 +140,7 @@ def _is_contradicted(recorded: Mapping[int, Fingerprint], step: int, job: Job) -
 def _is_related(
     recorded: Mapping[int, Fingerprint], end: int, step: int, weights: Fingerprint
 ) -> bool | None:
-    """By the samples on either side of the step. None if they cannot tell."""
+    """Whether the weights resemble the samples around `step`. None if those cannot tell."""
     before = max((at for at in recorded if at <= step), default=None)
     after = min((at for at in recorded if at > step), default=None)
     answers = {at: recorded[at].is_related(weights) for at in (before, after) if at is not None}
@@ -149,16 +150,19 @@ def _is_related(
     # off a recording that the job would carry on without a gap.
     is_seamless = before is not None and step <= end
     for at, answer in answers.items():
-        if answer is False and (step / 2 <= at <= 2 * step or not is_seamless):
+        is_near = step / 2 <= at <= 2 * step
+        if answer is False and (is_near or not is_seamless):
             return False
     return None
 
 
-def _without_a_count(recorded: Mapping[int, Fingerprint], end: int, job: Job) -> Restart:
+def _without_a_count(recorded: Mapping[int, Fingerprint], end: int, job: Evidence) -> Restart:
     """The job calls `step()` with no number, so only its weights can say where it is."""
     step = step_of(recorded, job.opening)
     if step:
         return _verified(step)
+
+    # The job may have loaded its checkpoint only after it made the recorder.
     distances = {at: each.distance(job.current) for at, each in recorded.items()}
     nearest = min(distances, key=distances.__getitem__, default=0)
     # A job that is really at its start is by now near steps 1 and 2 as well.
@@ -167,7 +171,10 @@ def _without_a_count(recorded: Mapping[int, Fingerprint], end: int, job: Job) ->
         return anew(job, "The job has started from step 0")
     if recorded and all(each.is_related(job.current) is False for each in recorded.values()):
         return anew(job, "The job's weights are unrelated to those that were recorded")
-    is_near_the_end = distances.get(max(recorded, default=0), 0) <= distances.get(nearest, 0)
+
+    # It is a related job at an unknown step. Only near the end is it safe to count on.
+    last_sample = max(recorded, default=0)
+    is_near_the_end = distances.get(last_sample, 0) <= distances.get(nearest, 0)
     if is_near_the_end and (has_loaded or end not in recorded):
         doubt = f"rg cannot tell which step the job is at, and counts on from {end}. {_HOW_TO_TELL}"
         return Restart(step=end, continues=True, cause=went_back(end), doubt=doubt)

@@ -24,8 +24,7 @@ import attrs
 from rgcore.base.errors import RgError
 from rgcore.base.files import link_or_copy, remove_if_empty, sync_folder, write_json
 from rgcore.base.links import refuse_links
-from rgcore.store.captures import open_sink
-from rgcore.store.folder import RunFolder
+from rgcore.seams.writer import RunFolder, open_sink
 
 from .fingerprints import DIGESTS, stored_fingerprints
 from .metric_rows import unlogged_rows
@@ -136,6 +135,7 @@ class SetAside:
             write_json(folder.path / LABEL, label)
 
     def remove(self, copy: Copy) -> None:
+        """The copy is renamed first, so that a crash cannot leave half of it under its number."""
         self._discard_staged()
         self.folder(copy).path.rename(self._root / _STAGED)
         self._discard_staged()
@@ -145,9 +145,12 @@ class SetAside:
         copies = self.copies()
 
         def is_covered(copy: Copy) -> bool:
+            """Whether another copy, or the recording, has been through all its own steps."""
             spans = [(each.first_step, each.last_step) for each in copies if each is not copy]
             spans.append((first_step, last_step))
-            return any(a <= copy.first_own_step and copy.last_step <= b for a, b in spans)
+            return any(
+                first <= copy.first_own_step and copy.last_step <= last for first, last in spans
+            )
 
         false_starts = [copy for copy in copies if copy.is_false_start]
         if len(false_starts) <= MAX_FALSE_STARTS:
@@ -168,6 +171,7 @@ class SetAside:
             yield from self._root.glob("[0-9]*")
 
     def _copy_records(self, target: RunFolder, last_step: int) -> None:
+        """Copy all but the captures, with the metrics that a kill has kept out of the log."""
         run = self._run
         names = [name for name in run.ledger.names() if name.startswith(_RECORDS)]
         names = [name for name in names if (run.path / name).is_file()]
@@ -183,6 +187,7 @@ class SetAside:
             metrics = target.table("metrics")
             metrics.keep_first(len(metrics))  # without a line that a kill has torn
             metrics.append(*rows.values())
+
         manifest = target.manifest()
         manifest.step = last_step
         if manifest.status == "running":
@@ -204,6 +209,7 @@ class SetAside:
         sink.close()
 
     def _discard_staged(self) -> None:
+        """Delete the staged copy, with its captures on another disk if it has any there."""
         staged = self._root / _STAGED
         refuse_links(self._run.path, [staged])
         refuse_links(self._run.captures, [self._far_root])

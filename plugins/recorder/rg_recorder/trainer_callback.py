@@ -15,14 +15,14 @@ from torch.utils.hooks import RemovableHandle
 
 from rgcore.base.extras import require
 
-from .launches import RecordingCallback
+from .callback import BaseCallback
 
 _callbacks: Any = require("transformers", "transformers").trainer_callback
 _RENAMED = {"loss": "train_loss", "learning_rate": "lr_model"}
 _NO_METRIC = re.compile(r"^step$|(runtime|per_second|preparation_time|compilation_time)$")
 
 
-class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: ignore[misc]
+class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore[misc]
     """Records a job of transformers' `Trainer`, with its steps, its logs and its restarts.
 
     Keywords are those of `Recorder`.
@@ -63,7 +63,9 @@ class TrainerCallback(RecordingCallback, _callbacks.TrainerCallback):  # type: i
             model = given["model"]
             self._load_hook = model.register_load_state_dict_pre_hook(lambda *_: self._close())
 
-    on_evaluate = on_epoch_end  # early stopping decides there
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Do as at an epoch's end, since early stopping decides here."""
+        self.on_epoch_end(args, state, control, **given)
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Add the numbers to the step's row."""

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import plain_spectra as plain
@@ -16,7 +17,7 @@ from torch import nn
 import rgcore
 from rg_inspect.layouts import Layouts
 from rg_inspect.modules import live_checkpoint
-from rg_recorder.recorder_defaults import Request
+from rg_recorder.defaults import choose_settings
 from rgcore.base.journal import Journal
 from rgcore.plugin.registry import Registry
 from rgcore.sources.source import Measurement
@@ -201,7 +202,7 @@ def test_lesser_failures_cost_only_their_own_part(monkeypatch):
 
 def test_a_step_that_is_not_sampled_reads_no_weights(monkeypatch):
     with recorder(network(), every=1000) as recording, monkeypatch.context() as patch:
-        patch.setattr("rgcore.sources.live.LiveWeights.copy", None)
+        patch.setattr("rgcore.writing.observer.Observer.copy_matrices", None)
         for _ in range(300):
             recording.step(loss=1.0)
         assert recording.error is None
@@ -209,8 +210,8 @@ def test_a_step_that_is_not_sampled_reads_no_weights(monkeypatch):
 
 
 def test_what_the_defaults_leave_out_is_listed(monkeypatch):
-    monkeypatch.setattr("rg_recorder.recorder_defaults.LARGE_TABLE", 1000)
-    monkeypatch.setattr("rg_recorder.recorder_defaults.MAX_WORK_WITH_FLOWS", 1000)
+    monkeypatch.setattr("rg_recorder.defaults.LARGE_TABLE", 1000)
+    monkeypatch.setattr("rg_recorder.defaults.MAX_WORK_WITH_FLOWS", 1000)
     model = nn.Sequential(nn.Embedding(200, 12), nn.Linear(12, 12), nn.Linear(12, 200))
     run = rgcore.Recorder(model, "run").close()
     reasons = run.skipped.set_index("tensor").reason
@@ -234,7 +235,8 @@ def test_the_defaults_follow_the_size(width, blocks, flows):
 
     model, registry = nn.Sequential(*(layer() for _ in range(32))), Registry.discover()
     (found,) = Layouts(registry).find([live_checkpoint(model)])
-    settings = Request({}, "none", (), 0).completed(registry, found, model, 1)
+    options = SimpleNamespace(model=model, analysis={}, capture="none", trackers=(), seed=0)
+    settings = choose_settings(options, registry, found, 1)
     kept = [matrix.block for name, matrix in found.matrices.items() if name not in settings.skipped]
     assert kept == list(blocks)
     assert ("log-flow" in [each.label for each in settings.spec.analysis.spectra]) == flows

@@ -23,8 +23,8 @@ from support import rg
 from torch import nn
 
 import rgcore
-from rg_recorder import share
 from rgcore.base.journal import Journal
+from rgcore.sources.source import Measurement
 
 
 def record(model, first, last, killed=False, rate=0.5, **options):
@@ -266,7 +266,7 @@ def test_a_file_system_without_hard_links(monkeypatch):
         "rg_recorder.set_aside.write_json",
         "rgcore.writing.writer.forget_captures",
         "rgcore.store.folder.RunFolder.remove_analysis",
-        "rg_recorder.keeper.Keeper.list_copies",
+        "rg_recorder.retention.Retention.list_copies",
     ],
 )
 def test_a_kill_or_a_full_disk_while_setting_aside_loses_nothing(place, monkeypatch):
@@ -314,14 +314,14 @@ def test_a_layer_that_is_added_is_listed():
 def test_a_matrix_that_the_jobs_gpu_has_no_room_for_goes_to_the_cpu(monkeypatch):
     gpu = torch.device("cuda", 0)
     devices = {}
-    measure = share.Measurement.samples
+    measure = Measurement.samples
 
     def spy(each, device):
         devices.setdefault(each.matrix.name, set()).add(device.type)
         return measure(each, torch.device("cpu"))
 
     record(network(), 1, 8, out="run", matrices="*")
-    monkeypatch.setattr(share.Measurement, "samples", spy)
+    monkeypatch.setattr(Measurement, "samples", spy)
     monkeypatch.setattr("rgcore.kernels.devices.analysis_gpus", lambda *_: [gpu])
     monkeypatch.setattr("rgcore.kernels.devices.load_linear_algebra", lambda _: None)
     # Room for two matrices of 450 entries, part of it in torch's cache. 0.weight has 500.

@@ -1,4 +1,4 @@
-"""The recorder of each launch of a job that a framework runs."""
+"""What the callbacks of all frameworks share: a recorder for each launch of the job."""
 
 import contextlib
 import os
@@ -20,21 +20,24 @@ _OPEN: weakref.WeakValueDictionary[Path, Recorder] = weakref.WeakValueDictionary
 def launch(
     model: nn.Module, out: Path, job: Mapping[str, Any], user: Mapping[str, Any]
 ) -> Recorder:
-    """The user's keywords win over those that the job gives.
+    """Make a launch's recorder. The user's keywords win over those that the job gives.
 
     A restart runs the same line again. So it continues the folder, whatever `overwrite` says.
     """
     options = {**job, **user}
     options["overwrite"] = bool(options.get("overwrite")) and not options["start"]
     options["resume"] = options.get("resume", True) and not options["overwrite"]
-    if earlier := _OPEN.pop(out, None):
+
+    earlier = _OPEN.pop(out, None)
+    if earlier:
         earlier.close(SystemExit("the job was started again"))
-    _OPEN[out] = recorder = Recorder(model, out, **options)
+    recorder = Recorder(model, out, **options)
+    _OPEN[out] = recorder
     return recorder
 
 
-class RecordingCallback:
-    """What the callbacks of all frameworks share: a recorder for each launch, and its outcome."""
+class BaseCallback:
+    """Holds the recorder while the job runs, and its outcome afterwards."""
 
     def __init__(self, out: str | os.PathLike[str], **options: Any) -> None:
         self._out = user_path(out)
@@ -52,7 +55,7 @@ class RecordingCallback:
         self._recorder = launch(model, self._out, job, self._options)
 
     def _hold_gradients(self, model: nn.Module) -> None:
-        """Until `_record_step`, before which the framework may drop them. Nothing is copied."""
+        """Hold them for `_record_step`, since the framework may drop them. Nothing is copied."""
         parameters = model.parameters()
         self._gradients = [(each, each.grad) for each in parameters if each.grad is not None]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rgcore.base.console import note
 from rgcore.base.files import write_bytes
 from rgcore.base.journal import Journal
-from rgcore.writing.writer import RunWriter
+from rgcore.seams.writer import RunWriter
 
 from .fingerprints import stored_fingerprints
 from .set_aside import MAX_FALSE_STARTS, Copy, SetAside
@@ -15,8 +15,8 @@ EVENT = "set-aside"
 REMOVAL = "removed"
 
 
-class Keeper:
-    """The table of events has one row for each copy that there is.
+class Retention:
+    """Decides which copies stay, and keeps one row in the table of events for each of them.
 
     A copy gets its row only once the recording has been wound back or replaced. Until then a crash
     may have left the recording half removed, and it must not pass for a repetition of the copy.
@@ -28,14 +28,14 @@ class Keeper:
         self._store = SetAside(writer.folder)
         self._ahead: list[Copy] = []  # the pending ones whose last step the job has yet to pass
 
-    def keep(self, cause: str, last_step: int, shared_step: int, is_false_start: bool) -> None:
+    def set_aside(self, cause: str, last_step: int, shared_step: int, is_false_start: bool) -> None:
         """Set the recording aside. `list_copies` must follow, once it has been changed."""
         number = self._store.next_number()
         self._review(last_step, has_ended=False)
         copy = self._store.add(number, cause, last_step, shared_step, is_false_start)
         note(f"{copy.describe(self._run.path)} That copy goes if the job only repeats it.")
 
-    def bound(self, step: int) -> None:
+    def remove_surplus(self, step: int) -> None:
         """Remove the false starts that are too many."""
         first_step = min(stored_fingerprints(self._run), default=step)
         while True:
@@ -89,6 +89,7 @@ class Keeper:
         return {row["message"] for row in self._run.read_table("events") if row["event"] == event}
 
     def _unlist(self, messages: set[str]) -> None:
+        """Rewrite the table of events without these messages, in one atomic step."""
         counts = self._writer.log.commit()
         events = self._run.table("events")
         rows = [row for row in events if row["message"] not in messages]

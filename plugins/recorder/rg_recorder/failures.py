@@ -1,14 +1,25 @@
-"""What a recorder returns in place of a run that it could not write."""
+"""What a user gets to see of a recording that has failed."""
 
+import os
+import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from rgcore import Run
 from rgcore.base.errors import RgError
-from rgcore.store.run import Run
+
+
+def show_traceback(error: BaseException) -> None:
+    """Print where the recording has failed, if the user has set RG_TRACEBACK."""
+    if os.environ.get("RG_TRACEBACK"):
+        traceback.print_exception(error)
 
 
 class MissingRun(Run):
-    """Its status is "failed", and asking it for any result raises an error that gives the cause."""
+    """Stands for a run that could not be written.
+
+    Its status is "failed", and asking it for any result raises an error that gives the cause.
+    """
 
     def __init__(self, path: Path, cause: str) -> None:
         self.path = path

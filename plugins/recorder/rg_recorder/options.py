@@ -1,0 +1,30 @@
+"""The arguments of a recorder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch import nn
+
+from rgcore.seams.specs import Trackers
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """What the user has given to `Recorder`, which says what each one means."""
+
+    model: nn.Module
+    out: Path
+    resume: bool
+    overwrite: bool
+    start: int | None
+    last_step: int | None
+    optimizer: Any
+    trackers: Trackers
+    capture: str | Mapping[str, Any]
+    max_capture_bytes: float  # for the captures, and again for final.safetensors
+    seed: int
+    layouts: Mapping[str, str] | None
+    split: bool
+    analysis: Mapping[str, Any]  # the keys of [analysis]

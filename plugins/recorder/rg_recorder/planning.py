@@ -1,0 +1,66 @@
+"""Checks a recorder's arguments against its model, before anything is written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from torch import nn
+
+from rg_inspect.found import FoundMatrices
+from rg_inspect.layouts import Layouts
+from rg_inspect.modules import live_checkpoint
+from rgcore import Checkpoint
+from rgcore.base.errors import InputError
+from rgcore.seams.specs import Registry
+from rgcore.seams.writer import GRADIENT, Observer
+
+from .defaults import Settings, choose_settings
+from .options import Options
+from .weights import ModelWeights, device_of
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """What will be recorded, and the objects that read it from the model."""
+
+    registry: Registry
+    layouts: Layouts
+    found: FoundMatrices
+    settings: Settings
+    weights: ModelWeights
+    observer: Observer
+
+
+def plan_recording(
+    options: Options,
+    make_weights: Callable[[nn.Module, Checkpoint, Any], ModelWeights] = ModelWeights,
+) -> Plan:
+    """Find the model's matrices, and fill in the defaults. Bad arguments raise InputError."""
+    if options.overwrite and options.resume:
+        raise InputError("resume=True cannot go with overwrite=True.")
+    model = options.model
+
+    registry = Registry.discover()
+    layouts = Layouts(registry, options.layouts, options.split)
+    (found,) = layouts.find([live_checkpoint(model, gather=False)])
+    weights = make_weights(model, found.checkpoint, options.optimizer)
+    settings = choose_settings(options, registry, found, weights.master_error)
+
+    observer = Observer.for_spec(
+        settings.spec, found.matrices, weights.tensors, options.last_step, device_of(model)
+    )
+    for label, tensor in observer.pipeline.published.items():
+        if tensor != GRADIENT:
+            raise InputError(
+                f'{label} reads "{tensor}", which only a step of rg run publishes. '
+                "A recorder has the weights and their gradients."
+            )
+
+    return Plan(
+        registry=registry,
+        layouts=layouts,
+        found=found,
+        settings=settings,
+        weights=weights,
+        observer=observer,
+    )
