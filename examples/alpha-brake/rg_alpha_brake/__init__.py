@@ -17,10 +17,13 @@ class AlphaBrake:
 
     def build(self, model: rgcore.Model) -> rgcore.Intervention:
         trained = [name for name in model.matrices if name in model.parameters()]
-        return Brake(self, rgcore.select(trained, self.matrices, "alpha-brake.matrices"))
+        chosen = rgcore.select(trained, self.matrices, "alpha-brake.matrices")
+        return Brake(self, chosen)
 
 
 class Brake(rgcore.Intervention):
+    """Applies the brake after each step, and logs a row of brake.csv when it does."""
+
     charts = (rgcore.Chart("alpha while braking", "brake", ("alpha",), by="matrix"),)
 
     def __init__(self, config: AlphaBrake, matrices: list[str]) -> None:
@@ -32,7 +35,9 @@ class Brake(rgcore.Intervention):
         for name in self.matrices:
             fit = step.latest_fit(name, "weight-esd")
             # An at-bound fit may have an alpha too, but not that of the best fit.
-            if fit and fit.status == "ok" and fit.alpha < self.config.threshold:
+            if fit is None or fit.status != "ok":
+                continue
+            if fit.alpha < self.config.threshold:
                 step.set_update(name, self.config.factor * step.update(name))
                 step.log("brake", matrix=name, alpha=fit.alpha)
 

@@ -1,4 +1,9 @@
-"""The Procrustes alignment of two row spaces, in the basis where before = [L 0], after = [M C]."""
+"""The Procrustes alignment of a matrix's row spaces before and after a step.
+
+All of it works in the basis where before = [L 0] and the update is [A C], so that after = [M C]
+with M = L + A. In the code, L is `lower`, A is `inside` and C is `outside`. There are two routes
+to one result: a fast one by the angles' tangents, and an exact one by orthonormal bases.
+"""
 
 from typing import NamedTuple
 
@@ -20,33 +25,54 @@ class Alignment(NamedTuple):
 
 
 def align(pair: Pair) -> Alignment:
-    """For a wide pair. Call it through `pair.shared`."""
+    """Align the row spaces of a wide pair. Call it through `pair.shared`."""
     lower, inside, outside = pair.shared(in_row_basis)
-    if outside.shape[1] > len(outside):  # only C C^T matters, so a square factor of it will do
+    rank, free = outside.shape
+    if free > rank:
+        # Only C C^T matters, so a square factor of it will do.
         outside = torch.linalg.qr(outside.T, mode="r").R.T
-    return _by_tangents(lower, inside, outside) or _by_bases(lower, inside, outside)
+
+    alignment = _by_tangents(lower, inside, outside)
+    if alignment is None:
+        alignment = _by_bases(lower, inside, outside)
+    return alignment
 
 
 def _by_tangents(lower: Tensor, inside: Tensor, outside: Tensor) -> Alignment | None:
-    """T = M^-1 C has the tangents as singular values, and the core is M (I + T T^T)^(1/2)."""
-    tangents, singular = torch.linalg.solve_ex(lower + inside, outside)
+    """The fast route. It gives None if an angle is too near to a right angle.
+
+    The singular values of T = M^-1 C are the tangents, and the core is M (I + T T^T)^(1/2).
+    """
+    tangents, is_singular = torch.linalg.solve_ex(lower + inside, outside)
     product = gram(tangents.T)
-    if singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:
+    if is_singular or not product.diagonal().max() < MAX_SQUARED_TANGENT:  # "not <" catches NaN
         return None
-    squares, turn = torch.linalg.eigh(product)
+    squares, eigenvectors = torch.linalg.eigh(product)
     if squares[-1] >= MAX_SQUARED_TANGENT:
         return None
-    root = gram(turn * (1 + (1 + squares).sqrt()).rsqrt())
-    change = inside + outside @ root @ tangents.T
+
+    # (I + T T^T)^(1/2) = I + T K T^T with K = (I + (I + T^T T)^(1/2))^-1, and M T = C. So the
+    # core less L is A + C K T^T, in which no nearly equal numbers are subtracted.
+    secants = (1 + squares).sqrt()
+    kernel = gram(eigenvectors * (1 + secants).rsqrt())
+    core_change = inside + outside @ kernel @ tangents.T
+
     if squares[0] > GRAM_FLOOR * squares[-1]:
-        return Alignment(squares.sqrt().atan(), change)
-    return Alignment(torch.linalg.svdvals(tangents).flip(0).atan(), change)
+        angles = squares.sqrt().atan()
+    else:  # the Gram matrix has lost the smallest tangents
+        angles = torch.linalg.svdvals(tangents).flip(0).atan()
+    return Alignment(angles, core_change)
 
 
 def _by_bases(lower: Tensor, inside: Tensor, outside: Tensor) -> Alignment:
+    """The exact route, from an orthonormal basis of the new row space."""
     rank, free = outside.shape
-    basis, triangle = torch.linalg.qr(torch.cat([lower + inside, outside], dim=1).T)
+    after = torch.cat([lower + inside, outside], dim=1)
+    basis, triangle = torch.linalg.qr(after.T)
     left, cosines, right = torch.linalg.svd(basis[:rank].T)
-    # Small angles are lost in their cosines, and large ones in their sines.
-    angles = torch.atan2(torch.linalg.svdvals(basis[rank:]).flip(0), cosines[rank - free :])
-    return Alignment(angles, triangle.T @ left @ right - lower)
+    sines = torch.linalg.svdvals(basis[rank:]).flip(0)
+
+    # Small angles are lost in their cosines, and large ones in their sines, so both are used.
+    angles = torch.atan2(sines, cosines[rank - free :])
+    core = triangle.T @ left @ right
+    return Alignment(angles, core - lower)

@@ -26,9 +26,8 @@ class Mnist:
     def build(self) -> rgcore.Dataset:
         from .dataset import IdxDataset
 
-        return IdxDataset(
-            self.path or Path(__file__).with_name("data"), self.validation, self.labels == "random"
-        )
+        folder = self.path or Path(__file__).with_name("data")
+        return IdxDataset(folder, self.validation, random_labels=self.labels == "random")
 
 
 @attrs.frozen(kw_only=True)

@@ -1,4 +1,8 @@
-"""Splits, batches and probes of a folder of IDX files."""
+"""Splits, batches and probes of a folder of IDX files.
+
+The folder has files for "train" and for "test". The validation split is held out of the training
+files, and what is left of those is called the *pool*.
+"""
 
 import hashlib
 import itertools
@@ -15,8 +19,10 @@ from rgcore import Batch, DataInfo, Dataset, InputError, Split
 
 from . import idx
 
-SPLIT_SEED = 20_260_807
-MEAN, DEVIATION = 0.1307, 0.3081
+SPLIT_SEED = 20_260_807  # not the run's seed, so that all runs have the same splits
+# Of MNIST's pixels, on a scale from 0 to 1.
+MEAN = 0.1307
+DEVIATION = 0.3081
 PROBE_BATCH = 1000
 
 
@@ -24,66 +30,87 @@ class IdxDataset(Dataset):
     """Images and labels from a folder of IDX files, split for training, validation and test."""
 
     def __init__(self, folder: Path, validation: int | None, random_labels: bool) -> None:
-        self._files = {split: idx.find(folder, split, "images") for split in ("train", "test")}
-        self._labels, shapes = {}, {}
-        for split, images in self._files.items():
+        self._image_files = {
+            split: idx.find(folder, split, "images") for split in ("train", "test")
+        }
+        self._images: dict[str, Tensor] = {}  # only `load` reads them, so that a check is quick
+
+        self._labels: dict[str, Tensor] = {}
+        shapes = {}
+        for split, file in self._image_files.items():
             labels = idx.read(idx.find(folder, split, "labels"))
-            shapes[split] = idx.shape(images)
-            if labels.shape != shapes[split][:1]:
-                raise InputError(
-                    f"{images} has {shapes[split][0]} images for {labels.size} labels."
-                )
+            shape = idx.shape(file)
+            if labels.shape != shape[:1]:
+                raise InputError(f"{file} has {shape[0]} images for {labels.size} labels.")
             self._labels[split] = torch.from_numpy(labels).long()
-        if shapes["train"][1:] != shapes["test"][1:]:
+            shapes[split] = shape
+
+        image_shape = shapes["train"][1:]
+        if image_shape != shapes["test"][1:]:
             raise InputError(f"The training and test images in {folder} differ in size.")
-        count = shapes["train"][0]
-        held_out = validation or max(1, count // 12)
-        if held_out >= count:
-            raise InputError(
-                f"Holding out {held_out:,} of {count:,} images leaves none to train on."
-            )
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(SPLIT_SEED))
-        self._validation, self._pool = order[:held_out], order[held_out:]
         classes = max(int(labels.max()) for labels in self._labels.values()) + 1
-        self.info = DataInfo("features", math.prod(shapes["train"][1:]), classes)
-        self._images: dict[str, Tensor] = {}
-        self._random_labels, self._targets = random_labels, dict(self._labels)
-        if random_labels:  # shuffled, so that each class keeps its size
-            places = torch.from_numpy(
-                np.random.default_rng(SPLIT_SEED).permutation(len(self._pool))
-            )
-            self._targets["train"] = self._labels["train"].clone()
-            self._targets["train"][self._pool] = self._labels["train"][self._pool[places]]
+        self.info = DataInfo("features", math.prod(image_shape), classes)
+
+        self._validation, self._pool = _hold_out(len(self._labels["train"]), validation)
+        self._has_random_labels = random_labels
+        self._targets = dict(self._labels)
+        if random_labels:
+            self._targets["train"] = _shuffled_within(self._labels["train"], self._pool)
 
     def batches_per_epoch(self, batch_size: int) -> float:
         return math.ceil(len(self._pool) / batch_size)
 
     def load(self) -> dict[str, Any]:
+        """Read the images, and return the counts and digests that identify the data."""
         identity: dict[str, Any] = {"validation": len(self._validation)}
-        for split, file in self._files.items():
+        for split, file in self._image_files.items():
             images = idx.read(file)
             self._images[split] = torch.from_numpy(images).view(len(images), -1)
             digest = hashlib.sha256(images.data)
             digest.update(self._labels[split].byte().numpy().data)
-            identity |= {f"{split}_images": len(images), f"{split}_sha256": digest.hexdigest()}
-        return identity | ({"control": {"labels": "random"}} if self._random_labels else {})
+            identity[f"{split}_images"] = len(images)
+            identity[f"{split}_sha256"] = digest.hexdigest()
+        if self._has_random_labels:
+            identity["control"] = {"labels": "random"}
+        return identity
 
     def batches(self, seed: int, batch_size: int, start: int) -> Iterator[Batch]:
+        # Each epoch's order has a seed of its own, so a resumed run can start at any batch.
         first_epoch, skip = divmod(start, int(self.batches_per_epoch(batch_size)))
         for epoch in itertools.count(first_epoch):
             order = np.random.default_rng([seed, epoch]).permutation(len(self._pool))
-            for members in self._pool[order].split(batch_size)[skip:]:
-                yield self._batch("train", members)
+            for indices in self._pool[order].split(batch_size)[skip:]:
+                yield self._batch("train", indices)
             skip = 0
 
     def probe(self, split: Split) -> Iterator[Batch]:
-        source, members = {
-            "train": ("train", self._pool[: len(self._validation)]),
-            "val": ("train", self._validation),
-            "test": ("test", torch.arange(len(self._labels["test"]))),
+        indices = {
+            "train": self._pool[: len(self._validation)],
+            "val": self._validation,
+            "test": torch.arange(len(self._labels["test"])),
         }[split]
-        return (self._batch(source, part) for part in members.split(PROBE_BATCH))
+        source = "test" if split == "test" else "train"
+        return (self._batch(source, part) for part in indices.split(PROBE_BATCH))
 
-    def _batch(self, source: str, members: Tensor) -> Batch:
-        pixels = self._images[source].index_select(0, members).float()
-        return pixels.div_(255).sub_(MEAN).div_(DEVIATION), self._targets[source][members]
+    def _batch(self, source: str, indices: Tensor) -> Batch:
+        """Standardised pixels, [examples, pixels], and their targets."""
+        pixels = self._images[source].index_select(0, indices).float()
+        pixels.div_(255).sub_(MEAN).div_(DEVIATION)
+        return pixels, self._targets[source][indices]
+
+
+def _hold_out(count: int, validation: int | None) -> tuple[Tensor, Tensor]:
+    """Divide the indices of the training images into the validation split and the pool."""
+    held_out = validation or max(1, count // 12)
+    if held_out >= count:
+        raise InputError(f"Holding out {held_out:,} of {count:,} images leaves none to train on.")
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(SPLIT_SEED))
+    return order[:held_out], order[held_out:]
+
+
+def _shuffled_within(labels: Tensor, pool: Tensor) -> Tensor:
+    """Shuffle the labels of the pool among themselves, so that each class keeps its size."""
+    permutation = torch.from_numpy(np.random.default_rng(SPLIT_SEED).permutation(len(pool)))
+    shuffled = labels.clone()
+    shuffled[pool] = labels[pool[permutation]]
+    return shuffled

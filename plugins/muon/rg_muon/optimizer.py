@@ -1,127 +1,178 @@
-"""The update rule, and which parameters get it."""
+"""Muon's update rule, and the optimizer that joins it with AdamW.
+
+Muon keeps a running mean of each matrix's gradient, brings the singular values of that momentum
+near to 1, and steps along the result. Matrices of one shape are stacked, so that one batched
+product serves them all.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rgcore import InputError, Model, select
+from rgcore import Model
 from rgcore.kernels import core_count, map_over_cores
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, check_real, gradients, groups
 
 from . import Muon
 from .orthogonalize import Quintic, orthogonalize, product_dtype, quintics
+from .routing import route
 
-SMALL = 2**15  # entries; on the CPU, larger matrices gain nothing from being stacked
-MAX_STACK = 2**27  # entries; more would fill a GPU's memory, and not its cores
-WORTH_A_CORE = 2**18  # entries in all
-Stack = list[tuple[Tensor, Tensor, Tensor]]  # parameters of one shape, with gradient and momentum
-
-
-def _stacks(members: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Iterator[Stack]:
-    alike = defaultdict(list)
-    for member in members:
-        alike[member[0].shape].append(member)
-    for shape, same in alike.items():
-        alone = same[0][0].is_cpu and shape.numel() > SMALL
-        count = 1 if alone else max(1, MAX_STACK // shape.numel())
-        yield from (same[at : at + count] for at in range(0, len(same), count))
+# All three are numbers of entries.
+SMALL = 2**15  # on the CPU, larger matrices gain nothing from being stacked
+MAX_STACK = 2**27  # more would fill a GPU's memory, and not its cores
+WORTH_A_CORE = 2**18  # with fewer in all, handing out the work costs more than it saves
 
 
-def _cost(stack: Stack) -> float:
-    """In proportion to an iteration's multiply-adds."""
-    short, long = sorted(stack[0][0].flatten(1).shape)
-    return len(stack) * short**2 * (long + short / 3)
+class Member(NamedTuple):
+    """One matrix, with the tensors that its update needs."""
+
+    param: Tensor
+    grad: Tensor
+    momentum: Tensor
+
+
+Stack = list[Member]  # all of one shape
 
 
 @attrs.frozen
 class MuonRule:
-    """Momentum, orthogonalised, for one group of matrices."""
+    """Updates one group of matrices along their orthogonalised momentum."""
 
     momentum: float
     nesterov: bool
     steps: tuple[Quintic, ...]
     precision: torch.dtype
-    unit_rows: bool
+    unit_rows: bool  # Muon+ scales the update's columns, and then its rows, to unit length
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
         momenta = buffers(params, states, "momentum_buffer")
-        members = zip(params, gradients(params), momenta, strict=True)
-        work = sorted(_stacks(members), key=_cost, reverse=True)
-        plenty = len(work) >= core_count() > 1
-        if params[0].is_cpu and plenty and sum(p.numel() for p in params) >= WORTH_A_CORE:
-            map_over_cores(lambda stack: self._update(stack, lr, decay), work)
+        members = map(Member._make, zip(params, gradients(params), momenta, strict=True))
+        # The costliest go first, so that no core is left with a long one at the end.
+        stacks = sorted(_stacks(members), key=_cost, reverse=True)
+
+        if _gains_from_cores(params, stacks):
+            map_over_cores(lambda stack: self._update(stack, lr, decay), stacks)
         else:
-            for stack in work:
+            for stack in stacks:
                 self._update(stack, lr, decay)
 
     def _update(self, stack: Stack, lr: float, decay: float) -> None:
-        params, grads, momenta = map(list, zip(*stack, strict=True))
+        """Take one step on the matrices of a stack, in place."""
+        params = [member.param for member in stack]
+        grads = [member.grad for member in stack]
+        momenta = [member.momentum for member in stack]
+        first = params[0]
         torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
-        dtype = product_dtype(self.precision, params[0].device)
-        # The direction is rounded to bfloat16 once: here, unless the iteration is to do that.
-        stored = params[0].dtype if dtype == self.precision else self.precision
-        directions = params[0].new_empty(len(params), *params[0].shape, dtype=stored)
-        for direction, grad, momentum in zip(directions, grads, momenta, strict=True):
-            if self.nesterov:
-                torch.lerp(grad, momentum, self.momentum, out=direction)
-            else:
-                direction.copy_(momentum)
-        # Kernels are flattened to [out, everything else].
-        x = orthogonalize(directions.flatten(2).squeeze(0), self.steps, dtype)
+
+        dtype = product_dtype(self.precision, first.device)
+        directions = self._directions(stack, dtype)
+        # A convolution's kernel is flattened to [out, everything else].
+        matrices = directions.flatten(2).squeeze(0)
+        updates = orthogonalize(matrices, self.steps, dtype)
         if self.unit_rows:
-            x = normalize(normalize(x.to(params[0].dtype), dim=-2), dim=-1)
-        scale = math.sqrt(max(1.0, x.shape[-2] / x.shape[-1]))
+            updates = normalize(updates.to(first.dtype), dim=-2)
+            updates = normalize(updates, dim=-1)
+
+        rows, columns = updates.shape[-2:]
+        scale = math.sqrt(max(1.0, rows / columns))
         torch._foreach_mul_(params, 1 - lr * decay)
-        torch._foreach_add_(params, x.reshape(-1, *params[0].shape).unbind(), alpha=-lr * scale)
+        torch._foreach_add_(params, updates.reshape(-1, *first.shape).unbind(), alpha=-lr * scale)
+
+    def _directions(self, stack: Stack, dtype: torch.dtype) -> Tensor:
+        """The momenta, or Nesterov's look-ahead from them, as [count, *shape].
+
+        `dtype` is the type of the iteration's products.
+        """
+        first = stack[0].param
+        # The direction is rounded to bfloat16 once: here, unless the iteration is to do so.
+        stored_dtype = first.dtype if dtype == self.precision else self.precision
+        directions = first.new_empty(len(stack), *first.shape, dtype=stored_dtype)
+        for direction, member in zip(directions, stack, strict=True):
+            if self.nesterov:
+                torch.lerp(member.grad, member.momentum, self.momentum, out=direction)
+            else:
+                direction.copy_(member.momentum)
+        return directions
+
+
+def _stacks(members: Iterable[Member]) -> list[Stack]:
+    """Group the matrices by shape, into stacks of a size that suits their device."""
+    by_shape = defaultdict(list)
+    for member in members:
+        by_shape[member.param.shape].append(member)
+
+    stacks = []
+    for shape, alike in by_shape.items():
+        if alike[0].param.is_cpu and shape.numel() > SMALL:
+            count = 1
+        else:
+            count = max(1, MAX_STACK // shape.numel())
+        for start in range(0, len(alike), count):
+            stacks.append(alike[start : start + count])
+    return stacks
+
+
+def _cost(stack: Stack) -> float:
+    """A number in proportion to the multiply-adds of one iteration on the stack."""
+    short, long = sorted(stack[0].param.flatten(1).shape)
+    return len(stack) * short**2 * (long + short / 3)
+
+
+def _gains_from_cores(params: list[Tensor], stacks: list[Stack]) -> bool:
+    """Whether there is enough work to give each core stacks of its own."""
+    cores = core_count()
+    if not params[0].is_cpu or cores == 1 or len(stacks) < cores:
+        return False
+    return sum(param.numel() for param in params) >= WORTH_A_CORE
 
 
 def build(config: Muon, model: Model) -> RuleOptimizer:
+    """Make one optimizer with groups for Muon, Muon+ and AdamW, in that order."""
     parameters = model.parameters()
     check_real("Muon", model, parameters.values())
+
     routes = route(config, model)
+    routed = defaultdict(list)
+    for name, parameter in parameters.items():
+        routed[routes[name]].append(parameter)
 
-    def sent_to(rule: str) -> list[Tensor]:
-        return [parameters[name] for name in parameters if routes[name] == rule]
-
-    chosen = []
-    for name, plus in (("muon", False), ("muon-plus", True)):
-        rule = MuonRule(
-            config.momentum,
-            not plus if config.nesterov is None else config.nesterov,
-            quintics(config.coefficients or "muon", config.iterations or (8 if plus else 5)),
-            getattr(torch, config.precision),
-            unit_rows=plus,
+    param_groups = []
+    for name in ("muon", "muon-plus"):
+        param_groups += groups(
+            name,
+            routed[name],
+            _muon_rule(config, is_plus=name == "muon-plus"),
+            lr=config.lr,
+            min_lr=config.min_lr,
+            weight_decay=config.weight_decay,
         )
-        rates = {"lr": config.lr, "min_lr": config.min_lr, "weight_decay": config.weight_decay}
-        chosen += groups(name, sent_to(name), rule, **rates)
-    chosen += groups(
+    param_groups += groups(
         "adamw",
-        sent_to("adamw"),
+        routed["adamw"],
         AdamWRule(config.aux_betas, config.aux_eps),
         lr=config.aux_lr,
         min_lr=config.aux_min_lr,
         weight_decay=config.aux_weight_decay,
     )
-    return RuleOptimizer(chosen)
+    return RuleOptimizer(param_groups)
 
 
-def route(config: Muon, model: Model) -> dict[str, str]:
-    """The rule of each trainable parameter."""
-    parameters, routes = model.parameters(), dict[str, str]()
-    for rule in ("muon", "muon-plus", "adamw"):
-        key = f"to_{rule.replace('-', '_')}"
-        for name in select(parameters, getattr(config, key), f"optimizer.{key}"):
-            if name in routes:
-                raise InputError(f"optimizer: {name} is sent to both {routes[name]} and {rule}.")
-            if rule != "adamw" and parameters[name].ndim < 2:
-                raise InputError(f"optimizer.{key} matches {name}, which is not a matrix.")
-            routes[name] = rule
-    for name in parameters:
-        role = model.owner(name).role if model.role(name) == "factor" else model.role(name)
-        routes.setdefault(name, config.default_rule if role == "hidden" else "adamw")
-    return routes
+def _muon_rule(config: Muon, is_plus: bool) -> MuonRule:
+    """The rule of Muon or of Muon+, with its own defaults for what the spec leaves out."""
+    nesterov = config.nesterov
+    if nesterov is None:
+        nesterov = not is_plus
+    default_iterations = 8 if is_plus else 5
+    return MuonRule(
+        momentum=config.momentum,
+        nesterov=nesterov,
+        steps=quintics(config.coefficients or "muon", config.iterations or default_iterations),
+        precision=getattr(torch, config.precision),
+        unit_rows=is_plus,
+    )

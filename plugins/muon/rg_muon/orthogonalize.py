@@ -16,6 +16,7 @@ from rgcore.kernels import cpu_has_bfloat16
 from .products import left_product, symmetric_product
 
 Quintic = tuple[float, float, float]  # a, b, c
+
 MUON = (3.4445, -4.7750, 2.0315)
 POLAR_EXPRESS = (
     (8.2051, -22.9019, 16.4607),
@@ -25,22 +26,27 @@ POLAR_EXPRESS = (
     (2.2779, -1.6198, 0.3985),
 )
 NEWTON_SCHULZ = (15 / 8, -5 / 4, 3 / 8)  # which Polar Express tends to, and which converges
-MATRIX = (-2, -1)  # its axes in a stack
+
+MATRIX_AXES = (-2, -1)
 # The longest stretches that end nearer to the exact result than single steps in bfloat16 do.
 STRETCH = {torch.float32: 3, torch.float16: 2, torch.bfloat16: 1}
 STEEP = 5  # a first step whose a is above this counts twice
-MIN_STRETCH_ROWS, MIN_STRETCH_ASPECT = 256, 2  # a smaller or squarer matrix gains too little
+# A smaller or squarer matrix gains too little from stretches.
+MIN_STRETCH_ROWS = 256
+MIN_STRETCH_ASPECT = 2
 CPU_HAS_BFLOAT16 = cpu_has_bfloat16()
 
 
 def quintics(coefficients: str, iterations: int) -> tuple[Quintic, ...]:
+    """The coefficients of each step, for "muon" or "polar-express"."""
     if coefficients == "muon":
         return (MUON,) * iterations
-    return (*POLAR_EXPRESS, *[NEWTON_SCHULZ] * iterations)[:iterations]
+    further_steps = max(0, iterations - len(POLAR_EXPRESS))
+    return POLAR_EXPRESS[:iterations] + (NEWTON_SCHULZ,) * further_steps
 
 
 def product_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
-    """The fastest that the device has, of those with at least the digits of `precision`."""
+    """The device's fastest type that has at least the digits of `precision`."""
     if precision == torch.float32:
         return precision
     if device.type != "cpu":
@@ -49,52 +55,73 @@ def product_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def orthogonalize(matrix: Tensor, steps: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
-    """One matrix or a stack of them, with products in `dtype`, which the result has too."""
-    tall = matrix.shape[-2] > matrix.shape[-1]
-    x = _unit_norm(matrix.mT if tall else matrix, dtype)
-    x = x if dtype == torch.float16 else x.contiguous()
+    """Run the iteration on one matrix or a stack. Its products and its result are in `dtype`."""
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    wide = matrix.mT if is_tall else matrix  # so that G is the smaller of the two Gram matrices
+    x = _unit_norm(wide, dtype)
+    if dtype != torch.float16:
+        x = x.contiguous()
+
     for stretch in _stretches(steps, x):
         x = _step(x, *stretch[0]) if len(stretch) == 1 else _stretch(x, stretch)
-    return x.mT if tall else x
+    return x.mT if is_tall else x
 
 
 def _stretches(steps: Sequence[Quintic], x: Tensor) -> list[Sequence[Quintic]]:
+    """Divide the steps into stretches, as long as the shape and the type of `x` allow."""
     rows, columns = x.shape[-2:]
     is_long = rows >= MIN_STRETCH_ROWS and columns >= MIN_STRETCH_ASPECT * rows
     length = STRETCH[x.dtype] if is_long else 1
-    first = max(1, length - 1) if steps[0][0] > STEEP else length
-    return [steps[:first], *(steps[at : at + length] for at in range(first, len(steps), length))]
+
+    first_length = length
+    if steps[0][0] > STEEP:
+        first_length = max(1, length - 1)
+    stretches = [steps[:first_length]]
+    for start in range(first_length, len(steps), length):
+        stretches.append(steps[start : start + length])
+    return stretches
 
 
 def _step(x: Tensor, a: float, b: float, c: float) -> Tensor:
+    """One step: aX + (bG + cG^2) X."""
     g = symmetric_product(x, x)
-    return left_product(symmetric_product(g, g, g, alpha=c, beta=b), x, beta=a)
+    polynomial = symmetric_product(g, g, g, alpha=c, beta=b)
+    return left_product(polynomial, x, beta=a)
 
 
 def _stretch(x: Tensor, steps: Sequence[Quintic]) -> Tensor:
-    # Rounding leaves these factors not quite symmetric. Taking one for its transpose would make
-    # the error ten times larger, so each product is written out as it stands.
+    """Several steps, whose multipliers are collected on the short side and applied to X once."""
     g = symmetric_product(x, x)
-    total = p = _multiplier(g, *steps[0])
+    p = _multiplier(g, *steps[0])
+    total = p
     for quintic in steps[1:]:
-        g = symmetric_product(p, symmetric_product(g, p.mT).mT)
+        # Rounding leaves P and G not quite symmetric. Taking one for its transpose would make
+        # the error ten times larger, so each product is written out as it stands.
+        gp = symmetric_product(g, p.mT)
+        g = symmetric_product(p, gp.mT)
         p = _multiplier(g, *quintic)
         total = left_product(p, total)  # mirrored, its error would spoil a low-rank X
     return left_product(total, x)
 
 
 def _multiplier(g: Tensor, a: float, b: float, c: float) -> Tensor:
+    """P = a + bG + cG^2."""
     p = symmetric_product(g, g.mT, g, alpha=c, beta=b)
-    p.diagonal(0, *MATRIX).add_(a)
+    p.diagonal(0, *MATRIX_AXES).add_(a)
     return p
 
 
 def _unit_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each matrix over its Frobenius norm, in `dtype`. Zero stays zero."""
-    exact = torch.promote_types(x.dtype, torch.float32)
+    """Divide each matrix by its Frobenius norm, and give it in `dtype`. Zero stays zero."""
+    exact_dtype = torch.promote_types(x.dtype, torch.float32)
+
     # With the largest entry at 1 first, no square that counts can underflow or overflow.
-    peak = torch.maximum(x.amax(MATRIX, keepdim=True), -x.amin(MATRIX, keepdim=True)).to(exact)
-    scaled = torch.empty_like(x, dtype=dtype if dtype == torch.float16 else exact)
-    torch.div(x, peak.clamp(min=torch.finfo(exact).tiny), out=scaled)
-    norm = torch.linalg.vector_norm(scaled, dim=MATRIX, keepdim=True, dtype=exact)
+    highest = x.amax(MATRIX_AXES, keepdim=True)
+    lowest = x.amin(MATRIX_AXES, keepdim=True)
+    peak = torch.maximum(highest, -lowest).to(exact_dtype)
+    scaled = torch.empty_like(x, dtype=dtype if dtype == torch.float16 else exact_dtype)
+    torch.div(x, peak.clamp(min=torch.finfo(exact_dtype).tiny), out=scaled)
+
+    # Only a zero matrix now has a norm below 1.
+    norm = torch.linalg.vector_norm(scaled, dim=MATRIX_AXES, keepdim=True, dtype=exact_dtype)
     return scaled.div_(norm.clamp(min=1)).to(dtype)

@@ -35,7 +35,8 @@ class Sct:
         from .intervention import KeepOrthonormal
         from .layer import factorise
 
-        return KeepOrthonormal(self, factorise(self, model))
+        layers = factorise(self, model)
+        return KeepOrthonormal(self, layers)
 
 
 @attrs.frozen(kw_only=True)

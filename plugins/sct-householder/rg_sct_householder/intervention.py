@@ -1,5 +1,11 @@
-"""Retracts the factors, logs how they are doing, and holds the latch."""
+"""Keeps the factors U and V orthonormal, logs their errors, and holds the latch.
 
+The latch has two states. While it is open, the forward pass quantises the factors as the spec
+asks. Once a factor's orthogonality error passes `latch`, it fires: quantisation is off for the
+rest of the run, a resumed run included.
+"""
+
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,84 +23,34 @@ TABLE = "retraction"
 
 
 class KeepOrthonormal(Intervention):
-    """The latch judges the factors as the next forward pass will see them.
+    """The `sct` intervention.
 
-    It looks at every check and, until it fires, after every step that has no retraction.
+    The latch judges the factors as the next forward pass will see them. It looks at every check
+    and, until it fires, after every step that has no retraction.
     """
 
     def __init__(self, config: Sct, layers: dict[str, SpectralLinear]) -> None:
-        self._config, self._layers = config, layers
+        self._config = config
+        self._layers = layers
         self._retraction = config.retraction.build()
         self._latched_at: int | None = None
         self._largest_error = 0.0
-        self.charts = [
-            Chart(f"{title}; dotted: the latch", TABLE, (column,), "factor", True, config.latch)
-            for column, title in (("error_before", "error before"), ("error_after", "error after"))
-        ] + [
-            Chart("singular value spread", TABLE, ("spread",), "factor"),
-            Chart("norm of a factor's update", TABLE, ("update_norm",), "factor", True),
-            Chart("seconds of retraction for each factor", TABLE, ("seconds",), "factor"),
-        ]
+        self.charts = _charts(config.latch)
 
     def after_step(self, step: Step) -> None:
         config = self._config
-        factors: dict[str, Tensor] = {
-            f"{path}.{side}": factor
-            for path, layer in self._layers.items()
-            for side, factor in (("U", layer.U), ("V", layer.V))
-            if factor.requires_grad
-        }
-        retracting = config.every != "never" and step.number % config.every == 0
-        if step.number == 1 or step.number % config.check_every == 0:
-            self._judge(step, self._check(step, factors, retracting))
-        elif retracting:
+        factors = self._trained_factors()
+        is_retracting = config.every != "never" and step.number % config.every == 0
+        is_checking = step.number == 1 or step.number % config.check_every == 0
+
+        if is_checking:
+            errors = self._check(step, factors, is_retracting)
+            self._update_latch(step, errors)
+        elif is_retracting:
             retract_in_place(factors, self._retraction)
         elif self._latched_at is None:
-            self._judge(step, _each(orthogonality_error, factors))
-
-    def _check(self, step: Step, factors: dict[str, Tensor], retracting: bool) -> dict[str, float]:
-        both = _each(error_and_spread, factors)
-        before, spreads = ({name: both[name][i] for name in factors} for i in (0, 1))
-        norms = {name: float(step.update(name).norm()) for name in factors}
-        after, seconds = before, dict.fromkeys(factors, 0.0)
-        if retracting and factors:
-            start = time.perf_counter()
-            retract_in_place(factors, self._retraction)
-            torch.get_device_module(next(iter(factors.values())).device).synchronize()
-            each = (time.perf_counter() - start) / sum(f.numel() for f in factors.values())
-            seconds = {name: each * factor.numel() for name, factor in factors.items()}
-            after = _each(orthogonality_error, factors)
-        for name in factors:
-            if not before[name] < float("inf") or not spreads[name] < float("inf"):
-                raise RgError(f"The factor {name} is not finite, or has lost rank.")
-            step.log(
-                TABLE,
-                factor=name,
-                retracted=retracting,
-                error_before=before[name],
-                error_after=after[name],
-                spread=spreads[name],
-                update_norm=norms[name],
-                seconds=seconds[name],
-            )
-        self._largest_error = max([self._largest_error, *before.values()])
-        return after
-
-    def _judge(self, step: Step, errors: dict[str, float]) -> None:
-        worst, limit = max(errors, key=errors.__getitem__, default=""), self._config.latch
-        if self._latched_at is None and worst and errors[worst] > limit:
-            effect = "was not on" if self._config.quantize == "none" else "is off from now on"
-            step.announce(
-                "latch",
-                f"The latch has fired: {worst} has an orthogonality error of {errors[worst]:.3g}, "
-                f"above {limit:g}. Quantisation {effect}.",
-            )
-            self._set_latch(step.number)
-
-    def _set_latch(self, step: int | None) -> None:
-        self._latched_at = step
-        for layer in self._layers.values():
-            layer.quantize = self._config.quantize if step is None else "none"
+            errors = _measure(orthogonality_error, factors)
+            self._update_latch(step, errors)
 
     def metrics(self) -> dict[str, float]:
         return {"max_factor_error": self._largest_error}
@@ -106,10 +62,96 @@ class KeepOrthonormal(Intervention):
         self._set_latch(state["latched_at"])
         self._largest_error = state["largest_error"]
 
+    def _trained_factors(self) -> dict[str, Tensor]:
+        """Each U and V that is not frozen, by its parameter's name."""
+        factors: dict[str, Tensor] = {}
+        for path, layer in self._layers.items():
+            if layer.U.requires_grad:
+                factors[f"{path}.U"] = layer.U
+            if layer.V.requires_grad:
+                factors[f"{path}.V"] = layer.V
+        return factors
 
-def _each(measure: Callable[[Tensor], Tensor], factors: dict[str, Tensor]) -> dict[str, Any]:
-    return {
-        name: value
-        for names, stack in stacks(factors)
-        for name, value in zip(names, measure(stack).tolist(), strict=True)
-    }
+    def _check(
+        self, step: Step, factors: dict[str, Tensor], is_retracting: bool
+    ) -> dict[str, float]:
+        """Retract if it is due, log a row for each factor, and return the errors that are left."""
+        before = _measure(error_and_spread, factors)
+        update_norms = {name: float(step.update(name).norm()) for name in factors}
+
+        if is_retracting and factors:
+            seconds = self._timed_retraction(factors)
+            errors_after = _measure(orthogonality_error, factors)
+        else:
+            seconds = dict.fromkeys(factors, 0.0)
+            errors_after = {name: before[name][0] for name in factors}
+
+        for name in factors:
+            error, spread = before[name]
+            if not (math.isfinite(error) and math.isfinite(spread)):
+                raise RgError(f"The factor {name} is not finite, or has lost rank.")
+            step.log(
+                TABLE,
+                factor=name,
+                retracted=is_retracting,
+                error_before=error,
+                error_after=errors_after[name],
+                spread=spread,
+                update_norm=update_norms[name],
+                seconds=seconds[name],
+            )
+            self._largest_error = max(self._largest_error, error)
+        return errors_after
+
+    def _timed_retraction(self, factors: dict[str, Tensor]) -> dict[str, float]:
+        """Retract all factors together, and share out the seconds by their sizes."""
+        device = next(iter(factors.values())).device
+        start = time.perf_counter()
+        retract_in_place(factors, self._retraction)
+        torch.get_device_module(device).synchronize()
+        elapsed = time.perf_counter() - start
+
+        entries = sum(factor.numel() for factor in factors.values())
+        return {name: elapsed * factor.numel() / entries for name, factor in factors.items()}
+
+    def _update_latch(self, step: Step, errors: dict[str, float]) -> None:
+        """Fire the latch if it is open and an error is above its limit."""
+        if self._latched_at is not None or not errors:
+            return
+        worst = max(errors, key=lambda name: errors[name])
+        limit = self._config.latch
+        if errors[worst] > limit:
+            effect = "was not on" if self._config.quantize == "none" else "is off from now on"
+            step.announce(
+                "latch",
+                f"The latch has fired: {worst} has an orthogonality error of {errors[worst]:.3g}, "
+                f"above {limit:g}. Quantisation {effect}.",
+            )
+            self._set_latch(step.number)
+
+    def _set_latch(self, latched_at: int | None) -> None:
+        self._latched_at = latched_at
+        quantize = self._config.quantize if latched_at is None else "none"
+        for layer in self._layers.values():
+            layer.quantize = quantize
+
+
+def _measure(function: Callable[[Tensor], Tensor], factors: dict[str, Tensor]) -> dict[str, Any]:
+    """Apply `function` to each stack of like factors, and give the result of each by name."""
+    results: dict[str, Any] = {}
+    for names, stack in stacks(factors):
+        results.update(zip(names, function(stack).tolist(), strict=True))
+    return results
+
+
+def _charts(latch: float) -> list[Chart]:
+    def chart(title: str, column: str, log: bool = False, threshold: float | None = None) -> Chart:
+        return Chart(title, TABLE, (column,), "factor", log, threshold)
+
+    return [
+        chart("error before; dotted: the latch", "error_before", log=True, threshold=latch),
+        chart("error after; dotted: the latch", "error_after", log=True, threshold=latch),
+        chart("singular value spread", "spread"),
+        chart("norm of a factor's update", "update_norm", log=True),
+        chart("seconds of retraction for each factor", "seconds"),
+    ]

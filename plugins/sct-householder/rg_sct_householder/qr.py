@@ -1,4 +1,4 @@
-"""Retractions by QR."""
+"""Retractions by QR. Each takes a stack of factors, [count, rows, rank], and returns their Qs."""
 
 import torch
 from torch import Tensor
@@ -6,43 +6,55 @@ from torch import Tensor
 from rgcore import RetractionError
 from rgcore.factors import MAX_SPREAD, require_full_rank
 
-# Of `_imbalance`. Cholesky QR loses digits with the square of the condition number.
+# Cholesky QR loses digits with the square of the condition number, so it takes only factors whose
+# `_imbalance` is below this.
 MAX_IMBALANCE = 1.2
 
 
 def householder(factors: Tensor) -> Tensor:
-    if factors.device.type == "mps":  # which has no QR
+    """The Q of LAPACK's QR, with signs such that R has a positive diagonal."""
+    if factors.device.type == "mps":  # MPS has no QR
         return householder(factors.cpu()).to(factors.device)
+
     q, r = torch.linalg.qr(factors)
-    if not _imbalance(r, _inverse(r)).max() * r.shape[-1] < MAX_SPREAD:
+    # The bound is cheap, so the exact check of the rank is seldom needed.
+    spread_bound = _imbalance(r, _inverse(r)).max() * r.shape[-1]
+    if not spread_bound < MAX_SPREAD:  # "not <" catches NaN
         require_full_rank(factors)
-    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1, 1)[:, None]
+
+    signs = torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1, 1)  # [count, rank]
+    return q * signs[:, None]
 
 
 class ByCholesky:
-    """QR from the Cholesky factor of the Gram matrix."""
+    """QR from the Cholesky factor of the Gram matrix: U^T U = R^T R, and Q = U R^-1."""
 
     def __call__(self, factors: Tensor) -> Tensor:
-        inverse, sound = _inverse_cholesky(factors.mT @ factors)
+        inverse, is_accurate = _inverse_cholesky(factors.mT @ factors)
         result = factors @ inverse
-        if not sound.all():
-            others = (~sound).nonzero()[:, 0]
-            try:
-                result[others] = householder(factors[others])
-            except RetractionError as error:
-                raise RetractionError(int(others[error.index]), error.reason) from None
+        if is_accurate.all():
+            return result
+
+        ill_conditioned = (~is_accurate).nonzero()[:, 0]
+        try:
+            result[ill_conditioned] = householder(factors[ill_conditioned])
+        except RetractionError as error:
+            index_in_stack = int(ill_conditioned[error.index])
+            raise RetractionError(index_in_stack, error.reason) from None
         return result
 
     def multipliers(self, grams: Tensor) -> Tensor | None:
-        inverse, sound = _inverse_cholesky(grams)
-        return inverse if sound.all() else None
+        """R^-1 for each Gram matrix, or None if any factor is ill-conditioned."""
+        inverse, is_accurate = _inverse_cholesky(grams)
+        return inverse if is_accurate.all() else None
 
 
 def _inverse_cholesky(grams: Tensor) -> tuple[Tensor, Tensor]:
-    """R^-1 for each R^T R, and whether it is accurate."""
-    lower, failed = torch.linalg.cholesky_ex(grams)
+    """R^-1 for each R^T R, and whether each is accurate."""
+    lower, error_codes = torch.linalg.cholesky_ex(grams)
     inverse = _inverse(lower.mT)
-    return inverse, (_imbalance(lower, inverse) < MAX_IMBALANCE) & (failed == 0)
+    is_balanced = _imbalance(lower, inverse) < MAX_IMBALANCE
+    return inverse, is_balanced & (error_codes == 0)
 
 
 def _inverse(upper: Tensor) -> Tensor:
@@ -51,6 +63,10 @@ def _inverse(upper: Tensor) -> Tensor:
 
 
 def _imbalance(triangle: Tensor, inverse: Tensor) -> Tensor:
-    """1 if the singular values are equal. Times the rank, it bounds their spread."""
-    norms = (torch.linalg.vector_norm(each, dim=(-2, -1)) for each in (triangle, inverse))
-    return torch.mul(*norms) / triangle.shape[-1]
+    """The condition number in the Frobenius norm, over the rank.
+
+    It is 1 if the singular values are equal. Times the rank, it bounds their spread.
+    """
+    norm = torch.linalg.vector_norm(triangle, dim=(-2, -1))
+    inverse_norm = torch.linalg.vector_norm(inverse, dim=(-2, -1))
+    return norm * inverse_norm / triangle.shape[-1]

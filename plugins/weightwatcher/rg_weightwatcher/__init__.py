@@ -24,7 +24,8 @@ class Traps:
     def build(self) -> rgcore.Metric:
         from . import metrics
 
-        return metrics.Traps(rgcore.choose("null", "builtin:shuffled-weights").build())
+        shuffle = rgcore.choose("null", "builtin:shuffled-weights").build()
+        return metrics.Traps(shuffle)
 
 
 @rgcore.hookimpl
