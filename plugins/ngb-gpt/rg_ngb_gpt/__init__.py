@@ -58,8 +58,9 @@ class Corpus:
 
     def __attrs_post_init__(self) -> None:
         if self.tokenizer not in ("gpt2", "bytes"):
-            if self.tokenizer and (folder := Path(self.tokenizer).expanduser()).is_dir():
-                # So that the stored spec runs from any folder.
+            folder = Path(self.tokenizer).expanduser()
+            if self.tokenizer and folder.is_dir():
+                # The path is made absolute, so that the stored spec runs from any folder.
                 object.__setattr__(self, "tokenizer", str(folder.absolute()))
             elif "/" not in self.tokenizer:
                 raise ValueError(
@@ -72,11 +73,16 @@ class Corpus:
 
     @property
     def sizes(self) -> dict[str, int]:
-        usual = max(self.train_tokens // 80, 4 * self.context)
-        held_out = {"val": self.val_tokens or usual, "test": self.test_tokens or usual}
-        return {"train": self.train_tokens} | held_out
+        """The number of tokens in each split, in the order in which the splits are filled."""
+        default = max(self.train_tokens // 80, 4 * self.context)
+        return {
+            "train": self.train_tokens,
+            "val": self.val_tokens or default,
+            "test": self.test_tokens or default,
+        }
 
     def source(self) -> "Source":
+        """Where the documents come from."""
         raise NotImplementedError
 
     def build(self) -> rgcore.Dataset:
@@ -116,10 +122,13 @@ class Text(Corpus):
         from .documents import LocalFiles, Missing, find_files
 
         paths = self.path if isinstance(self.path, tuple) else (self.path,)
-        if self.obtain and (missing := [path for path in paths if not path.exists()]):
+        missing = [path for path in paths if not path.exists()]
+        if missing and self.obtain:
             return Missing(f"data.path: {missing[0]} does not exist. To get it: {self.obtain}")
+
         files = find_files(paths)
-        unit = self.documents or ("file" if len(files) > 1 else "paragraph")
+        default_unit = "file" if len(files) > 1 else "paragraph"
+        unit = self.documents or default_unit
         return LocalFiles(files, self.column, unit)
 
 
@@ -130,7 +139,8 @@ class PythonStdlib(Corpus):
     def source(self) -> "Source":
         from .documents import LocalFiles
 
-        return LocalFiles(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "", "file")
+        stdlib = Path(sysconfig.get_path("stdlib"))
+        return LocalFiles(sorted(stdlib.glob("*.py")), column="", unit="file")
 
 
 @rgcore.hookimpl

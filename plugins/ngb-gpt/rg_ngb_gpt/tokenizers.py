@@ -12,15 +12,16 @@ from rgcore import InputError, RgError, first_line, require
 
 from .retries import Retries
 
-GPT2, GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+GPT2 = "openai-community/gpt2"
+GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 FILE = "tokenizer.json"
 
 
 class Tokenizer(Protocol):
     """Turns text into tokens, and back."""
 
-    name: str
-    size: int
+    name: str  # it identifies the tokens in the cache and in a run
+    size: int  # of the vocabulary
     end: int  # the token that ends a document
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
@@ -33,7 +34,9 @@ class Tokenizer(Protocol):
 class Bytes:
     """A token for each byte of UTF-8, and one that ends a document."""
 
-    name, size, end = "bytes", 257, 256
+    name = "bytes"
+    size = 257
+    end = 256
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -63,6 +66,7 @@ class _Subwords:
 
     @functools.cached_property
     def _ready(self) -> Any:
+        """The library's tokenizer. It loads at first use, since that may need a download."""
         tokenizer = self._load()
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -73,7 +77,9 @@ class _Subwords:
 class Gpt2(_Subwords):
     """GPT-2's byte-pair encoding, from the hub."""
 
-    name, size, end = f"{GPT2}@{GPT2_REVISION}", 50_257, 50_256
+    name = f"{GPT2}@{GPT2_REVISION}"
+    size = 50_257
+    end = 50_256
 
     def _load(self) -> Any:
         return require("tokenizers", "gpt").Tokenizer.from_file(_gpt2_file())
@@ -83,36 +89,58 @@ class OfModel(_Subwords):
     """The tokenizer that transformers loads from a folder, or for OWNER/NAME[@REVISION]."""
 
     def __init__(self, source: str) -> None:
-        place, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
-        loader = require("transformers", "transformers").AutoTokenizer
-        try:
-            found = loader.from_pretrained(
-                place, revision=revision or None, trust_remote_code=False
-            )
-            self._backend = found.backend_tokenizer
-        except Exception as error:  # the hub's errors have no common base
-            raise InputError(
-                f"data.tokenizer: no tokenizer could be loaded from {source}: {first_line(error)}"
-            ) from error
+        pretrained = _from_pretrained(source)
+        self._backend = pretrained.backend_tokenizer
         vocabulary = self.vocabulary()
-        if vocabulary.keys() <= set(found.all_special_tokens):  # made up from config.json alone
+        # From config.json alone, transformers makes up a tokenizer with only the special tokens.
+        if vocabulary.keys() <= set(pretrained.all_special_tokens):
             raise InputError(f"data.tokenizer: {source} has no tokenizer's files.")
-        ends = (end for end in (found.eos_token_id, found.sep_token_id) if end is not None)
-        if (end := next(ends, None)) is None:
+
+        end = pretrained.eos_token_id
+        if end is None:
+            end = pretrained.sep_token_id
+        if end is None:
             raise InputError(f"data.tokenizer: {source} has no eos_token to end a document with.")
-        self.size, self.end = max(vocabulary.values()) + 1, int(end)
-        # By its contents, since a folder or a branch may change.
-        self.name = "sha256:" + hashlib.sha256(f"{end} {self._ready.to_str()}".encode()).hexdigest()
+        self.end = int(end)
+        self.size = max(vocabulary.values()) + 1
+
+        # It is named by its contents, since a folder or a branch may change.
+        contents = f"{end} {self._ready.to_str()}"
+        self.name = "sha256:" + hashlib.sha256(contents.encode()).hexdigest()
 
     def _load(self) -> Any:
         return self._backend
 
 
+def _from_pretrained(source: str) -> Any:
+    """A tokenizer of transformers, which must be one that the `tokenizers` library backs."""
+    place = source
+    revision = ""
+    if not Path(source).is_dir():
+        place, _, revision = source.partition("@")
+
+    loader = require("transformers", "transformers").AutoTokenizer
+    try:
+        tokenizer = loader.from_pretrained(
+            place, revision=revision or None, trust_remote_code=False
+        )
+        _ = tokenizer.backend_tokenizer  # one that is written in Python has none
+    except Exception as error:  # the hub's errors have no common base
+        raise InputError(
+            f"data.tokenizer: no tokenizer could be loaded from {source}: {first_line(error)}"
+        ) from error
+    return tokenizer
+
+
 def _gpt2_file() -> str:
-    hub, retries = require("huggingface_hub", "gpt"), Retries()
+    """The path of GPT-2's tokenizer.json, which is downloaded if it is not in the hub's cache."""
+    hub = require("huggingface_hub", "gpt")
     # Even for a cached file, a download may send a request, which a node with no network waits for.
-    if isinstance(cached := hub.try_to_load_from_cache(GPT2, FILE, revision=GPT2_REVISION), str):
+    cached = hub.try_to_load_from_cache(GPT2, FILE, revision=GPT2_REVISION)
+    if isinstance(cached, str):
         return cached
+
+    retries = Retries()
     while True:
         try:
             return str(hub.hf_hub_download(GPT2, FILE, revision=GPT2_REVISION))
@@ -125,9 +153,14 @@ def _gpt2_file() -> str:
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    return Bytes() if name == "bytes" else Gpt2() if name == "gpt2" else OfModel(name)
+    """The tokenizer that `data.tokenizer` names."""
+    if name == "bytes":
+        return Bytes()
+    if name == "gpt2":
+        return Gpt2()
+    return OfModel(name)
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
-    """How its tokens are stored."""
+    """The smallest unsigned type that holds the tokens, as they are stored on disk."""
     return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")

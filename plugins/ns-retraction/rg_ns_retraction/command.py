@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -71,10 +71,10 @@ def audit_retraction(
 
 
 def _print_tables(tables: "Audit") -> None:
-    rgcore.print_table(tables["factors"], title=TITLES["factors"])
-    rgcore.print_table(_column_per_spread(tables["spread"]), title=TITLES["spread"])
-    rgcore.print_table(tables["drift"], title=TITLES["drift"])
-    rgcore.print_table(tables["cost"], title=TITLES["cost"])
+    printed: dict[str, Any] = dict(tables)
+    printed["spread"] = _column_per_spread(tables["spread"])
+    for name, rows in printed.items():
+        rgcore.print_table(rows, title=TITLES[name])
 
 
 def _column_per_spread(rows: "list[SpreadRow]") -> list[dict[str, str]]:

@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-CPU_BLOCK, GPU_BLOCK = 2**20, 2**26  # logits that exist at a time
+# How many logits exist at a time.
+CPU_BLOCK = 2**20
+GPU_BLOCK = 2**26
 SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 
 
@@ -23,7 +25,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, heads: int) -> None:
         super().__init__()
         self._heads = heads
-        self.found: list[Tensor] = []
+        self.found: list[Tensor] = []  # each head's largest logit, for each such call
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -33,16 +35,20 @@ class Interceptor(TorchFunctionMode):
             query = args[0] if args else kwargs["query"]
             if query.ndim == 4 and query.shape[1] == self._heads:
                 self.found.append(largest_logits(*args, **kwargs))
-        elif func in SOFTMAXES and self._are_logits(scores := args[0] if args else kwargs["input"]):
-            by_head = scores.detach().amax((-2, -1)).view(-1, self._heads)
-            self.found.append(by_head.amax(0))
+        elif func in SOFTMAXES:
+            scores = args[0] if args else kwargs["input"]
+            if self._are_logits(scores):
+                largest = scores.detach().amax((-2, -1)).view(-1, self._heads)  # [examples, heads]
+                self.found.append(largest.amax(0))
         return func(*args, **kwargs)
 
     def _are_logits(self, scores: Tensor) -> bool:
-        """[examples, heads, time, time], or the same with the first two axes joined."""
+        """Whether the shape is [examples, heads, time, time] or [examples * heads, time, time]."""
         if scores.ndim not in (3, 4) or scores.shape[-2] != scores.shape[-1]:
             return False
-        return scores.shape[1] == self._heads if scores.ndim == 4 else not len(scores) % self._heads
+        if scores.ndim == 4:
+            return scores.shape[1] == self._heads
+        return len(scores) % self._heads == 0
 
 
 @torch.no_grad()
@@ -56,26 +62,49 @@ def largest_logits(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """[heads], for the arguments of `scaled_dot_product_attention`, a few queries at a time."""
-    (examples, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
-    block = CPU_BLOCK if query.is_cpu else GPU_BLOCK
+    """Each head's largest logit, for the arguments of `scaled_dot_product_attention`.
+
+    The logits are made in blocks of a few examples and a few queries, to bound the memory.
+    """
+    examples, heads, queries, head_size = query.shape
+    _, key_heads, keys, _ = key.shape
+    budget = CPU_BLOCK if query.is_cpu else GPU_BLOCK
     # Under a causal mask, short blocks leave out nearly half of the products.
-    rows = max(1, min(block // (heads * keys), max(64, queries // 8)))
-    together = max(1, block // (heads * keys * rows))
-    query, key = query * (size**-0.5 if scale is None else scale), key.expand(examples, -1, -1, -1)
-    mask = None if attn_mask is None else attn_mask.expand(examples, heads, queries, keys)
-    future = query.new_full((rows, rows), -math.inf).triu_(1)
+    short_block = max(64, queries // 8)
+    block_queries = max(1, min(budget // (heads * keys), short_block))
+    block_examples = max(1, budget // (heads * keys * block_queries))
+
+    if scale is None:
+        scale = head_size**-0.5
+    query = query * scale
+    key = key.expand(examples, -1, -1, -1)
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(examples, heads, queries, keys)
+    future = query.new_full((block_queries, block_queries), -math.inf).triu_(1)
+
     largest = []
-    for first, start in itertools.product(range(0, examples, together), range(0, queries, rows)):
-        some, stop = slice(first, first + together), min(start + rows, queries)
+    blocks = itertools.product(range(0, examples, block_examples), range(0, queries, block_queries))
+    for first_example, start in blocks:
+        batch = slice(first_example, first_example + block_examples)
+        stop = min(start + block_queries, queries)
         visible = min(stop, keys) if is_causal else keys
-        grouped = query[some, :, start:stop].unflatten(1, (key_heads, -1)).flatten(2, 3)
-        logits = (grouped @ key[some, :, :visible].mT).view(-1, heads, stop - start, visible)
+
+        # The heads that share a key head are joined: [examples, key heads, group * queries, size].
+        grouped = query[batch, :, start:stop].unflatten(1, (key_heads, -1)).flatten(2, 3)
+        logits = grouped @ key[batch, :, :visible].mT
+        logits = logits.view(-1, heads, stop - start, visible)
+
         if is_causal:
             logits[..., start:].add_(future[: stop - start, : max(0, visible - start)])
-        if mask is not None and mask.dtype == torch.bool:
-            logits.masked_fill_(~mask[some, :, start:stop, :visible], -math.inf)
-        elif mask is not None:
-            logits.add_(mask[some, :, start:stop, :visible])
-        largest.append(logits.amax((2, 3)))
+        if attn_mask is not None:
+            _apply_mask(logits, attn_mask[batch, :, start:stop, :visible])
+        largest.append(logits.amax((2, 3)))  # [examples, heads]
     return torch.cat(largest).amax(0)
+
+
+def _apply_mask(logits: Tensor, mask: Tensor) -> None:
+    """As in torch, a boolean mask says which logits count, and any other is added to them."""
+    if mask.dtype == torch.bool:
+        logits.masked_fill_(~mask, -math.inf)
+    else:
+        logits.add_(mask)

@@ -146,7 +146,7 @@ def _measure(function: Callable[[Tensor], Tensor], factors: dict[str, Tensor]) -
 
 def _charts(latch: float) -> list[Chart]:
     def chart(title: str, column: str, log: bool = False, threshold: float | None = None) -> Chart:
-        return Chart(title, TABLE, (column,), "factor", log, threshold)
+        return Chart(title, TABLE, (column,), by="factor", log_scale=log, threshold=threshold)
 
     return [
         chart("error before; dotted: the latch", "error_before", log=True, threshold=latch),

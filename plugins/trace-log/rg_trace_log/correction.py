@@ -33,40 +33,68 @@ class Correction:
 
 def trace_log(weight: Tensor, modes: int) -> tuple[float, Tensor] | None:
     """T and G of a matrix, or None if its rank is below `modes`."""
-    is_tall = weight.shape[0] > weight.shape[1]
     norm = float(torch.linalg.vector_norm(weight, dtype=torch.float64))
     if not 0 < norm < math.inf:
         return None
+    is_tall = weight.shape[0] > weight.shape[1]
+    wide = weight.T if is_tall else weight
+
+    # float32 is tried first, since it is faster.
     for dtype, floor in FLOORS.items():
         if weight.dtype.itemsize > dtype.itemsize:
             continue
-        unit = (weight.T if is_tall else weight).to(dtype) / norm
-        values, vectors = torch.linalg.eigh(gram(unit))  # ascending, and they sum to 1
-        top, basis = values[-modes:], vectors[:, -modes:]
+        unit = wide.to(dtype) / norm
+        eigenvalues, eigenvectors = torch.linalg.eigh(gram(unit))  # ascending, and they sum to 1
+        top = eigenvalues[-modes:]
+        basis = eigenvectors[:, -modes:]  # U_m: [rows, modes]
         if top[0] > floor * top[-1]:
-            projected = times_transpose(unit.T, basis.T)  # V_m S_m: [columns, modes]
-            gradient = times_transpose(basis / (modes * top), projected).sub_(unit).mul_(2 / norm)
             value = float((top.double() * len(unit)).log().mean())
+            projected = times_transpose(unit.T, basis.T)  # V_m S_m: [columns, modes]
+            gradient = times_transpose(basis / (modes * top), projected)
+            gradient.sub_(unit).mul_(2 / norm)
             return value, gradient.T if is_tall else gradient
     return None
 
 
 def correction(weight: Tensor, update: Tensor, modes: int, config: TraceLog) -> Correction | None:
-    """For the matrix before the step. None if its rank is below `modes`."""
-    if (found := trace_log(weight, modes)) is None:
+    """The correction of an update, or None if the matrix's rank is below `modes`.
+
+    `weight` is the matrix before the step.
+    """
+    found = trace_log(weight, modes)
+    if found is None:
         return None
     value, gradient = found
-    g, d = gradient.double().flatten(), update.double().flatten()  # whose squares cannot overflow
+
+    # In float64 the squares cannot overflow. Stacked, the products leave the device together.
+    g = gradient.double().flatten()
+    d = update.double().flatten()
     drift, gradient_square, update_square = torch.stack([g @ d, g @ g, d @ d]).tolist()
-    unwanted = {
-        "tangent": drift,
-        "one-sided": min(drift, 0.0),
-        "tracking": drift + config.gain * value,
-    }[config.mode]
     if gradient_square == 0 or update_square == 0:
         return Correction(torch.zeros_like(update), value, drift, drift, 0.0, is_capped=False)
+
+    unwanted = _unwanted_drift(config, value, drift)
     size = abs(unwanted) / math.sqrt(gradient_square * update_square)
-    if is_capped := size > config.cap:
-        unwanted, size = unwanted * config.cap / size, config.cap
-    removed = (g * (unwanted / gradient_square)).to(update.dtype).view(update.shape)
-    return Correction(removed, value, drift, drift - unwanted, size, is_capped)
+    is_capped = size > config.cap
+    if is_capped:
+        unwanted = unwanted * config.cap / size
+        size = config.cap
+
+    removed = g * (unwanted / gradient_square)
+    return Correction(
+        removed=removed.to(update.dtype).view(update.shape),
+        trace_log=value,
+        drift=drift,
+        corrected_drift=drift - unwanted,
+        size=size,
+        is_capped=is_capped,
+    )
+
+
+def _unwanted_drift(config: TraceLog, value: float, drift: float) -> float:
+    """How much of the update's change of T the mode removes. `value` is T."""
+    if config.mode == "tangent":
+        return drift
+    if config.mode == "one-sided":
+        return min(drift, 0.0)
+    return drift + config.gain * value

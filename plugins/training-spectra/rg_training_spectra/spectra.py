@@ -14,17 +14,18 @@ MOMENTUM_KEYS = ("momentum_buffer", "exp_avg", "momentum")
 
 
 class _Esd(Spectrum):
-    """What weight-esd gives, of a published tensor."""
+    """The squared singular values of a published tensor, as weight-esd gives them."""
 
     def __init__(self, reads: str) -> None:
-        self.reads, self._esd = reads, choose("spectrum", "builtin:weight-esd").build()
+        self.reads = reads
+        self._esd = choose("spectrum", "builtin:weight-esd").build()
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return self._esd.compute(pair)
 
 
 class Momentum(_Esd):
-    """The buffer of each matrix that has one of its own shape."""
+    """The optimizer's momentum, for each matrix that has a buffer of its own shape."""
 
     def __init__(self, key: str | None) -> None:
         super().__init__(f"state.{key}" if key else "momentum")
@@ -33,12 +34,19 @@ class Momentum(_Esd):
     def publish(self, step: Step) -> None:
         for name in step.wanted(self.reads):
             if step.model.matrices[name].factors:
-                continue
-            state, shape = step.optimizer_state(name), step.parameter(name).shape
-            buffers = (state.get(key) for key in self._keys)
-            found = [x for x in buffers if isinstance(x, Tensor) and x.shape == shape]
-            if found:
-                step.publish(self.reads, name, found[0])
+                continue  # a product of factors has no momentum of its own
+            momentum = self._momentum(step, name)
+            if momentum is not None:
+                step.publish(self.reads, name, momentum)
+
+    def _momentum(self, step: Step, name: str) -> Tensor | None:
+        state = step.optimizer_state(name)
+        shape = step.parameter(name).shape
+        for key in self._keys:
+            buffer = state.get(key)
+            if isinstance(buffer, Tensor) and buffer.shape == shape:
+                return buffer
+        return None
 
 
 class Activations(_Esd):
@@ -52,35 +60,50 @@ class Activations(_Esd):
         self._rows = rows
 
     def publish(self, step: Step) -> None:
-        module, seen = step.model.module, defaultdict[str, list[Tensor]](list)
+        module = step.model.module
+        seen: dict[str, list[Tensor]] = defaultdict(list)  # each matrix's inputs so far
+
         with contextlib.ExitStack() as undo:
             for layer in module.modules():
                 undo.callback(setattr, layer, "training", layer.training)
-            for name in step.wanted(self.reads):
-                if _is_linear(layer := _layer_of(module, name)):
-                    hook = functools.partial(self._take, seen, name)
-                    undo.enter_context(layer.register_forward_pre_hook(hook))
             module.eval()
+
+            for name in step.wanted(self.reads):
+                layer = _layer_of(module, name)
+                if _is_linear(layer):
+                    hook = functools.partial(self._keep_inputs, seen, name)
+                    undo.enter_context(layer.register_forward_pre_hook(hook))
+
             for batch in step.probe("train"):
                 step.model.evaluate([batch])
-                if all(sum(map(len, parts)) >= self._rows for parts in seen.values()):
+                if all(self._rows_missing(parts) <= 0 for parts in seen.values()):
                     break
+
         for name, parts in seen.items():
             step.publish(self.reads, name, torch.cat(parts))
 
-    def _take(
-        self, seen: dict[str, list[Tensor]], name: str, _: nn.Module, inputs: tuple[Any, ...]
+    def _keep_inputs(
+        self, seen: dict[str, list[Tensor]], name: str, _layer: nn.Module, inputs: tuple[Any, ...]
     ) -> None:
-        if inputs and (missing := self._rows - sum(map(len, seen[name]))) > 0:
-            seen[name].append(inputs[0].reshape(-1, inputs[0].shape[-1])[:missing].clone())
+        """A layer's forward pre-hook. It copies the rows, which the model may change in place."""
+        if not inputs:
+            return
+        missing = self._rows_missing(seen[name])
+        if missing > 0:
+            rows = inputs[0].reshape(-1, inputs[0].shape[-1])
+            seen[name].append(rows[:missing].clone())
+
+    def _rows_missing(self, parts: list[Tensor]) -> int:
+        return self._rows - sum(len(part) for part in parts)
 
 
 def _layer_of(module: nn.Module, matrix: str) -> nn.Module:
-    """A factored matrix may have its layer's own name."""
+    """The layer that holds a matrix. A factored matrix may have its layer's own name."""
     layers = dict(module.named_modules(remove_duplicate=False))
-    return layers.get(matrix) or layers.get(matrix.rpartition(".")[0], module)
+    parent = matrix.rpartition(".")[0]
+    return layers.get(matrix) or layers.get(parent, module)
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    # The second is transformers' name for a linear layer that is stored transposed.
+    # Conv1D is transformers' name for a linear layer that is stored transposed.
     return hasattr(layer, "in_features") or type(layer).__name__ == "Conv1D"

@@ -29,9 +29,11 @@ class Transformers:
     def __attrs_post_init__(self) -> None:
         if not (self.type or self.pretrained):
             raise ValueError('give a type, such as "llama", or pretrained, a folder or a hub ID.')
-        if self.pretrained and (folder := Path(self.pretrained).expanduser()).is_dir():
-            # So that the stored spec runs from any folder.
-            object.__setattr__(self, "pretrained", str(folder.absolute()))
+        if self.pretrained:
+            folder = Path(self.pretrained).expanduser()
+            if folder.is_dir():
+                # The path is made absolute, so that the stored spec runs from any folder.
+                object.__setattr__(self, "pretrained", str(folder.absolute()))
 
     def build(self, data: rgcore.DataInfo) -> rgcore.Model:
         if data.kind != "tokens":
