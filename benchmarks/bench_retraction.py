@@ -94,7 +94,7 @@ def _operator_calls():
     def count(call):
         # The counter sees one thread, so the workers' shares run here.
         here = mock.patch(
-            "rgcore.kernels.retracting.map_over_cores", lambda *both: list(map(*both))
+            "rgcore.factors.retracting.map_over_cores", lambda *both: list(map(*both))
         )
         with here, OperatorCount() as counter:
             call()

@@ -64,13 +64,13 @@ from .plugin.hooks import API_VERSION, hookimpl
 from .plugin.kinds import Kind
 from .plugin.options import REQUIRED, Component, Lagged, check_floor, component, option
 from .plugin.registry import installed
-from .plugin.weights import Checkpoint
 from .spec.structure import choose
 
 if TYPE_CHECKING:
     from .analysis.fit_array import fit
     from .analysis.rows import FitRow
     from .applications import (
+        Checkpoint,
         Executor,
         Inventory,
         JobIds,

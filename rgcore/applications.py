@@ -5,6 +5,7 @@ editors and mypy their types.
 """
 
 HOMES = {
+    "Checkpoint": "rg_inspect.reader",
     "Executor": "rg_studies.executor",
     "Inventory": "rg_inspect.layout",
     "JobIds": "rg_studies.executor",

@@ -3,6 +3,7 @@ from rg_inspect.layout import Inventory as Inventory
 from rg_inspect.layout import Layout as Layout
 from rg_inspect.layout import Skipped as Skipped
 from rg_inspect.layout import Slice as Slice
+from rg_inspect.reader import Checkpoint as Checkpoint
 from rg_inspect.reader import Reader as Reader
 from rg_recorder.recorder import Recorder as Recorder
 from rg_reports.paper import figure as figure

@@ -16,10 +16,10 @@ from torch import nn
 
 import rgcore
 from rg_inspect.layouts import Layouts
+from rgcore import Checkpoint, StoredTensor
 from rgcore.base import memory
 from rgcore.base.errors import explain
 from rgcore.plugin.registry import Registry
-from rgcore.plugin.weights import Checkpoint, StoredTensor
 from rgcore.training import sizing
 
 GIB = 2**30

@@ -16,7 +16,6 @@ from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
 from ..kernels.matrices import too_large
-from ..plugin.state_dicts import is_wrapper, memory_of, why_unreadable
 from ..sources.source import WeightSource
 from ..store.captures import open_sink
 from ..store.folder import RunFolder
@@ -57,7 +56,4 @@ __all__ = [  # noqa: RUF022 - grouped by job
     "Index",
     "gpu_of",
     "too_large",
-    "is_wrapper",
-    "memory_of",
-    "why_unreadable",
 ]

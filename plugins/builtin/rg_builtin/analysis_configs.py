@@ -2,7 +2,7 @@
 
 import attrs
 
-from rgcore.plugin.analysis import Metric, Null, Spectrum
+from rgcore import Metric, Null, Spectrum
 from rgcore.plugin.options import Lagged, option
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rgcore import Null
 from rgcore.analysis.factored import FactoredPair
 from rgcore.kernels.matrices import Matrix, Pair, seeded_rng
 from rgcore.kernels.products import times_transpose
-from rgcore.plugin.analysis import Null
 
 from .shuffling import permutation, shuffle
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from rgcore import Column, Metric
 from rgcore.kernels.matrices import Matrix, Pair
 from rgcore.kernels.singular import suits_float32, unit_gram
-from rgcore.plugin.analysis import Column, Metric
 
 # Shares of an eigenvalue of W W^T.
 TIED = 1e-4  # neighbours nearer than this share of their own size have no order

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rgcore import Lag, Spectrum, Unavailable
 from rgcore.flows import (
     Flow,
     LogDeviation,
@@ -13,7 +14,6 @@ from rgcore.flows import (
     resolvable,
 )
 from rgcore.kernels.matrices import Matrix, Pair
-from rgcore.plugin.analysis import Lag, Spectrum, Unavailable
 
 PINV_RTOL = 1e-6
 FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 
 import attrs
 
+from rgcore import Model, Optimizer, Schedule
 from rgcore.base.errors import InputError
 from rgcore.plugin.options import check_floor, option
-from rgcore.plugin.training import Model, Optimizer, Schedule
 
 if TYPE_CHECKING:
     from rgcore.optim import Rule

@@ -11,10 +11,11 @@ from torch.utils import _pytree as pytree
 
 from rgcore import Checkpoint, StoredTensor, dtype_name
 from rgcore.base.errors import InputError
-from rgcore.seams.writer import Index, is_wrapper, memory_of, why_unreadable
+from rgcore.seams.writer import Index
 
 from .shards import are_spread_alike, is_dtensor
 from .slices import refuse_slices
+from .state_dicts import is_wrapper, memory_of, why_unreadable
 
 _FLATTENED = "it is a flat shard of a sharded model. Gather the full weights first"
 

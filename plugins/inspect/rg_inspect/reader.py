@@ -1,16 +1,41 @@
-"""What rg asks of a file format."""
+"""What rg asks of a file format, and the `Checkpoint` that a reader gives."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rgcore import Checkpoint
+import attrs
+
+from rgcore import Tensors
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """One state of a model."""
+
+    label: str  # what messages and tables call it
+    tensors: Tensors  # by name
+    files: tuple[Path, ...] = ()  # all that it is read from
+    step: int | None = None  # if it stores one
+    config: Mapping[str, Any] = attrs.Factory(dict)  # what was saved with it, by file name
+    metrics: Sequence[Mapping[str, Any]] = ()  # rows of metrics.csv, each with a "step"
+    module: nn.Module | None = None  # if it is live
+
+    @classmethod
+    def of(cls, label: str, state: Any, files: Sequence[Path] = ()) -> Checkpoint:
+        """From nested dicts and lists of tensors, arrays or `StoredTensor`s.
+
+        It names the tensors, marks optimizer state, and finds the step if the state has one.
+        """
+        from .state_dicts import named_tensors, stored_step  # torch loads here
+
+        return cls(label, named_tensors(label, state), tuple(files), stored_step(state))
 
 
 class Reader(ABC):

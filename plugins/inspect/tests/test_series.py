@@ -9,9 +9,9 @@ import torch
 from support import gaussian, plugin
 
 import rgcore
+from rg_inspect import state_dicts
 from rg_inspect.series import open_checkpoints
 from rgcore import Checkpoint, InputError, StoredTensor
-from rgcore.plugin import state_dicts
 from rgcore.plugin.registry import Registry
 from rgcore.testing import ContractError, check
 

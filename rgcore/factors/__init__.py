@@ -6,8 +6,8 @@ Each takes a stack [count, rows, rank]. Results are float64, on the CPU.
 import torch
 from torch import Tensor
 
-from .contracts.training import RetractionError
-from .kernels.retracting import retract_in_place, stacks
+from ..contracts.training import RetractionError
+from .retracting import retract_in_place, stacks
 
 __all__ = [
     "MAX_SPREAD",

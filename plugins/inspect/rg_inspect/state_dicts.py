@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.errors import InputError
-from .weights import StoredTensor, dtype_name
+from rgcore import InputError, StoredTensor, dtype_name
 
 MAX_NESTING = 100
 MAX_REPEATS = 200_000  # a small state can hold one container in exponentially many places

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..base.errors import RgError
 from ..contracts.training import Retraction, RetractionError
-from .products import times_transpose
-from .threads import core_count, map_over_cores
+from ..kernels.products import times_transpose
+from ..kernels.threads import core_count, map_over_cores
 
 WORTH_ITS_OWN_CALLS = 2**21  # multiply-adds in the product with one factor
 MIN_BALANCE = 0.6  # the lightest core's share over the heaviest's

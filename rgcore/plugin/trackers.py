@@ -1,3 +1,0 @@
-"""Moved to rgcore.contracts.trackers."""
-
-from ..contracts.trackers import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to rgcore.contracts.training."""
-
-from ..contracts.training import *  # noqa: F403
