@@ -7,7 +7,7 @@ import attrs
 import rgcore
 from rgcore import option
 
-RG_API_VERSION = (1, 1)
+RG_API_VERSION = (1, 3)
 
 
 @attrs.frozen(kw_only=True)
@@ -39,31 +39,11 @@ class Sct:
         return KeepOrthonormal(self, layers)
 
 
-@attrs.frozen(kw_only=True)
-class Householder:
-    """The Q of LAPACK's QR, with signs such that R has a positive diagonal."""
-
-    def build(self) -> rgcore.Retraction:
-        from .qr import householder
-
-        return householder
-
-
-@attrs.frozen(kw_only=True)
-class CholeskyQr:
-    """The same Q from the Gram matrix. An ill-conditioned factor goes to Householder."""
-
-    def build(self) -> rgcore.Retraction:
-        from .qr import ByCholesky
-
-        return ByCholesky()
-
-
 @rgcore.hookimpl
 def rg_interventions() -> dict[str, type]:
     return {"sct": Sct}
 
 
 @rgcore.hookimpl
-def rg_retractions() -> dict[str, type]:
-    return {"householder": Householder, "cholesky-qr": CholeskyQr}
+def rg_retractions() -> dict[str, str]:
+    return {"householder": ".qr:Householder", "cholesky-qr": ".qr:CholeskyQr"}

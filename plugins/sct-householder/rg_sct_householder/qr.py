@@ -12,7 +12,7 @@ MAX_IMBALANCE = 1.2
 
 
 def householder(factors: Tensor) -> Tensor:
-    """The Q of LAPACK's QR, with signs such that R has a positive diagonal."""
+    """The Q of each factor. A factor that has lost rank is refused."""
     if factors.device.type == "mps":  # MPS has no QR
         return householder(factors.cpu()).to(factors.device)
 
@@ -26,10 +26,18 @@ def householder(factors: Tensor) -> Tensor:
     return q * signs[:, None]
 
 
-class ByCholesky:
-    """QR from the Cholesky factor of the Gram matrix: U^T U = R^T R, and Q = U R^-1."""
+class Householder:
+    """The Q of LAPACK's QR, with signs such that R has a positive diagonal."""
 
     def __call__(self, factors: Tensor) -> Tensor:
+        return householder(factors)
+
+
+class CholeskyQr:
+    """The same Q from the Gram matrix. An ill-conditioned factor goes to Householder."""
+
+    def __call__(self, factors: Tensor) -> Tensor:
+        # U^T U = R^T R, so Q = U R^-1.
         inverse, is_accurate = _inverse_cholesky(factors.mT @ factors)
         result = factors @ inverse
         if is_accurate.all():

@@ -36,7 +36,7 @@ _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 
 
 class JobArrays(Executor):
-    """Hands tasks to sbatch, and follows their jobs in the queue."""
+    """Job arrays, with the resources in [sweep.slurm]. A preempted job requeues itself."""
 
     def __init__(self, sweep: SweepInfo) -> None:
         known = require("submitit", "slurm").SlurmExecutor._valid_parameters()

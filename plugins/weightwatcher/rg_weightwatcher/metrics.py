@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rgcore import Column, Fit, Matrix, Metric, Null, Pair
+from rgcore import Column, Fit, Matrix, Metric, Pair, choose
 
 TRACY_WIDOM_99 = 2.02  # the 99th percentile of the law of noise's top eigenvalue
 
 
 class WeightWatcher(Metric):
-    """The columns that need no shuffle."""
+    """For weight-esd: WeightWatcher's norms, ranks, entropy and ERG gap, and the effective rank."""
 
     columns = (Column("erg_gap", "ERG gap", level=0), Column("effective_rank", "effective rank"))
 
@@ -48,15 +48,12 @@ class WeightWatcher(Metric):
 
 
 class Traps(Metric):
-    """The columns that compare the matrix with a shuffle of its entries.
-
-    A shuffle should look like noise. A *trap* is an eigenvalue of it beyond the edge of noise.
-    """
+    """For weight-esd: num_traps, mp_softrank and rand_distance, from one seeded shuffle."""
 
     columns = (Column("num_traps", "traps"),)
 
-    def __init__(self, shuffle: Null) -> None:
-        self._shuffle = shuffle
+    def __init__(self) -> None:
+        self._shuffle = choose("null", "builtin:shuffled-weights").build()
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         matrix = pair.after
@@ -66,6 +63,7 @@ class Traps(Metric):
         real = _eigenvalues(matrix)
         # The first draw is made only once, for the null's test and for these columns.
         shuffled = _eigenvalues(self._shuffle.draw(pair, 0).after)
+        # A shuffle should look like noise. A trap is an eigenvalue of it beyond the edge of noise.
         edge = _noise_edge(matrix) * matrix.norm**2 / (matrix.rows * matrix.columns)
         return {
             "num_traps": int((shuffled > edge).sum()),

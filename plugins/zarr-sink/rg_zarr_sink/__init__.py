@@ -1,24 +1,15 @@
 """The default sink: captures as Zarr arrays, which other tools can read too."""
 
-from pathlib import Path
-
-import attrs
-
 import rgcore
 
-RG_API_VERSION = (1, 1)
-
-
-@attrs.frozen(kw_only=True)
-class Tensorstore:
-    """One Zarr v3 array for each matrix, behind an append-only index with checksums."""
-
-    def build(self, folder: Path) -> rgcore.Sink:
-        from .sink import ZarrSink
-
-        return ZarrSink(folder)
+RG_API_VERSION = (1, 3)
 
 
 @rgcore.hookimpl
-def rg_sinks() -> dict[str, type]:
-    return {"tensorstore": Tensorstore}
+def rg_sinks() -> dict[str, str]:
+    return {"tensorstore": ".sink:ZarrSink"}
+
+
+@rgcore.hookimpl
+def rg_libraries() -> list[str]:
+    return ["tensorstore"]

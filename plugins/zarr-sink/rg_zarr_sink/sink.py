@@ -63,7 +63,7 @@ class PendingStep(NamedTuple):
 
 
 class ZarrSink(Sink):
-    """Writes chunks in the background, and enters each step in the index once it is whole."""
+    """One Zarr v3 array for each matrix, behind an append-only index with checksums."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()  # tensorstore takes no ".."
