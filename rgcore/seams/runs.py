@@ -17,6 +17,7 @@ from ..store.folder import RunFolder
 from ..store.manifest import Manifest
 from ..store.non_finite import DIVERGED, NonFinite
 from ..store.recognition import files_of_report, holds
+from ..store.record import RecordFile
 from ..store.run import Run
 
 __all__ = [
@@ -28,9 +29,11 @@ __all__ = [
     "AnalysisRecord",
     "Manifest",
     "NonFinite",
+    "RecordFile",
     "files_of_report",
     "holds",
     "is_run",
+    "latest_metrics",
     "ledger_of",
     "published_summary",
     "recipes",
@@ -42,6 +45,11 @@ __all__ = [
 def is_run(path: str | os.PathLike[str]) -> bool:
     """Whether the folder has a manifest from rg. If that is damaged, `open_run` says so."""
     return RunFolder(path).exists()
+
+
+def latest_metrics(run: Run) -> Row:
+    """The last row of metrics, read without the others. It is empty if there is none yet."""
+    return run.folder.table("metrics").last() or {}
 
 
 def ledger_of(run: Run) -> Ledger:

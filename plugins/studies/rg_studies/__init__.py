@@ -6,10 +6,7 @@ from typing import Any
 import click
 
 import rgcore
-from rgcore.plugin.registry import Registry
-from rgcore.spec.draft import Draft
-from rgcore.spec.loading import NamedSpec
-from rgcore.spec.sections import Spec
+from rgcore.seams.specs import Draft, NamedSpec, Registry, Spec
 
 from .arms import arms_of, one_spec
 from .settings import Sweep

@@ -1,28 +1,24 @@
-"""Expands the [sweep] table of a spec into named arms, each a checked spec."""
+"""Turns a spec with a [sweep] table into named arms, each a checked spec."""
 
-import itertools
 import json
-import math
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, defaultdict
 
 import attrs
 
-from rgcore.base.console import note
-from rgcore.base.errors import InputError, suggest
-from rgcore.plugin.import_paths import anchored
-from rgcore.plugin.options import Component
-from rgcore.plugin.registry import Registry
-from rgcore.spec.draft import Draft, dotted, same_component
-from rgcore.spec.sections import Spec
-from rgcore.spec.structure import file_options, unstructure, walk
-from rgcore.spec.values import show
+from rgcore import InputError, note, suggest
+from rgcore.seams.specs import (
+    Draft,
+    Registry,
+    Spec,
+    anchored,
+    dotted,
+    imported_file_options,
+    same_component,
+    unstructure,
+)
 
+from .grid import Changes, Plan, expand
 from .settings import Sweep
-
-MAX_RUNS = 10_000
-Changes = dict[str, Any]
 
 
 @attrs.frozen
@@ -59,6 +55,7 @@ def one_spec(draft: Draft, changes: Changes, arm: str | None, registry: Registry
     """What `rg run` runs: one arm, or else the spec apart from its sweep."""
     if arm:
         return arms_of(draft, changes, registry, only=arm).arms[0].spec
+
     spec = draft.override(changes).check(Spec, registry, imports=True)
     tables = dict(spec.tables)
     if tables.pop("sweep", None):
@@ -67,32 +64,28 @@ def one_spec(draft: Draft, changes: Changes, arm: str | None, registry: Registry
 
 
 def arms_of(draft: Draft, changes: Changes, registry: Registry, only: str | None = None) -> Study:
-    """`changes` come from the command line, so they win over the arms' own."""
+    """Every arm of a spec, or `only` the one of that name.
+
+    `changes` come from --set on the command line, so they win over the arms' own.
+    """
     changes = dotted(changes)
     to_sweep = {key: value for key, value in changes.items() if key.split(".")[0] == "sweep"}
     fixed = {key: value for key, value in changes.items() if key not in to_sweep}
-    table = dict(draft.override(to_sweep).table)
-    sweep = Draft({"sweep": table.pop("sweep", {})}, draft.source)
+
+    base = dict(draft.override(to_sweep).table)
+    sweep = Draft({"sweep": base.pop("sweep", {})}, draft.source)
     settings = sweep.check(_SweepOnly, registry).sweep
     if settings.seeds and "seed" in fixed and only is None:
         raise InputError("This sweep has its own seeds. Use --set sweep.seeds=[...] instead.")
-    plans = _chosen(list(_expand(settings, draft.source)), only, draft.source)
+
+    plans = list(expand(settings, draft.source))
+    _check_names(plans, draft.source)
+    if only is not None:
+        plans = [_find_plan(plans, only, draft.source)]
     _check_distinct(plans, fixed)
-    arms, problems = [], dict[str, list[str]]()
-    for plan in plans:
-        try:
-            arms.append(_make_arm(Draft(table, ""), plan, fixed, registry))
-        except InputError as error:
-            for line in str(error).splitlines():
-                problems.setdefault(line, []).append(plan.name)
-    if problems:
-        raise InputError(
-            "\n".join(
-                f"{draft.source}{'' if len(where) == len(plans) else f', arm {where[0]}'}: {line}"
-                for line, where in problems.items()
-            )
-        )
-    return Study(Draft(anchored(table), draft.source), settings, arms)
+
+    arms = _make_arms(Draft(base, ""), plans, fixed, registry, draft.source)
+    return Study(Draft(anchored(base), draft.source), settings, arms)
 
 
 def surviving(changes: Changes, spec: Spec) -> Changes:
@@ -105,136 +98,79 @@ def surviving(changes: Changes, spec: Spec) -> Changes:
     }
 
 
-@attrs.frozen
-class _Plan:
-    """An arm before it is checked."""
-
-    name: str
-    own: Changes
-    point: Changes
+def _check_names(plans: list[Plan], source: str) -> None:
+    """Names become folders, which some file systems tell apart without regard to case."""
+    for name, count in Counter(plan.name.casefold() for plan in plans).items():
+        if count > 1:
+            raise InputError(f'{source}: {count} arms would be named "{name}".')
 
 
-def _make_arm(base: Draft, plan: _Plan, fixed: Changes, registry: Registry) -> Arm:
-    for key in sorted(fixed.keys() & plan.point.keys()):
-        raise InputError(f"The grid varies {key}, so --set would make its arms the same.")
+def _find_plan(plans: list[Plan], name: str, source: str) -> Plan:
+    """The arm of this name, whose parts may be given in any order."""
+    by_name = {plan.name: plan for plan in plans}
+    if name in by_name:
+        return by_name[name]
+    for plan in plans:
+        if sorted(plan.name.split(",")) == sorted(name.split(",")):
+            return plan
+    raise InputError(f'{source} has no arm "{name}". {suggest(name, list(by_name))}')
+
+
+def _check_distinct(plans: list[Plan], fixed: Changes) -> None:
+    """Refuses a --set that overrides all that tells two arms apart."""
+    first_with: dict[str, Plan] = {}
+    for plan in plans:
+        final_changes = json.dumps(plan.changes | fixed, sort_keys=True, default=str)
+        twin = first_with.setdefault(final_changes, plan)
+        if twin.changes != plan.changes:
+            raise InputError(f"--set would make the arms {twin.name} and {plan.name} the same.")
+
+
+def _make_arms(
+    base: Draft, plans: list[Plan], fixed: Changes, registry: Registry, source: str
+) -> list[Arm]:
+    """Reports the mistakes of all the arms together, and each mistake once."""
+    arms = []
+    arms_by_problem = defaultdict(list)
+    for plan in plans:
+        try:
+            arms.append(_make_arm(base, plan, fixed, registry))
+        except InputError as error:
+            for problem in str(error).splitlines():
+                arms_by_problem[problem].append(plan.name)
+
+    lines = []
+    for problem, names in arms_by_problem.items():
+        where = source if len(names) == len(plans) else f"{source}, arm {names[0]}"
+        lines.append(f"{where}: {problem}")
+    if lines:
+        raise InputError("\n".join(lines))
+    return arms
+
+
+def _make_arm(base: Draft, plan: Plan, fixed: Changes, registry: Registry) -> Arm:
+    _check_fixed(plan, fixed)
+    spec = base.override(plan.changes, fixed).check(Spec, registry, imports=True)
+
+    changes = surviving(plan.changes | fixed, spec)
+    displaced = plan.point.keys() - changes.keys()
+    if displaced:
+        raise InputError(f"The grid varies {min(displaced)}, and --set would take its place.")
+
+    # rg qualify imports nothing, so it could not tell which options to make absolute.
+    stored_changes = anchored(changes) | imported_file_options(spec)
+    return Arm(plan.name, stored_changes, plan.point, spec)
+
+
+def _check_fixed(plan: Plan, fixed: Changes) -> None:
+    """Refuses a --set that would make the arm's name untrue."""
+    varied = fixed.keys() & plan.point.keys()
+    if varied:
+        raise InputError(f"The grid varies {min(varied)}, so --set would make its arms the same.")
+
     for key in sorted(fixed.keys() & plan.own.keys()):
         if key.endswith(".use") and not same_component(fixed[key], plan.own[key]):
             raise InputError(
                 f"The arm names its own {key.removesuffix('.use')}, and --set would make it "
                 "another than its name says. Edit the arm instead."
             )
-    spec = base.override(plan.own | plan.point, fixed).check(Spec, registry, imports=True)
-    changes = surviving(plan.own | plan.point | fixed, spec)
-    for key in sorted(plan.point.keys() - changes.keys()):
-        raise InputError(f"The grid varies {key}, and --set would take its place.")
-    return Arm(plan.name, anchored(changes) | _files_of_imported(spec), plan.point, spec)
-
-
-def _files_of_imported(spec: Spec) -> Changes:
-    """rg qualify imports nothing, so it could not tell which options to make absolute."""
-    return {
-        f"{where}.{key}": value
-        for where, chosen in walk(spec)
-        if isinstance(chosen, Component) and chosen.origin
-        for key, value in file_options(chosen.config).items()
-        if key in chosen.origin.options
-    }
-
-
-def _chosen(plans: list[_Plan], only: str | None, source: str) -> list[_Plan]:
-    for name, count in Counter(plan.name.casefold() for plan in plans).items():
-        if count > 1:
-            raise InputError(f'{source}: {count} arms would be named "{name}".')
-    if only is None:
-        return plans
-    found = [plan for plan in plans if sorted(plan.name.split(",")) == sorted(only.split(","))]
-    if not found:
-        names = [plan.name for plan in plans]
-        raise InputError(f'{source} has no arm "{only}". {suggest(only, names)}')
-    return [plan for plan in found if plan.name == only] or found[:1]
-
-
-def _check_distinct(plans: list[_Plan], fixed: Changes) -> None:
-    first_with: dict[str, _Plan] = {}
-    for plan in plans:
-        changes = json.dumps(plan.own | plan.point | fixed, sort_keys=True, default=str)
-        twin = first_with.setdefault(changes, plan)
-        if twin.own | twin.point != plan.own | plan.point:
-            raise InputError(f"--set would make the arms {twin.name} and {plan.name} the same.")
-
-
-def _expand(settings: Sweep, source: str) -> Iterator[_Plan]:
-    runs = 0
-    for family, table in (settings.arms or {"": {}}).items():
-        own = dotted({key: value for key, value in table.items() if key != "grid"})
-        grid = table.get("grid", {})
-        if not isinstance(grid, dict):
-            raise InputError(f"{source}: sweep.arms.{family}.grid must be a table of lists.")
-        axes = [_axis(*item, source) for item in (dotted(settings.grid) | dotted(grid)).items()]
-        axes.sort(key=lambda axis: min(map(_key_order, _keys(axis)), default=()))
-        varied = [key for axis in axes for key in _keys(axis)]
-        for key, count in sorted(Counter([*varied, *own]).items()):
-            if key.split(".")[0] in ("seed", "sweep"):
-                raise InputError(f"{source}: arms cannot set seed or sweep. Use sweep.seeds.")
-            if count > 1:
-                setter = f'the arm "{family}"' if key in own else "another of its lists"
-                raise InputError(f"{source}: the grid varies {key}, and {setter} sets it too.")
-        runs += math.prod(map(len, axes)) * max(1, len(settings.seeds))
-        if runs > MAX_RUNS:
-            raise InputError(f"{source}: the sweep has over {MAX_RUNS:,} runs. Split it.")
-        labelled = [list(zip(_labels(axis, varied), axis, strict=True)) for axis in axes]
-        for choice in itertools.product(*labelled):
-            name = ",".join(filter(None, [family, *(label for label, _ in choice)])) or "base"
-            yield _Plan(name, own, {k: v for _, point in choice for k, v in point.items()})
-
-
-def _axis(key: str, values: Any, source: str) -> list[Changes]:
-    """A table without `use` sets several keys together, and the axis's own name is just a name."""
-    if not isinstance(values, list) or not values:
-        raise InputError(
-            f"{source}: the grid's {key} must be a list of values, not {show(values)}."
-        )
-    if len(values) > MAX_RUNS:
-        raise InputError(f"{source}: the sweep has over {MAX_RUNS:,} runs. Split it.")
-    return [dotted(v if isinstance(v, dict) and "use" not in v else {key: v}) for v in values]
-
-
-def _keys(axis: list[Changes]) -> set[str]:
-    return {key for point in axis for key in point}
-
-
-def _key_order(key: str) -> tuple[str, ...]:
-    """Alphabetical, with a component before its options."""
-    return tuple(key.removesuffix(".use").split("."))
-
-
-def _labels(axis: list[Changes], varied: list[str]) -> list[str]:
-    """For each point, as few keys as tell it from the others, whatever their order in the spec."""
-
-    def short(key: str) -> str:
-        alike = [other for other in varied if _key_order(other)[-1] == _key_order(key)[-1]]
-        return _key_order(key)[-1] if len(alike) == 1 else key
-
-    def labels(keys: list[str]) -> list[str]:
-        names = {key: short(key) for key in keys}
-        return [
-            ",".join(f"{names[key]}={_text(point[key])}" for key in keys if key in point)
-            or "default"
-            for point in axis
-        ]
-
-    def preference(key: str) -> tuple[Any, ...]:
-        return not key.endswith(".use"), -sum(key in point for point in axis), _key_order(key)
-
-    chosen: list[str] = []
-    candidates = sorted(_keys(axis), key=preference)
-    for key in candidates:
-        if len(set(labels([*chosen, key]))) > len(set(labels(chosen))):
-            chosen.append(key)
-    return labels(chosen or candidates[:1])
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)

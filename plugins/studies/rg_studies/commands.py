@@ -1,4 +1,4 @@
-"""Commands on many runs."""
+"""The commands sweep, compare and qualify. Each imports its work only when it is called."""
 
 import math
 import sys
@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from rgcore.base.console import note, print_json, print_table, printable
-from rgcore.base.errors import InputError
+from rgcore import Component, InputError, choose, note, print_json, print_table, safe_name
+from rgcore.base.console import printable
 from rgcore.base.links import refuse_links, refuse_links_in
-from rgcore.cli.shared import (
+from rgcore.seams.commands import (
     PATH,
     changed_code_option,
     json_option,
@@ -19,15 +19,13 @@ from rgcore.cli.shared import (
     registry,
     set_option,
 )
-from rgcore.plugin.options import Component
-from rgcore.spec.draft import Draft
-from rgcore.spec.structure import choose
+from rgcore.seams.specs import Draft
 
 from .arms import arms_of
 
 
 def _executor(_: object, __: object, text: str) -> Component | None:
-    """From a name or an inline table. The local one is the host's own, and no component."""
+    """Reads --executor, a name or an inline table. The local one is no component, so it is None."""
     if text == "local":
         return None
     try:
@@ -63,8 +61,6 @@ def sweep(
     spec_file: Path, out: Path | None, changes: dict[str, Any], as_json: bool, **choices: Any
 ) -> None:
     """Run every arm on every seed. Run it again to finish or extend it."""
-    from rgcore.base.files import safe_name
-
     from .sweep.board import by_arm
     from .sweep.sweep import run_sweep
 
@@ -72,18 +68,21 @@ def sweep(
     out = out or Path("runs", safe_name(spec_file.stem))
     states = run_sweep(study, out, registry(), **choices)
     if as_json:
-        print_json(states)
+        print_json([state.row() for state in states])
     else:
         print_table(by_arm(states))
-    for state in states:
-        if state["status"] != "complete":
-            cause = f": {state['error']}" if state.get("error") else "."
-            note(f"{state['arm']}, seed {state['seed']}, is {state['status']}{cause}")
-    if any(state["status"] not in ("complete", "diverged") for state in states):
+
+    incomplete = [state for state in states if state.status != "complete"]
+    for state in incomplete:
+        cause = f": {state.error}" if state.error else "."
+        note(f"{state.arm}, seed {state.seed}, is {state.status}{cause}")
+
+    if any(state.status != "diverged" for state in incomplete):
         note("The same command continues the runs that have not ended.")
     else:
-        note(f"Next: rg {'qualify' if study.settings.stage else 'compare'} {out}")
-    sys.exit(any(state["status"] != "complete" for state in states))
+        next_command = "qualify" if study.settings.stage else "compare"
+        note(f"Next: rg {next_command} {out}")
+    sys.exit(bool(incomplete))
 
 
 @click.command()
@@ -110,30 +109,36 @@ def compare(
     as_json: bool,
 ) -> None:
     """Compare sweeps or runs seed by seed, or recordings and inspections layer by layer."""
-    from .compare.comparison import Comparison
-    from .compare.gather import find, gather
-    from .compare.layer_report import report_models
-    from .compare.layers import are_models, read_models
+    from .compare.by_layer.changes import LayerComparison
+    from .compare.by_layer.report import report_models
+    from .compare.by_layer.snapshots import are_models, read_snapshots
+    from .compare.by_seed.comparison import Comparison
+    from .compare.by_seed.report import report_arms
+    from .compare.grouping import group_into_arms
+    from .compare.members import find
     from .compare.output import check_out
-    from .compare.report import report_arms
     from .sweep.folder import SweepFolder
 
     if target is not None and not math.isfinite(target):
         raise InputError(f"--target takes a validation loss, not {target}.")
+
     sweeps = [folder for folder in folders if SweepFolder(folder).exists()]
     if out is None:
         beside = sweeps[0] if len(sweeps) == len(folders) == 1 else Path("runs")
         out = beside / "comparison"
         refuse_links(beside, [out])
     check_out(out)
+
     members = find(folders)
-    refuse_links_in([*sweeps, *(member.run.path for member in members)], out)
+    refuse_links_in([*sweeps, *(member.path for member in members)], out)
     if not are_models(members):
-        output = report_arms(Comparison(gather(members, allow_changed_code), target))
+        arms = group_into_arms(members, allow_changed_code)
+        output = report_arms(Comparison(arms, target))
     elif target is None:
-        output = report_models(read_models(members))
+        output = report_models(LayerComparison(read_snapshots(members)))
     else:
         raise InputError("--target needs runs that rg has trained, not recordings or inspections.")
+
     output.write(out)
     if as_json:
         print_json(output.to_json())
@@ -171,24 +176,26 @@ def _print_findings(sentences: list[str]) -> None:
 @json_option
 def qualify(folder: Path, out: Path | None, as_json: bool, **choices: Any) -> None:
     """Judge a sweep by validation loss alone, and write the next stage's spec."""
-    from .compare import wording
-    from .compare.qualify import qualify as judge_sweep
+    from .compare.by_seed.tables import winner_table
+    from .qualify.qualification import qualify as judge_sweep
 
     result = judge_sweep(folder, out, registry(), **choices)
-    rows = result["candidates"]
     if as_json:
-        print_json(result)
+        print_json(result.to_json())
     else:
-        _print_findings(result.get("findings", []))
-        print_table(wording.candidate_table(rows), title=f"Stage: {result['stage']}")
-        print_table(wording.winner_table(result.get("winners", [])), title="On the fresh seeds")
-    for name in sorted(
-        {r["optimizer"] for r in rows} - {r["optimizer"] for r in rows if r["passed"]}
-    ):
-        note(f"No candidate for {name} has passed.")
-    if result["next_spec"]:
-        stage = f"{folder.resolve()}-{result['next_spec'].stem}"
-        note(f"Next: rg sweep {result['next_spec']} --out {stage}")
-    elif result["stage"] == "replicate":
+        _print_findings(result.findings)
+        print_table(result.table(), title=f"Stage: {result.stage}")
+        if result.contest:
+            print_table(winner_table(result.contest.results), title="On the fresh seeds")
+
+    tried = {candidate.optimizer for candidate in result.candidates}
+    passed = {candidate.optimizer for candidate in result.candidates if candidate.passed}
+    for optimizer in sorted(tried - passed):
+        note(f"No candidate for {optimizer} has passed.")
+
+    if result.next_spec:
+        next_folder = f"{folder.resolve()}-{result.next_spec.stem}"
+        note(f"Next: rg sweep {result.next_spec} --out {next_folder}")
+    elif result.stage == "replicate":
         note(f"This was the last stage. Next: rg compare {folder}")
-    sys.exit(not any(row["passed"] for row in rows))
+    sys.exit(not passed)

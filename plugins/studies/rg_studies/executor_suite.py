@@ -6,8 +6,8 @@ from pathlib import Path
 
 import attrs
 
+from rgcore import Component
 from rgcore.base.files import write_json
-from rgcore.plugin.options import Component
 from rgcore.testing.expect import expect
 
 from .executor import JobIds, SweepInfo
@@ -40,15 +40,19 @@ class _Errand:
 
 
 def check_executor(chosen: Component, folder: Path | None = None) -> None:
+    """Runs two tasks with jobs=1, and checks what the executor did and yielded."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         sweep = Path(scratch).absolute()
         executor = chosen.build(SweepInfo(logs=sweep / "logs", jobs=1, threads=1, resources={}))
         expect(not any(sweep.iterdir()), "Building it wrote something.")
+
         write_json(sweep / "sweep.json", {"jobs": {}})
-        (diary := sweep / "diary").touch()
+        diary = sweep / "diary"
+        diary.touch()
         tasks = {_Errand(f"arm/{seed}", diary) for seed in (1, 2)}
         updates = list(executor.run(list(tasks), JobIds(sweep / "sweep.json")))
         events = diary.read_text().splitlines()
+
     expected = [f"{event} {task.name}" for task in tasks for event in ("start", "end")]
     expect(sorted(events) == sorted(expected), f"Each task must run once, to its end: {events}.")
     expect(events[1].startswith("end"), "With jobs=1, two tasks ran at once.")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from rgcore import option
-from rgcore.spec.sections import MAX_SEED
+from rgcore.seams.specs import MAX_SEED
 
 
 @attrs.frozen(kw_only=True)
@@ -32,5 +32,6 @@ class Sweep:
     def __attrs_post_init__(self) -> None:
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds lists a seed twice.")
-        for stage in sorted(self.next.keys() - {"rank", "replicate"}):
-            raise ValueError(f"next.{stage} is no later stage. They are rank and replicate.")
+        unknown = self.next.keys() - {"rank", "replicate"}
+        if unknown:
+            raise ValueError(f"next.{min(unknown)} is no later stage. They are rank and replicate.")

@@ -14,7 +14,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 from support import refusal, rg, rg_json, sets, write_digits, write_spec
 
-from rg_studies.compare.qualify import Trace, judge
+from rg_studies.qualify.judging import Trace, judge
 from rgcore.base.journal import Journal
 
 SEEDS = (1, 2, 3)
@@ -244,8 +244,8 @@ def test_loose_runs_are_grouped_by_recipe():
     ],
 )
 def test_rejection_rules(losses, ratios, diverged, reason):
-    row = judge([Trace(1, diverged, losses, list(enumerate(ratios)))], 0.25, 5)
-    assert row["passed"] == (not reason) and reason in row["reason"]
+    judged = judge([Trace(1, diverged, losses, list(enumerate(ratios)))], 0.25, 5)
+    assert judged.passed == (not reason) and reason in judged.reason
 
 
 def test_three_stages():

@@ -5,7 +5,7 @@ import torch
 from support import gaussian, refusal, rg, rg_json, train_toy
 
 import rgcore
-from rg_studies.compare.layers import match
+from rg_studies.compare.by_layer.matching import match
 from rgcore.analysis.rows import FitRow
 from rgcore.contracts.analysis import Fit
 

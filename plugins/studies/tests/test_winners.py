@@ -13,10 +13,16 @@ from simulated_contests import PEAKED, beats, identical, rate
 from statsmodels.stats.multitest import multipletests
 from support import refusal, rg, rg_json
 
-from rg_studies.compare import intervals, sentences
-from rg_studies.compare.contest import Contest
-from rg_studies.compare.spectral import ALPHA, RunFigures
-from rg_studies.compare.tuning import Family, Setting
+from rg_reports.api import ALPHA, Fits
+from rg_studies.compare.by_seed import sentences
+from rg_studies.compare.by_seed.spectral import trajectories_of
+from rg_studies.compare.phrases import speedup_text
+from rg_studies.stats import multiplicity
+from rg_studies.stats.contest import Contest
+from rg_studies.stats.families import Family, Setting
+from rg_studies.stats.matches import Bound, Speedup
+from rg_studies.stats.multiplicity import Reading, Verdict
+from rg_studies.stats.t_tests import paired_t_tests
 from rgcore.analysis.rows import FitRow
 from rgcore.contracts.analysis import Fit
 
@@ -30,18 +36,18 @@ def family(name, *losses, **more):
 def test_tests_and_corrections_equal_scipys_and_statsmodels(count):
     rng = np.random.default_rng(count)
     samples = rng.normal(rng.uniform(-2, 2, (30, 1)), 1, (30, count))
-    rows = intervals.paired_tests(samples.tolist())
+    rows = [test.columns() for test in paired_t_tests(samples.tolist())]
     wanted = stats.ttest_rel(samples, np.zeros_like(samples), axis=1)
     found = [[row[key] for row in rows] for key in ("low", "high", "p")]
     np.testing.assert_allclose(found, [*wanted.confidence_interval(), wanted.pvalue], rtol=1e-9)
     for unlisted in (0, 25):
         holm = multipletests([*wanted.pvalue, *[1] * unlisted], method="holm")[1]
-        np.testing.assert_allclose(intervals.holm(found[2], unlisted), holm[:30], rtol=1e-9)
+        np.testing.assert_allclose(multiplicity.holm(found[2], unlisted), holm[:30], rtol=1e-9)
 
 
 def test_a_leader_of_very_many_pays_for_the_pairs_that_are_not_listed():
     losses = [around(1 + at, at) for at in range(50)]
-    rows = Contest([family("a", *losses)]).rows
+    rows = [each.row() for each in Contest([family("a", *losses)]).results]
     least = min(rows, key=lambda row: row["p"])
     assert len(rows) == 49 and least["p_holm"] == pytest.approx(least["p"] * 50 * 49 / 2)
 
@@ -69,7 +75,8 @@ def test_a_real_lead_among_four_tuned_families_is_found_on_three_seeds():
 
 def test_a_lead_that_the_other_seeds_do_not_confirm_names_no_winner():
     lucky = family("a", [1.0, 1.01, 0.99], [0.5, 2.0, 0.9])
-    (row,) = Contest([lucky, family("b", [1.2, 1.2, 1.2], [9, 9, 9])]).rows
+    (result,) = Contest([lucky, family("b", [1.2, 1.2, 1.2], [9, 9, 9])]).results
+    row = result.row()
     assert row["p"] < 0.01 and row["held_out_p"] > 0.05 and row["p_holm"] > 0.05
 
 
@@ -100,13 +107,13 @@ def test_a_setting_that_diverged_on_one_seed_is_not_judged_by_the_others():
 )
 def test_an_edge_is_where_more_could_be_tried(key, values, best, at_edge):
     settings = [Setting(str(x), {1: 2 - (at == best)}, {key: x}) for at, x in enumerate(values)]
-    assert Contest([Family("a", settings)]).tuned[0]["at_edge"] is at_edge
+    assert Contest([Family("a", settings)]).tuned[0].row()["at_edge"] is at_edge
 
 
 def test_a_speed_up_reads_the_same_from_the_other_side():
-    row = {"arm": "a", "versus_arm": "b", "mean": 0.5, "low": None, "high": 0.8}
-    seen = sentences.reversed_speedup(row | {"bound": "at most", "reading": "later"})
-    assert sentences.speedup(seen) == "at least 2x (from 1.25)" and seen["reading"] == "sooner"
+    speedup = Speedup("a", "b", 0.5, None, 0.8, Bound.AT_MOST, Verdict(0.01, Reading.LATER))
+    seen = speedup.reversed()
+    assert speedup_text(seen) == "at least 2x (from 1.25)" and seen.verdict.reading == "sooner"
 
 
 @pytest.mark.figures
@@ -163,14 +170,23 @@ def test_the_findings_of_a_tuned_study():
     assert not Path("sw/comparison/target.csv").exists()
 
 
-def test_a_figure_that_ends_early_is_set_only_against_one_that_ends_with_it():
-    def run(*alphas):
-        rows = (FitRow(at, "w", "esd", Fit("ok", alpha=x)) for at, x in enumerate(alphas))
-        return RunFigures(((row.step, [row]) for row in rows), [ALPHA])
+def end_of(alphas):
+    """Where alpha ends in a run of one matrix that has these alphas, by step."""
+    fits = Fits([ALPHA])
+    for step, alpha in alphas.items():
+        fits.add(step, [FitRow(step, "w", "esd", Fit("ok", alpha=alpha))])
+    return trajectories_of(fits)["esd", None, "alpha"].end
 
-    place = ("esd", None, "alpha")
-    assert run(9, 5, None).minus(run(9, 9, 3, None), place) == 2
-    assert run(9, 5, None).minus(run(9, 3, 3), place) is None
+
+def test_a_figure_that_ends_early_is_set_only_against_one_that_ends_with_it():
+    early = end_of({0: 9, 1: 5, 2: None})
+    assert early.minus(end_of({0: 9, 1: 9, 2: 3, 3: None})) == 2
+    assert early.minus(end_of({0: 9, 1: 3, 2: 3})) is None
+
+
+def test_a_spectral_figure_is_not_compared_across_different_steps():
+    often = end_of({50: 4, 98: 2, 100: None})
+    assert often.minus(end_of({50: 4, 100: None})) is None
 
 
 def test_the_last_stage_of_a_qualification_is_decided_by_its_fresh_seeds():

@@ -6,14 +6,14 @@ from typing import Any
 
 import attrs
 
-from rg_reports.page import Finding, Section, render
+from rg_reports.api import Finding, Section, render
+from rgcore import InputError
 from rgcore.base.console import Row
-from rgcore.base.errors import InputError
 from rgcore.base.files import user_path, write_csv, write_json
 from rgcore.base.ledger import Ledger
 
+from .phrases import cut_title
 from .recognition import files_of_comparison
-from .wording import cut_title
 
 # With the columns that say what a row is about, so that an empty table has a header too.
 TABLES = {
@@ -56,7 +56,9 @@ class Output:
     def sentences(self) -> list[str]:
         """The findings as text."""
         told = [f"{finding.text} {finding.detail}".strip() for finding in self.findings]
-        return told + [" ".join(self.caveats)] * bool(self.caveats)
+        if self.caveats:
+            told.append(" ".join(self.caveats))
+        return told
 
     def to_json(self) -> dict[str, Any]:
         """As in comparison.json."""
@@ -69,6 +71,7 @@ class Output:
         ledger = check_out(out)
         ledger.claim("comparison.json", "report.html", *(f"{name}.csv" for name in self.tables))
         ledger.remove(*(f"{name}.csv" for name in TABLES if name not in self.tables))
+
         write_json(ledger.folder / "comparison.json", self.to_json())
         for name, rows in self.tables.items():
             write_csv(ledger.folder / f"{name}.csv", rows, TABLES[name])
@@ -97,7 +100,9 @@ def printed_table(title: str, rows: list[Row]) -> dict[str, list[Row]]:
 
 def check_out(out: Path) -> Ledger:
     """The folder must be empty, or hold a comparison whose files a new one will replace."""
-    ledger = Ledger(out := user_path(out), lambda: files_of_comparison(out))
-    if out.is_file() or (any(out.glob("[!.]*")) and "comparison.json" not in ledger.names()):
+    out = user_path(out)
+    ledger = Ledger(out, lambda: files_of_comparison(out))
+    holds_files = any(out.glob("[!.]*"))
+    if out.is_file() or (holds_files and "comparison.json" not in ledger.names()):
         raise InputError(f"{out} holds something other than a comparison. Choose another --out.")
     return ledger

@@ -4,57 +4,75 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+
+import attrs
 
 from rgcore.base.console import Row, make_console, make_table, note
 
 from ..executor import Task
-from .task import SweepTask
+from .task import Progress, SweepTask, TaskState
+
+MAX_RUNNING_SHOWN = 4
 
 
 def watch(tasks: Sequence[SweepTask], updates: Iterable[tuple[set[Task], set[Task]]]) -> None:
-    """`updates` gives the tasks that are active and waiting. A log gets a line for each change."""
+    """Shows the sweep until it ends. `updates` gives the tasks that are active and waiting.
+
+    A terminal gets a live table, and a log gets a line for each change.
+    """
     from rich.live import Live
 
     console = make_console(stderr=True)
-    states = {task: task.state() for task in tasks}
     live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
-    unsettled: set[Task] = set()
+    states = {task: task.state() for task in tasks}
+    unfinished: set[Task] = set()  # at the update before
+
     with live if console.is_terminal else contextlib.nullcontext():
         for active, waiting in updates:
             for task in tasks:
-                was = states[task]
+                previous = states[task]
+                # Only the folders that may have changed are read again.
                 if task in active:
-                    now = task.state() | {"status": "running"}
+                    states[task] = attrs.evolve(task.state(), status="running")
                 elif task in waiting:
-                    now = was | {"status": "waiting"}
-                else:
-                    now = task.state() if task in unsettled else was
-                states[task] = now
-                if not console.is_terminal and now["status"] not in (was["status"], "waiting"):
-                    note(f"{task.arm}, seed {task.seed}: {now['status']}")
-            unsettled = active | waiting
+                    states[task] = attrs.evolve(previous, status="waiting")
+                elif task in unfinished:
+                    states[task] = task.state()
+
+                status = states[task].status
+                if not console.is_terminal and status not in (previous.status, "waiting"):
+                    note(f"{task.arm}, seed {task.seed}: {status}")
+
+            unfinished = active | waiting
             if console.is_terminal:
                 live.update(make_table(by_arm(states.values())), refresh=True)
 
 
-def by_arm(states: Iterable[Row]) -> list[dict[str, Any]]:
+def by_arm(states: Iterable[TaskState]) -> list[Row]:
+    """A row for each arm, with a count of its runs in each status."""
     arms = defaultdict(list)
     for state in states:
-        arms[state["arm"]].append(state)
-    rows = []
-    for arm, runs in arms.items():
-        counts = Counter(run["status"] for run in runs)
-        losses = [run["val_loss"] for run in runs if run["status"] == "complete"]
-        running = [
-            f"seed {run['seed']}: {run.get('step', 0):,}/{run.get('steps') or 0:,}"
-            for run in runs
-            if run["status"] == "running"
-        ]
-        rows.append(
-            {"arm": arm, "complete": f"{counts.pop('complete', 0)}/{len(runs)}"}
-            | {"mean val loss": fmean(losses) if losses else None}
-            | dict(counts)
-            | {"running": ", ".join(running[:4])}
-        )
-    return rows
+        arms[state.arm].append(state)
+    return [_arm_row(arm, runs) for arm, runs in arms.items()]
+
+
+def _arm_row(arm: str, runs: Sequence[TaskState]) -> Row:
+    counts = Counter(run.status for run in runs)
+    complete = counts.pop("complete", 0)
+
+    losses = []
+    running = []
+    for run in runs:
+        progress = run.progress or Progress()
+        if run.status == "complete" and progress.val_loss is not None:
+            losses.append(progress.val_loss)
+        elif run.status == "running":
+            running.append(f"seed {run.seed}: {progress.step:,}/{progress.steps or 0:,}")
+
+    return {
+        "arm": arm,
+        "complete": f"{complete}/{len(runs)}",
+        "mean val loss": fmean(losses) if losses else None,
+        **counts,
+        "running": ", ".join(running[:MAX_RUNNING_SHOWN]),
+    }

@@ -7,20 +7,20 @@ from typing import Any
 
 import attrs
 
-from rgcore.base.console import note
-from rgcore.base.errors import InputError
-from rgcore.base.files import safe_name, user_path
+from rgcore import InputError, note, safe_name
+from rgcore.base.files import user_path
 from rgcore.base.lease import Lease
 from rgcore.base.links import refuse_links
-from rgcore.spec.structure import unstructure
-from rgcore.store.recipe import FREE_KEYS
-from rgcore.store.record import RecordFile
+from rgcore.seams.runs import RecordFile, recipes
+from rgcore.seams.specs import unstructure
 
 from ..arms import Study
 from ..executor import JobIds
 from .task import SweepTask
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # sweep.json, or one of its tables
+
+# What rg itself puts in a sweep's folder, so that no arm's folder may have these names.
 _OWN_NAMES = ("comparison", "slurm", "sweep.json", "rank.toml", "replicate.toml")
 CHOSEN_ON = "chosen_on"  # in [sweep.next.replicate], the seeds of a qualification's earlier stages
 RANK_SEEDS = [1337, 2027, 4099]
@@ -46,25 +46,31 @@ class SweepFolder:
         return self.record()["arms"] if self.exists() else {}
 
     def task(self, arm: str, seed: int) -> SweepTask:
-        name = safe_name(arm) + ("%" if arm.lower() in _OWN_NAMES else "")
+        name = safe_name(arm)
+        if arm.lower() in _OWN_NAMES:
+            name += "%"
         return SweepTask(arm, seed, self.path / name / f"seed-{seed}")
 
     def tasks(self) -> list[SweepTask]:
         """The runs of the spec as it was last swept."""
-        arms = self._arms()
-        return [self.task(name, seed) for name, arm in arms.items() for seed in arm["seeds"]]
+        tasks = []
+        for name, arm in self._arms().items():
+            tasks += [self.task(name, seed) for seed in arm["seeds"]]
+        return tasks
 
     def check_claim(self) -> None:
-        vacant = not self.path.is_file() and all(
-            map(self._file.is_preceded_by, self.path.glob("*"))
-        )
+        """Refuses a folder that holds anything but a sweep, or the traces of a false start."""
+        only_traces = all(self._file.is_preceded_by(file) for file in self.path.glob("*"))
+        vacant = only_traces and not self.path.is_file()
         if not vacant and not self.exists():
             raise InputError(f"{self.path} exists and is not an rg sweep. Choose another --out.")
 
     def with_known_names(self, study: Study) -> Study:
         """An arm that the folder has under another name keeps it, so that its runs are found."""
-        names, known = {arm.name for arm in study.arms}, self._arms()
+        known = self._arms()
+        names = {arm.name for arm in study.arms}
         unmatched = {name: arm["changes"] for name, arm in known.items() if name not in names}
+
         arms = []
         for arm in study.arms:
             changes = _without_free_keys(arm.changes)
@@ -84,12 +90,20 @@ class SweepFolder:
             arms[task.arm]["seeds"].append(task.seed)
             written += [task.folder, task.folder.with_suffix(".log")]
         refuse_links(self.path, written)
+
         with Lease(self.path).held():
             old = self.record() if self.exists() else {"arms": {}, "jobs": {}}
-            if gone := [name for name in old["arms"] if name not in arms]:
+            gone = [name for name in old["arms"] if name not in arms]
+            if gone:
                 note(f"No longer in the sweep, though their runs stay on disk: {', '.join(gone)}.")
-            about = {"base": study.base.table, "settings": unstructure(study.settings)}
-            self._file.write(about | {"arms": arms, "jobs": old["jobs"]})
+
+            record = {
+                "base": study.base.table,
+                "settings": unstructure(study.settings),
+                "arms": arms,
+                "jobs": old["jobs"],
+            }
+            self._file.write(record)
             yield JobIds(self._file.path)
 
 
@@ -109,7 +123,7 @@ def chosen_on(settings: Record) -> frozenset[int]:
 
 
 def earlier_seeds(settings: Record) -> list[int]:
-    """Those that `rg qualify` has recorded for the stages before this one."""
+    """The seeds that `rg qualify` has recorded for the stages before this one."""
     seeds = settings["next"].get("replicate", {}).get(CHOSEN_ON, [])
     if not isinstance(seeds, list) or not all(isinstance(seed, int) for seed in seeds):
         raise InputError(f"sweep.next.replicate.{CHOSEN_ON} must be a list of seeds.")
@@ -117,4 +131,5 @@ def earlier_seeds(settings: Record) -> list[int]:
 
 
 def _without_free_keys(changes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in changes.items() if key not in FREE_KEYS}
+    """Without the keys that a run may change and still be the same run."""
+    return {key: value for key, value in changes.items() if key not in recipes.FREE_KEYS}

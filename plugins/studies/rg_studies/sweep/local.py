@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import IO
 
-from rgcore.base.console import note
-from rgcore.training.stopping import stop_on_signals
+from rgcore import note
+from rgcore.seams.specs import stop_on_signals
 
 from ..executor import Task
 from .task import SweepTask
@@ -24,7 +24,8 @@ STDERR = 2  # the file descriptor
 
 def run_locally(tasks: Sequence[SweepTask], jobs: int) -> Iterator[tuple[set[Task], set[Task]]]:
     """Yields (active, waiting) now and then. A signal lets the active runs checkpoint."""
-    threads, waiting = max(1, _usable_cores() // jobs), deque(tasks)
+    threads = max(1, _usable_cores() // jobs)
+    waiting = deque(tasks)
     workers = [_Worker(slot, threads) for slot in range(min(jobs, len(tasks)))]
     with stop_on_signals() as stop:
         try:
@@ -33,13 +34,16 @@ def run_locally(tasks: Sequence[SweepTask], jobs: int) -> Iterator[tuple[set[Tas
                     waiting.clear()
                     for worker in workers:
                         worker.interrupt()
+
                 for worker in workers:
                     if waiting and worker.task is None:
                         worker.give(waiting.popleft())
+
                 busy = {worker.pipe: worker for worker in workers if worker.task}
                 yield {worker.task for worker in workers if worker.task}, set(waiting)
                 if not busy:
                     return
+
                 ready = wait(list(busy), SECONDS_BETWEEN_LOOKS)
                 for pipe in busy.keys() & ready:
                     busy[pipe].collect()
@@ -51,7 +55,9 @@ def run_locally(tasks: Sequence[SweepTask], jobs: int) -> Iterator[tuple[set[Tas
 
 
 def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class _Worker:
@@ -62,7 +68,8 @@ class _Worker:
     """
 
     def __init__(self, slot: int, threads: int) -> None:
-        self._arguments = slot, threads
+        self._slot = slot
+        self._threads = threads
         self._interrupted = False
         self._stderr = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115, closed by close()
         self._log_start = 0  # where this attempt at the task begins in its log, in bytes
@@ -72,12 +79,13 @@ class _Worker:
     def _spawn(self) -> None:
         context = multiprocessing.get_context("spawn")  # a forked child cannot use tensorstore
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, *self._arguments))
+        self.process = context.Process(target=_serve, args=(theirs, self._slot, self._threads))
         with _stderr_to(self._stderr):
             self.process.start()
         theirs.close()
 
     def give(self, task: SweepTask) -> None:
+        """Starts a task, in a new process if the last one has died."""
         if not self.process.is_alive():
             self._spawn()
         self.task = task
@@ -86,6 +94,7 @@ class _Worker:
             self.pipe.send(task)
 
     def collect(self) -> None:
+        """Takes back a task that has ended. If its process died, records that as a failure."""
         task = self.task
         assert task is not None
         self.task = None
@@ -124,6 +133,7 @@ class _Worker:
         return f"{cause} The last line of {task.log_file} is: {lines[-1]}"
 
     def interrupt(self) -> None:
+        """Asks the running task to checkpoint and stop. It is asked only once."""
         if self.task and not self._interrupted:
             self._interrupted = True
             note(f"Stopping {self.task.arm}, seed {self.task.seed}, at its next step.")
@@ -149,17 +159,22 @@ def _stderr_to(file: IO[bytes]) -> Iterator[None]:
 
 
 def _serve(pipe: Connection, slot: int, threads: int) -> None:
+    """A worker's main loop: executes each task from the pipe, and answers when it has ended."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # Ctrl-C then reaches only the parent, which passes it on once
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+
     with contextlib.suppress(EOFError, OSError):
         while True:
-            pipe.recv().execute(threads, slot)
+            task = pipe.recv()
+            task.execute(threads, slot)
             pipe.send(None)
 
 
 def _stop_with_parent() -> None:
+    """If the sweep's own process is killed, this run checkpoints and stops too."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -7,16 +7,43 @@ from typing import Any, TextIO
 
 import attrs
 
-from rgcore.base.console import note
+from rgcore import note, open_run, write_bytes
+from rgcore.base.console import Row
 from rgcore.base.errors import explain
-from rgcore.base.files import write_bytes
 from rgcore.base.process import tune_process
-from rgcore.plugin.registry import Registry
-from rgcore.spec.draft import Draft
-from rgcore.spec.sections import Spec
-from rgcore.store.folder import RunFolder
-from rgcore.training import stopping
-from rgcore.training.start import Permissions, start_on_every_rank
+from rgcore.seams.runs import is_run, latest_metrics
+from rgcore.seams.specs import Draft, Registry, Spec, request_stop, train
+
+
+@attrs.frozen
+class Progress:
+    """How far a run has come, and its latest scores."""
+
+    step: int = 0
+    steps: int | None = None
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+
+
+@attrs.frozen
+class TaskState:
+    """How one run of a sweep stands."""
+
+    arm: str
+    seed: int
+    folder: Path
+    status: str
+    progress: Progress | None  # None before the run has a folder
+    error: str | None
+
+    def row(self) -> Row:
+        """As `rg sweep --json` prints it."""
+        row: Row = {"arm": self.arm, "seed": self.seed, "status": self.status}
+        if self.progress:
+            row |= attrs.asdict(self.progress)
+        if self.error is not None:
+            row["error"] = self.error
+        return row | {"run": self.folder}
 
 
 @attrs.frozen
@@ -53,43 +80,59 @@ class SweepTask:
             try:
                 self._train(threads, slot)
             except Exception as error:
-                is_leader = os.environ.get("RANK", "0") == "0"
-                (self.fail if is_leader else note)(str(explain(error)))
+                message = str(explain(error))
+                if os.environ.get("RANK", "0") == "0":
+                    self.fail(message)
+                else:
+                    note(message)  # only the first rank writes to the sweep's folder
 
     def _train(self, threads: int, slot: int) -> None:
         import torch
 
-        train, registry = self.table["train"], Registry.discover()
-        changes: dict[str, Any] = {"train.threads": train.get("threads", threads)}
+        settings = self.table["train"]
+        changes: dict[str, Any] = {"train.threads": settings.get("threads", threads)}
         is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # ranks choose their own GPUs
-        if is_alone and train["device"] in ("auto", "cuda") and torch.cuda.is_available():
+        if is_alone and settings["device"] in ("auto", "cuda") and torch.cuda.is_available():
             changes["train.device"] = f"cuda:{slot % torch.cuda.device_count()}"
+
+        registry = Registry.discover()
         spec = Draft(self.table, "").override(changes).check(Spec, registry)
-        allowed = Permissions(
-            resume=True, allow_large_capture=True, allow_changed_code=self.allow_changed_code
-        )
-        start_on_every_rank(spec, RunFolder(self.folder), registry, allowed)
+        train(spec, self.folder, registry, allow_changed_code=self.allow_changed_code)
 
     def stop(self) -> None:
-        stopping.requested.set()
+        request_stop()
 
     def status(self) -> str:
-        return self.state()["status"]
+        return self.state().status
 
     def fail(self, message: str) -> None:
         note(message)
         with contextlib.suppress(OSError):  # the disk may be full
             write_bytes(self.error_file, message.encode())
 
-    def state(self) -> dict[str, Any]:
-        """A row for the sweep's table."""
-        run = RunFolder(self.folder)
-        row: dict[str, Any] = {"arm": self.arm, "seed": self.seed, "status": "missing"}
-        if run.exists():
-            manifest, latest = run.manifest(), run.table("metrics").last() or {}
-            step = max(manifest.step, latest.get("step", 0))
-            row |= {"status": run.status(manifest), "step": step, "steps": manifest.steps}
-            row |= {key: latest.get(key) for key in ("val_loss", "val_accuracy")}
-        if self.error_file.exists():
-            row |= {"status": "failed", "error": self.error_file.read_text(encoding="utf-8")}
-        return row
+    def error(self) -> str | None:
+        """Why the latest attempt failed, if it did."""
+        if not self.error_file.exists():
+            return None
+        return self.error_file.read_text(encoding="utf-8")
+
+    def state(self) -> TaskState:
+        """Reads how the run stands now. Any process may call this."""
+        status = "missing"
+        progress = None
+        if is_run(self.folder):
+            run = open_run(self.folder)
+            manifest = run.record
+            latest = latest_metrics(run)
+            status = manifest.status
+            progress = Progress(
+                step=max(manifest.step, latest.get("step", 0)),
+                steps=manifest.steps,
+                val_loss=latest.get("val_loss"),
+                val_accuracy=latest.get("val_accuracy"),
+            )
+
+        error = self.error()
+        if error is not None:
+            status = "failed"
+        return TaskState(self.arm, self.seed, self.folder, status, progress, error)

@@ -4,11 +4,12 @@ The lowest of a hundred noisy losses is lower than the lowest of two, and a run 
 more often is caught under a target sooner. So all runs are scored on equally many evaluations.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rgcore.base.console import Row
 
-from .gather import Member, Trained, complete, has_finite_loss
+from ..members import Member, Trained, complete, has_finite_loss
 
 
 class SharedEvaluations:
@@ -45,6 +46,28 @@ class SharedEvaluations:
             "The runs were evaluated at different steps, so each is scored only on the "
             f"{count} evaluations that all of them share."
         )
+
+
+def unequal_lengths(arms: Mapping[str, Sequence[Trained]]) -> str:
+    """How long the arms trained, in words. It is empty if that is the same in steps or epochs."""
+    arms_by_steps = defaultdict(list)
+    # A length in epochs is rounded up to a whole step, so each arm stands for a range of epochs.
+    fewest_epochs = []
+    most_epochs = []
+    for name, runs in arms.items():
+        steps = runs[0].recipe["steps"]
+        steps_per_epoch = runs[0].recipe["steps_per_epoch"]
+        arms_by_steps[steps].append(name)
+        fewest_epochs.append((steps - 1) / steps_per_epoch)
+        most_epochs.append(steps / steps_per_epoch)
+    if len(arms_by_steps) < 2 or max(fewest_epochs) < min(most_epochs):
+        return ""
+
+    lengths = []
+    for steps, (first, *others) in sorted(arms_by_steps.items()):
+        who = f"{first} and {len(others)} more" if others else first
+        lengths.append(f"{who} for {steps:,} steps")
+    return "; ".join(lengths)
 
 
 def _evaluated(run: Trained) -> list[Row]:

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from rg_studies.compare import sentences
-from rg_studies.compare.contest import Contest
-from rg_studies.compare.target import Arrival, between, exactly
-from rg_studies.compare.tuning import Family, Setting
+from rg_studies.compare.by_seed import sentences
+from rg_studies.stats.arrivals import Arrival, between
+from rg_studies.stats.contest import Contest
+from rg_studies.stats.families import Family, Setting
+from rg_studies.stats.t_tests import Censored
 
 # The loss at five rates, above that at the best, in standard deviations of a run.
 PEAKED, SHALLOW = np.array([40, 10, 0, 10, 40]), np.array([8, 1, 0, 1, 8])
@@ -19,7 +20,7 @@ def seen_arrival(step, pace, every, horizon=1000):
     The estimate is the middle of the gap, however far off that is.
     """
     if step > horizon:
-        return Arrival(False, exactly(horizon), exactly(horizon * pace))
+        return Arrival(False, Censored.exactly(horizon), Censored.exactly(horizon * pace))
     end = every * math.ceil(step / every)
     start = end - every
     return Arrival(
@@ -52,7 +53,7 @@ def drawn(rng, means, seeds, horizon=None):
 
 def told(contest):
     text = sentences.standing(contest) + sentences.tuning(contest)
-    return " ".join(text + (sentences.race(contest, 1) if contest.on("steps_speedup") else []))
+    return " ".join(text + (sentences.race(contest, 1) if contest.on("steps") else []))
 
 
 def rate(means, seeds, trials, horizon=None, wanted=lambda contest: "detectably" in told(contest)):
@@ -66,7 +67,10 @@ def identical(*budgets):
 
 def beats(contest):
     """How many families the first is named as beating."""
-    return sum(row["family"] == "0" and row["reading"] == "lower" for row in contest.rows)
+    return sum(
+        each.match.family.name == "0" and each.verdict.reading == "lower"
+        for each in contest.results
+    )
 
 
 def main():

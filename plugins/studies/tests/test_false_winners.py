@@ -11,15 +11,12 @@ from simulated_contests import seen_arrival
 from support import rg_json, train_toy
 
 from rg_reports.page import Section
-from rg_studies.compare import sentences
-from rg_studies.compare.contest import Contest
-from rg_studies.compare.intervals import paired_tests
+from rg_studies.compare.by_seed import sentences
 from rg_studies.compare.output import shortened
-from rg_studies.compare.spectral import ALPHA, RunFigures
-from rg_studies.compare.tuning import Family, Setting
-from rgcore.analysis.rows import FitRow
+from rg_studies.stats.contest import Contest
+from rg_studies.stats.families import Family, Setting
+from rg_studies.stats.t_tests import paired_t_tests
 from rgcore.base.journal import Journal
-from rgcore.contracts.analysis import Fit
 
 
 def set_losses(run, by_step):
@@ -40,6 +37,10 @@ def racer(name, steps, every, loss=1.0):
     losses = dict(enumerate(around(loss, len(name), count=len(steps))))
     arrivals = {seed: seen_arrival(step, 1, every) for seed, step in enumerate(steps)}
     return Setting(name, losses, arrivals=arrivals)
+
+
+def rows_on(contest, metric):
+    return [result.row() for result in contest.on(metric)]
 
 
 def race_of(*settings):
@@ -68,15 +69,6 @@ def test_runs_of_different_lengths_get_equally_many_evaluations():
     assert [run["best_val_loss"] for run in rg_json("compare", "sw")["runs"]] == [0.7, 0.8]
 
 
-def test_a_spectral_figure_is_not_compared_across_different_steps():
-    def run(alphas):
-        rows = (FitRow(step, "w", "esd", Fit("ok", alpha=x)) for step, x in alphas.items())
-        return RunFigures(((row.step, [row]) for row in rows), [ALPHA])
-
-    often = run({50: 4, 98: 2, 100: None})
-    assert often.minus(run({50: 4, 100: None}), ("esd", None, "alpha")) is None
-
-
 @pytest.mark.parametrize(("ours", "theirs"), [(10, 20), (45, 55), (51, 99), (100, 400)])
 def test_the_interval_of_a_speed_up_holds_the_truth_between_evaluations(ours, theirs):
     rng = np.random.default_rng(ours)
@@ -84,7 +76,7 @@ def test_the_interval_of_a_speed_up_holds_the_truth_between_evaluations(ours, th
     for _ in range(100):
         fast, slow = np.exp(0.05 * rng.standard_normal((2, 3))) * [[ours], [theirs]]
         contest = race_of(racer("fast", fast, 50), racer("slow", slow, 50, loss=2))
-        (row,) = contest.on("steps_speedup")
+        (row,) = rows_on(contest, "steps")
         held += row["low"] < theirs / ours < row["high"]
     assert held >= 95
 
@@ -92,7 +84,7 @@ def test_the_interval_of_a_speed_up_holds_the_truth_between_evaluations(ours, th
 def test_only_a_lead_of_more_than_the_gap_between_evaluations_wins_a_race():
     def outcome(late):
         contest = race_of(racer("fast", [99] * 5, 25), racer("slow", [late] * 5, 25, loss=2))
-        return contest.on("steps_speedup")[0], " ".join(sentences.race(contest, 1))
+        return rows_on(contest, "steps")[0], " ".join(sentences.race(contest, 1))
 
     row, told = outcome(100)
     assert row["p"] == 1 and "lower train.eval_every" in told
@@ -108,8 +100,8 @@ def test_a_race_is_between_each_familys_soonest_setting():
     soonest = racer("soonest", [50, 51, 52], 1)
     rival = Family("rival", [racer("rival", [100, 103, 101], 1, loss=2)])
     contest = Contest([Family("tuned", [lowest, never, soonest]), rival], has_target=True)
-    assert contest.on("val_loss")[0]["arm"] == "never"
-    (row,) = contest.on("steps_speedup")
+    assert contest.on("val_loss")[0].arm == "never"
+    (row,) = rows_on(contest, "steps")
     assert (row["arm"], row["reading"]) == ("soonest", "sooner")
     assert sentences.race(contest, 1)[0].startswith("soonest reaches")
 
@@ -142,12 +134,12 @@ def test_a_run_whose_loss_is_not_finite_has_diverged():
 
 def test_the_rival_is_the_runner_up_also_on_one_seed():
     settings = [Setting(str(loss), {1: loss}) for loss in (9.0, 1.0, 1.1, 5.0)]
-    assert Contest([Family("a", settings)]).tuned[0]["rival"] == "1.1"
+    assert Contest([Family("a", settings)]).tuned[0].runner_up.arm == "1.1"
 
 
 def test_equal_differences_have_no_p_and_no_interval():
-    for row in paired_tests([[1, 1, 1], [0.1 + 0.2, 0.3, 0.3]]):
-        assert (row["p"], row["low"], row["high"]) == (None, None, None)
+    for test in paired_t_tests([[1, 1, 1], [0.1 + 0.2, 0.3, 0.3]]):
+        assert (test.p, test.low, test.high) == (None, None, None)
     make_sweep({"a": {0.1: [1, 1.25, 1.5]}, "b": {0.2: [2, 2.25, 2.5]}})
     result = rg_json("compare", "sw")
     (rank,) = (row for row in result["contrasts"] if row["metric"] == "weight-esd:effective_rank")
