@@ -186,7 +186,7 @@ def test_a_pickled_task_runs_in_another_process_and_folder(tmp_path):
     os.mkdir("node")
     job = "import pickle, sys; pickle.load(sys.stdin.buffer).execute(1)"
     subprocess.run([sys.executable, "-c", job], input=pickle.dumps(task), cwd="node", check=True)
-    assert task.state()["status"] == "complete", task.state()
+    assert task.status() == "complete", task.state()
 
 
 @pytest.mark.parametrize(
