@@ -13,7 +13,6 @@ from ..base.errors import InputError
 from ..plugin.registry import Registry
 from . import keys
 from .files import MAX_DEPTH, TOO_DEEP, parse_toml, read_spec_file
-from .keys import same_component as same_component
 from .sections import AnalysisSpec
 from .structure import Table, refuse_unimported, structure
 from .values import show

@@ -1,3 +1,0 @@
-"""Moved to rgcore.contracts.analysis."""
-
-from ..contracts.analysis import *  # noqa: F403
