@@ -35,7 +35,7 @@ def paired_t_tests(samples: Sequence[Sequence[float]]) -> list[TTest]:
         if _has_variance(sample):
             indices_by_size[len(sample)].append(index)
 
-    p_values = {}
+    p_values: dict[int, float] = {}
     for indices in indices_by_size.values():
         batch = [samples[index] for index in indices]  # [samples, seeds]
         result = stats.ttest_1samp(batch, 0.0, axis=1)
