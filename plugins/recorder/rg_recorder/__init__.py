@@ -11,7 +11,8 @@ That is all there is in one process. In a distributed job, the package `ranks` g
 `Session` on rank 0, and the other ranks lend it their samplers.
 
 `Recorder.step` runs at every step on every rank, whereas a sampler works only at the sampled
-steps. So whatever is to watch each step belongs in `Recorder`, beside the session.
+steps. So whatever is to watch each step belongs in `Recorder`, beside the session and the
+`JobOptimizers`.
 """
 
 RG_API_VERSION = (1, 3)

@@ -14,16 +14,12 @@ from torch import Tensor
 
 from rg_inspect.shards import Piece, are_spread_alike, is_dtensor, local_values, piece_of
 
-from .optimizers import param_groups, with_wrapped
+from .optimizers import is_trained_in_16_bits, param_groups
 
 # Other state, such as slow weights or an average, may be as near the parameter, and be no master.
 _MASTER_KEYS = ("master_param", "master_weight", "master_weights", "master", "main_param")
 _PROBE_ENTRIES = 512
 _ENTRIES_AT_ONCE = 2**20  # bounds the memory of a comparison
-
-
-def may_have_master(parameter: Tensor) -> bool:
-    return parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16)
 
 
 def rounds_to(master: Tensor, weights: Tensor) -> bool:
@@ -44,15 +40,17 @@ def rounds_to(master: Tensor, weights: Tensor) -> bool:
 class Masters:
     """Looks them up anew at each read, since state appears with the first step or a checkpoint."""
 
-    def __init__(self, optimizer: Any, parameters: Callable[[], Sequence[Tensor]]) -> None:
-        self.optimizers = with_wrapped(optimizer)
+    def __init__(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
+        self.optimizers: Sequence[Any] = ()
+        self.adds_kahan_compensation = True
         self._parameters = parameters
         self._pairs: dict[int, Tensor] = {}  # masters from the groups, by their parameter's id
         self._paired_among: list[int] = []  # the tensors that there were when they were paired
         self._is_pairing_due = True
 
-    def refresh(self) -> None:
+    def look_in(self, optimizers: Sequence[Any]) -> None:
         """Call it before reading a step's masters."""
+        self.optimizers = optimizers
         self._is_pairing_due = True
 
     def kahan_error(self) -> float:
@@ -61,7 +59,7 @@ class Masters:
         for group in self._groups():
             if group.get("kahan_sum", False) not in (True, None):  # None means "in 16 bits"
                 continue
-            for parameter in filter(may_have_master, group["params"]):
+            for parameter in filter(is_trained_in_16_bits, group["params"]):
                 # The compensation is about a fifth of eps times the weight, and is rounded in turn.
                 eps = torch.finfo(parameter.dtype).eps
                 error = max(error, 0.2 * eps**2 / torch.finfo(torch.float32).eps)
@@ -94,6 +92,8 @@ class Masters:
 
     def _kahan_compensation(self, parameter: Tensor) -> Tensor | None:
         """What rounding has lost of the weight. The two names are optimi's."""
+        if not self.adds_kahan_compensation:
+            return None
         for optimizer in self.optimizers:
             compensation = _state_of(optimizer, parameter).get("kahan_comp")
             is_kahan = any("kahan_sum" in group for group in param_groups(optimizer))
@@ -129,7 +129,9 @@ class Masters:
         if not copies:
             return
 
-        matches = self._matches([each for each in parameters if may_have_master(each)], copies)
+        matches = self._matches(
+            [each for each in parameters if is_trained_in_16_bits(each)], copies
+        )
         parameter_counts = Counter(id(parameter) for parameter, _ in matches)
         master_counts = Counter(id(master) for _, master in matches)
         for parameter, master in matches:

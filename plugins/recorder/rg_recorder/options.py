@@ -9,6 +9,8 @@ from torch import nn
 
 from rgcore.seams.specs import Trackers
 
+from .optimizers import JobOptimizers
+
 
 @attrs.frozen(kw_only=True)
 class Options:
@@ -20,7 +22,7 @@ class Options:
     overwrite: bool
     start: int | None
     last_step: int | None
-    optimizer: Any
+    optimizers: JobOptimizers
     trackers: Trackers
     capture: str | Mapping[str, Any]
     max_capture_bytes: float  # for the captures, and again for final.safetensors

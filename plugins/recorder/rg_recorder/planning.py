@@ -1,7 +1,6 @@
 """Checks a recorder's arguments against its model, before anything is written."""
 
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 from torch import nn
@@ -15,6 +14,7 @@ from rgcore.seams.specs import Registry
 from rgcore.seams.writer import GRADIENT, Observer
 
 from .defaults import Settings, choose_settings
+from .optimizers import JobOptimizers
 from .options import Options
 from .weights import ModelWeights, device_of
 
@@ -33,7 +33,7 @@ class Plan:
 
 def plan_recording(
     options: Options,
-    make_weights: Callable[[nn.Module, Checkpoint, Any], ModelWeights] = ModelWeights,
+    make_weights: Callable[[nn.Module, Checkpoint, JobOptimizers], ModelWeights] = ModelWeights,
 ) -> Plan:
     """Find the model's matrices, and fill in the defaults. Bad arguments raise InputError."""
     if options.overwrite and options.resume:
@@ -43,7 +43,7 @@ def plan_recording(
     registry = Registry.discover()
     layouts = Layouts(registry, options.layouts, options.split)
     (found,) = layouts.find([live_checkpoint(model, gather=False)])
-    weights = make_weights(model, found.checkpoint, options.optimizer)
+    weights = make_weights(model, found.checkpoint, options.optimizers)
     settings = choose_settings(options, registry, found, weights.master_error)
 
     observer = Observer.for_spec(

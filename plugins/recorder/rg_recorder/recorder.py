@@ -18,6 +18,7 @@ from rgcore.seams.writer import LARGE_CAPTURE, RunFolder, default_settings
 
 from .failures import MissingRun, show_traceback
 from .metric_rows import Metrics, checked_metrics
+from .optimizers import JobOptimizers
 from .options import Options
 from .planning import plan_recording
 from .ranks.rendezvous import rendezvous
@@ -34,9 +35,10 @@ class Recorder:
     `InputError`. Any other failure stops the recording with a warning, and the job goes on.
 
     `resume` continues this job's recording, and sets another job's aside. `start` is the step that
-    the model is at now, and `last_step` the one that the job will end at. Given the `optimizer`,
-    16-bit weights are read from its float32 masters. `capture` is a [capture] table, or "none".
-    `layouts` and `split` are as for `inspect`. Other keywords are those of [analysis].
+    the model is at now, and `last_step` the one that the job will end at. `optimizer` names the
+    job's optimizers, which the recorder otherwise finds itself, for their float32 masters and
+    evaluated weights. `capture` is a [capture] table, or "none". `layouts` and `split` are as for
+    `inspect`. Other keywords are those of [analysis].
     """
 
     def __init__(
@@ -59,14 +61,18 @@ class Recorder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"A recorder needs a torch module, not a {type(model).__name__}.")
+        self._path = user_path(out)
+        start = None if start is None else _step_number("start", start)
+        last_step = None if last_step is None else _step_number("last_step", last_step)
+        self._optimizers = JobOptimizers(optimizer)
         options = Options(
             model=model,
-            out=user_path(out),
+            out=self._path,
             resume=resume,
             overwrite=overwrite,
-            start=None if start is None else _step_number("start", start),
-            last_step=None if last_step is None else _step_number("last_step", last_step),
-            optimizer=optimizer,
+            start=start,
+            last_step=last_step,
+            optimizers=self._optimizers,
             trackers=trackers,
             capture=capture,
             max_capture_bytes=math.inf if allow_large_capture else LARGE_CAPTURE,
@@ -75,7 +81,6 @@ class Recorder:
             split=split,
             analysis=analysis,
         )
-        self._path = options.out
         self._steps = options.start or 0
         self._session: Session | DistributedSession | None = None  # None once it has ended
         self._error: str | None = None
@@ -151,6 +156,7 @@ class Recorder:
                 self._session.finish()
                 self._has_written = self._session.position.has_written
                 self._session = None
+        self._optimizers.close()
 
         if self._error and not self._has_written:
             return MissingRun(self._path, self._error)
@@ -198,6 +204,7 @@ class Recorder:
             self._abandon(error, is_jobs_error=False)
 
     def _abandon(self, error: BaseException, is_jobs_error: bool) -> None:
+        self._optimizers.close()
         session = self._session
         if session is None:
             return

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 import torch
@@ -21,7 +21,8 @@ from rgcore.base.errors import RgError
 from rgcore.seams.writer import Index, gpu_of
 
 from .evaluation_point import at_evaluation_point
-from .masters import Masters, may_have_master, rounds_to
+from .masters import Masters, rounds_to
+from .optimizers import JobOptimizers, is_trained_in_16_bits
 
 Part = Literal["weights", "gradient", "master"]
 
@@ -37,7 +38,7 @@ def device_of(model: nn.Module) -> torch.device:
 class ModelWeights:
     """A live model's tensors. Read `tensors` and `state` only inside `with weights.reading():`."""
 
-    def __init__(self, model: nn.Module, checkpoint: Checkpoint, optimizer: Any) -> None:
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint, optimizers: JobOptimizers) -> None:
         self._model = model
         # A job may replace a parameter, so each is looked up anew at every read.
         self._finders = {
@@ -49,30 +50,34 @@ class ModelWeights:
         self._parameter_finders = [
             find for find in self._finders.values() if isinstance(find(), nn.Parameter)
         ]
-        self._masters = None if optimizer is None else Masters(optimizer, self._parameters)
+        self._optimizers = optimizers
+        self._masters = Masters(self._parameters)
         self._last_read: tuple[str, Tensor] | None = None  # experts and fused parts share a tensor
 
         self.tensors = {name: self._live(name, each) for name, each in checkpoint.tensors.items()}
         self.is_sharded = any(is_sharded(find()) for find in self._finders.values())
         saved = _distinct(saved_tensors(model).values())
         self.state_bytes = sum(tensor.numel() * tensor.itemsize for tensor in saved)
-        # How many times as coarse as float32 the masters are.
-        self.master_error = self._masters.kahan_error() if self._masters else 1.0
         self.without_master: set[str] = set()  # the 16-bit parameters of the latest reading
+
+        # The analysis must know from the start how many times as coarse as float32 the masters are.
+        # So the Kahan compensation of an optimizer that turns up only later is not used.
+        self._masters.look_in(optimizers.of(self._parameters()))
+        self.master_error = self._masters.kahan_error()
+        self._masters.adds_kahan_compensation = self.master_error > 1
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[bool]:
         """Put the model at the weights to record. It yields whether they will move back after."""
         self.without_master = set()
-        optimizers = []
-        if self._masters:
-            self._masters.refresh()
-            optimizers = self._masters.optimizers
+        optimizers = self._optimizers.of(self._parameters())
+        self._masters.look_in(optimizers)
         try:
             with at_evaluation_point(optimizers, self._parameters()) as has_moved:
                 yield has_moved
         finally:
             self._last_read = None
+            self._masters.look_in(())  # so that the job can free an optimizer
 
     def state(self, copy: bool) -> dict[str, Tensor]:
         """The model's state dict, with whole tensors. With `copy`, they are in main memory."""
@@ -105,7 +110,7 @@ class ModelWeights:
 
     def _master_or_weights(self, name: str) -> Tensor:
         weights = self._weights(name)
-        if self._masters and may_have_master(self._finders[name]()):
+        if self._masters.optimizers and is_trained_in_16_bits(self._finders[name]()):
             master = self._whole("master", name)
             if master is not None and rounds_to(master, weights):
                 return master.to(weights.device)
@@ -126,7 +131,7 @@ class ModelWeights:
         """What this process holds of that part of a tensor."""
         tensor = self._finders[name]()
         if part == "master":
-            return self._masters.piece(tensor) if self._masters else None
+            return self._masters.piece(tensor)
         values = tensor if part == "weights" else tensor.grad
         if values is None or values.is_sparse:
             return None

@@ -12,10 +12,13 @@ from torch import nn
 import rgcore
 from rg_inspect.shards import assemble
 from rg_recorder.masters import Masters, rounds_to
+from rg_recorder.optimizers import with_wrapped
 
 
 def master_found(optimizer, parameters, parameter):
-    piece = Masters(optimizer, lambda: parameters).piece(parameter)
+    masters = Masters(lambda: parameters)
+    masters.look_in(with_wrapped(optimizer))
+    piece = masters.piece(parameter)
     master = assemble(parameter.shape, [piece])
     return master if master is not None and rounds_to(master, parameter.detach()) else None
 
@@ -99,7 +102,8 @@ def test_flows_work_in_16_bits_given_the_optimizer():
 
     run = record("run", model, optimizer, update)
     assert list(run.fits.status) == ["ok"] and run.matrix("2.weight", 3).equal(fine[2].weight)
-    assert list(record("blind", model, None, update).fits.status) == ["below-precision"]
+    run = record("found", model, None, update)
+    assert list(run.fits.status) == ["ok"] and run.matrix("2.weight", 3).equal(fine[2].weight)
     run = record("other", model, torch.optim.SGD(model.parameters()), update)
     assert list(run.fits.status) == ["below-precision"] and events(run) == ["no-master"]
 

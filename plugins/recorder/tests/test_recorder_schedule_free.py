@@ -1,11 +1,14 @@
 """A schedule-free job is recorded at the weights that it evaluates, and keeps its own bits."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import schedulefree
 import torch
 from recorded_jobs import CHEAP, batch, network
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import rgcore
 
@@ -45,11 +48,13 @@ def assert_same_bits(one, other):
 
 
 @pytest.mark.parametrize("make", [adamw, wrapper])
-@pytest.mark.parametrize("ending", ["train", "eval", "error"])
-def test_the_evaluated_weights_are_recorded(make, ending):
+@pytest.mark.parametrize(
+    ("ending", "is_given"), [("train", True), ("eval", True), ("train", False), ("error", False)]
+)
+def test_the_evaluated_weights_are_recorded(make, ending, is_given):
     model = network()
     optimizer = make(model.parameters())
-    recorder = rgcore.Recorder(model, "run", optimizer=optimizer, **OPTIONS)
+    recorder = rgcore.Recorder(model, "run", optimizer=optimizer if is_given else None, **OPTIONS)
     take_steps(model, optimizer, 5, recorder.step)
     if ending == "eval":
         optimizer.eval()
@@ -61,3 +66,35 @@ def test_the_evaluated_weights_are_recorded(make, ending):
     assert_same_bits(model.state_dict(), evaluated if ending == "eval" else trained_at)
     optimizer.eval()  # which moves the weights only if the optimizer is in its training mode
     assert_same_bits(model.state_dict(), evaluated)
+
+
+@pytest.mark.parametrize("make", [adamw, wrapper])
+def test_a_restart_finds_the_optimizer_before_its_first_step(make):
+    model = network()
+    optimizer = make(model.parameters())
+    for start in (0, 3):
+        with rgcore.Recorder(model, "run", resume=True, start=start, **OPTIONS) as recorder:
+            take_steps(model, optimizer, 3, recorder.step)
+    run = rgcore.open_run("run")
+    assert sorted(set(run.fits.step)) == [0, 3, 6]
+    assert not (run.path / "set-aside").exists()
+
+
+def test_only_the_optimizer_in_use_counts_and_none_is_kept_alive():
+    hooks = len(_global_optimizer_post_hooks)
+    model = network()
+    recorder = rgcore.Recorder(model, "run", **OPTIONS)
+    first = adamw(model.parameters())
+    take_steps(model, first, 3, recorder.step)
+
+    second = torch.optim.SGD(model.parameters(), 0.1)
+    second.step()
+    recorder.step(step=6)
+    assert_same_bits(rgcore.open_run("run").matrix("2.weight", 6), model[2].weight.detach())
+
+    reference = weakref.ref(first)
+    del first
+    gc.collect()
+    assert reference() is None
+    recorder.close()
+    assert len(_global_optimizer_post_hooks) == hooks

@@ -7,7 +7,6 @@ their pieces of it. It ends its turn whatever happens, so a read that fails leav
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,6 +16,7 @@ from rgcore import Checkpoint
 from rgcore.base.errors import RgError, describe
 
 from ..fingerprints import digest_of
+from ..optimizers import JobOptimizers
 from ..weights import ModelWeights, Part
 from .group import WORK_TIMEOUT, Group
 
@@ -46,9 +46,9 @@ class GatheredWeights(ModelWeights):
     """Every rank must enter `reading()` together, and only the `readers` may read inside it."""
 
     def __init__(
-        self, group: Group, model: nn.Module, checkpoint: Checkpoint, optimizer: Any
+        self, group: Group, model: nn.Module, checkpoint: Checkpoint, optimizers: JobOptimizers
     ) -> None:
-        super().__init__(model, checkpoint, optimizer)
+        super().__init__(model, checkpoint, optimizers)
         self._group = group
         self.readers = [0]
 
