@@ -86,7 +86,7 @@ class ModelWeights:
         for name, tensor in state.items():
             if id(tensor) in wholes:
                 continue
-            whole = self._weights(name) if name in self._dtensor_names else tensor
+            whole = self._gathered(name) if name in self._dtensor_names else tensor
             wholes[id(tensor)] = whole.to("cpu", copy=True) if copy else whole
         return {name: wholes[id(tensor)] for name, tensor in state.items()}
 
@@ -109,15 +109,17 @@ class ModelWeights:
         return tensor[index]
 
     def _master_or_weights(self, name: str) -> Tensor:
-        weights = self._weights(name)
-        if self._masters.optimizers and is_trained_in_16_bits(self._finders[name]()):
+        tensor = self._finders[name]()
+        weights = self._gathered(name) if is_dtensor(tensor) else tensor.detach()
+        if self._masters.optimizers and is_trained_in_16_bits(tensor):
             master = self._whole("master", name)
             if master is not None and rounds_to(master, weights):
                 return master.to(weights.device)
             self.without_master.add(name)
         return weights
 
-    def _weights(self, name: str) -> Tensor:
+    def _gathered(self, name: str) -> Tensor:
+        """All of a DTensor."""
         weights = self._whole("weights", name)
         if weights is None:
             raise RgError(f"the ranks' shards do not make up all of {name}")
