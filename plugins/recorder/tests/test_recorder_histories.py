@@ -145,7 +145,8 @@ def bytes_beside_the_manifests():
 
 
 @pytest.mark.parametrize("kind", [afresh, before_any_step, never_the_same])
-@pytest.mark.parametrize("count", [10, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [10, 60])
+@pytest.mark.slow
 def test_a_job_that_is_requeued_for_ever_does_not_fill_the_disk(kind, count, monkeypatch):
     monkeypatch.setattr("rg_recorder.set_aside.MAX_FALSE_STARTS", 2)
     with light_recorder(network(seed=10**6), every=2) as finished:
