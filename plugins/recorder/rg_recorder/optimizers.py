@@ -160,7 +160,8 @@ def _could_change_the_weights(parameters: Sequence[Tensor]) -> bool:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in kind.__subclasses__():
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)
 
