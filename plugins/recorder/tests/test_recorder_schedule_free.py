@@ -5,7 +5,6 @@ import gc
 import weakref
 
 import pytest
-import schedulefree
 import torch
 from recorded_jobs import CHEAP, batch, network
 from torch.optim.optimizer import _global_optimizer_post_hooks
@@ -16,10 +15,14 @@ OPTIONS = CHEAP | {"every": 3, "spectra": "weight-esd", "matrices": "2.weight"}
 
 
 def adamw(parameters):
+    import schedulefree  # late, since every recorder searches for its optimizers once it is loaded
+
     return schedulefree.AdamWScheduleFree(parameters, 0.03)
 
 
 def wrapper(parameters):
+    import schedulefree
+
     return schedulefree.ScheduleFreeWrapper(torch.optim.SGD(parameters, 0.3))
 
 
