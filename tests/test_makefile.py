@@ -23,7 +23,7 @@ esac
 
 @pytest.fixture(autouse=True)
 def _checkout(_isolated):
-    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+    for name in ("Makefile", "pyproject.toml", "setup.py", "constraints.txt"):
         shutil.copy(ROOT / name, name)
     scripts = {
         f"py{minor}": PYTHON.format(minor=minor, real=sys.executable) for minor in (9, 11, 12)
