@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rgcore import Lag, Spectrum, Unavailable
+from rgcore import Column, Lag, Spectrum, Unavailable
+from rgcore.analysis.factored import FactoredPair
 from rgcore.flows import (
     Flow,
     LogDeviation,
@@ -14,9 +15,16 @@ from rgcore.flows import (
     resolvable,
 )
 from rgcore.kernels.matrices import Matrix, Pair
+from rgcore.kernels.tail_excess import tail_excess
 
 PINV_RTOL = 1e-6
 FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this
+SIZES = (
+    Column("norm"),
+    Column("spectral_norm", "spectral norm"),
+    Column("stable_rank", "stable rank"),
+)
+TAIL_EXCESS = Column("tail_excess", "tail excess", level=0)
 
 
 def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
@@ -28,8 +36,29 @@ def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
     return sigma[:rank] ** 2
 
 
+def _sizes(matrix: Matrix) -> dict[str, float]:
+    """The columns of SIZES. A matrix of zeros has no stable rank."""
+    spectral_norm = float(matrix.singular_values[0])
+    sizes = {"norm": matrix.norm, "spectral_norm": spectral_norm}
+    if spectral_norm > 0:
+        sizes["stable_rank"] = (matrix.norm / spectral_norm) ** 2
+    return sizes
+
+
 class WeightEsd(Spectrum):
     """sigma(W)^2, without the modes below the stored resolution."""
+
+    columns = (TAIL_EXCESS, *SIZES)
+
+    def describe(self, pair: Pair) -> dict[str, float]:
+        columns = _sizes(pair.after)
+        columns.pop("stable_rank", None)
+        # The entries of a stand-in for factors depend on its basis, so its windows mean nothing.
+        if not isinstance(pair, FactoredPair):
+            excess = tail_excess(pair.after.stored, pair.seed, pair.name)
+            if excess is not None:
+                columns |= excess.columns()
+        return columns
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _squares(pair.after, pair.after.rank)
@@ -39,6 +68,7 @@ class UpdateEsd(Spectrum):
     """sigma(W1 - W0)^2, without the modes that rounding could give."""
 
     singular_values_only = True
+    columns = SIZES
 
     def __init__(self, lag: Lag = 1) -> None:
         self.lag = lag
@@ -46,14 +76,21 @@ class UpdateEsd(Spectrum):
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _squares(pair.update, pair.update_rank())
 
+    def describe(self, pair: Pair) -> dict[str, float]:
+        return _sizes(pair.update)
+
 
 class GradientEsd(Spectrum):
     """sigma^2 of the clipped gradient."""
 
     needs_gradient = True
+    columns = SIZES
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
         return _squares(pair.gradient, pair.gradient.rank)
+
+    def describe(self, pair: Pair) -> dict[str, float]:
+        return _sizes(pair.gradient)
 
 
 def _log_squares(pair: Pair) -> Tensor:
