@@ -14,6 +14,7 @@ from .pipeline import Pipeline
 DEFAULT_EVERY = 10
 MAX_SAMPLES = 10**6
 DECADES = 15  # of log-spaced steps; a job may count its steps in tokens
+_SLACK = 1e-9  # of a period, so that rounding cannot put a multiple one step late
 
 
 @attrs.frozen
@@ -23,18 +24,20 @@ class Cadence:
     period: float
 
     def count(self, step: int) -> int:
-        return math.floor(step / max(1.0, self.period) + 1e-9)
+        """How many steps are due, up to and including this one."""
+        return math.floor(step / max(1.0, self.period) + _SLACK)
 
     def due(self, step: int) -> bool:
         return self.count(step) > self.count(step - 1)
 
     def steps(self, last: int) -> Iterator[int]:
+        """The steps that are due, up to and including `last`."""
         period = max(1.0, self.period)
-        return (math.ceil((k - 1e-9) * period) for k in range(1, self.count(last) + 1))
+        return (math.ceil((k - _SLACK) * period) for k in range(1, self.count(last) + 1))
 
 
 class Listed:
-    """Steps that are known one by one. It answers what a `Cadence` does."""
+    """Steps that are known one by one. It has the same methods as a `Cadence`."""
 
     def __init__(self, steps: Iterable[int]) -> None:
         self._members = frozenset(steps) - {0}
@@ -66,21 +69,31 @@ class Sampling:
 
     @classmethod
     def of(cls, pipeline: Pipeline, last: int | None, steps_per_epoch: float | None) -> "Sampling":
-        cadence, lags = _cadence(pipeline.settings, steps_per_epoch), pipeline.lags
+        """The sampling that a pipeline's settings ask for, in a run that ends at `last`."""
+        cadence = _cadence(pipeline.settings, steps_per_epoch)
+        lags = pipeline.lags
         for label, lag in lags.items():
             if last is not None and isinstance(lag, int) and lag > last:
                 raise InputError(f"{label} has a lag of {lag} steps, and the run only {last}.")
         if lags and last and cadence.count(last) > MAX_SAMPLES:
             raise InputError(f"That is over {MAX_SAMPLES:,} sampled steps. Raise analysis.every.")
-        of_weights = any(not lag and label not in pipeline.published for label, lag in lags.items())
-        return cls(cadence, last, lags, of_weights)
+
+        # At step 0 there is no earlier step, no gradient and nothing published.
+        samples_start = any(
+            not lag and label not in pipeline.published for label, lag in lags.items()
+        )
+        return cls(cadence, last, lags, samples_start)
 
     def samples(self, step: int) -> bool:
+        """Whether any spectrum is sampled at this step."""
         if step <= 0:
             return step == 0 and self.samples_start
-        return bool(self.lags) and (step == self.last or self.cadence.due(step))
+        if not self.lags:  # there is no spectrum
+            return False
+        return step == self.last or self.cadence.due(step)
 
     def steps(self, upto: int) -> Iterator[int]:
+        """The sampled steps in order, up to and including `upto`."""
         if self.samples_start:
             yield 0
         if self.lags:
@@ -90,12 +103,16 @@ class Sampling:
 
     def needed_after(self, step: int, now: int) -> bool:
         """Whether a sample later than `now` reads the weights of `step`."""
-        return any(
-            step == 0 if lag == "start" else step + lag > now and self.samples(step + lag)
-            for lag in self.lags.values()
-        )
+        for lag in self.lags.values():
+            if lag == "start":
+                if step == 0:
+                    return True
+            elif step + lag > now and self.samples(step + lag):
+                return True
+        return False
 
     def needs(self, step: int) -> bool:
+        """Whether this step's weights are read, by its own sample or by a later one."""
         return self.samples(step) or self.needed_after(step, step)
 
 
