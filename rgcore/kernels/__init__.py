@@ -3,20 +3,34 @@
 from .devices import cpu_has_bfloat16
 from .fused_attention import attention, replacing_attention
 from .head import head_loss, head_scores
+from .lanczos import (
+    MatrixNorms,
+    frobenius_norms,
+    matrix_norms,
+    stable_rank,
+    starting_vectors,
+    top_singular,
+)
 from .products import Linear, gram, last_product, linear, times_transpose
 from .threads import core_count, map_over_cores
 
 __all__ = [
     "Linear",
+    "MatrixNorms",
     "attention",
     "core_count",
     "cpu_has_bfloat16",
+    "frobenius_norms",
     "gram",
     "head_loss",
     "head_scores",
     "last_product",
     "linear",
     "map_over_cores",
+    "matrix_norms",
     "replacing_attention",
+    "stable_rank",
+    "starting_vectors",
     "times_transpose",
+    "top_singular",
 ]
