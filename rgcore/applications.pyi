@@ -1,3 +1,9 @@
+from rg_health.contract import Alert as Alert
+from rg_health.contract import JobHealth as JobHealth
+from rg_health.contract import LayerHealth as LayerHealth
+from rg_health.contract import Reading as Reading
+from rg_health.contract import Rule as Rule
+from rg_health.contract import Symptom as Symptom
 from rg_inspect.api import inspect as inspect
 from rg_inspect.layout import Inventory as Inventory
 from rg_inspect.layout import Layout as Layout

@@ -185,6 +185,16 @@ class Run:
         return self.table("skipped")
 
     @property
+    def health(self) -> "DataFrame":
+        """The rows of health.csv: one for each step and layer. It is empty if none was watched."""
+        return to_frame(self.rows("health"), ["step", "matrix"])
+
+    @property
+    def alerts(self) -> "DataFrame":
+        """The rows of alerts.csv: one for each thing that went wrong in the job."""
+        return to_frame(self.rows("alerts"), ["step", "since", "kind", "where", "message"])
+
+    @property
     def tables(self) -> list[str]:
         """The names that `table` takes."""
         return sorted({*_STANDARD_TABLES, *self.folder.tables(), *derived.table_names(self.folder)})
