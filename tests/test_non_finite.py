@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import torch
 from safetensors.torch import save_file
 from support import gaussian, rg, sets
@@ -75,3 +76,13 @@ def test_rg_run_says_it_before_its_tables(spec):
     output = rg("run", spec, "--out", "run", *changes, status=1).output
     assert output.startswith("The run diverged")
     assert first_note("run").startswith("The run diverged")
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("Loss/train", "diverged"), ("training_loss", "diverged"), ("loss_scale", "complete")],
+)
+def test_a_loss_is_known_by_its_usual_names(name, status):
+    with rgcore.Recorder(torch.nn.Linear(16, 24), "run", **QUICK) as recorder:
+        recorder.step(**{name: math.nan})
+    assert rgcore.open_run("run").status == status

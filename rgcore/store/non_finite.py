@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from .folder import RunFolder
 
 # Other metrics prove nothing: a gradient's norm overflows now and then in sound float16 training.
-_LOSS = re.compile(r"((train|val)[_/])?loss(_step|_epoch)?")
+_PART = "(train|training|val|valid|validation|eval|total)"
+_LOSS = re.compile(rf"({_PART}[_/])?loss([_/]{_PART})?(_step|_epoch)?", re.IGNORECASE)
 _OF_THE_MATRIX = "the matrix holds NaN or infinity"  # the reason in fits.csv
 
 DIVERGED = "The run diverged: after step {step}, a loss, gradient or weight was not finite."
