@@ -4,10 +4,11 @@ import math
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ROOT, gaussian
+from support import ROOT, gaussian, toy
 
 import rgcore
 
@@ -96,3 +97,34 @@ assert list(run.spectra(next(run.fits_by_step())[1]))
 assert not {"torch", "pandas"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def train_with_hooks(**hooks):
+    """A short run. Each keyword is a plugin, and its value what that does when the run ends."""
+    plugins = {"toy": toy}
+    for name, hook in hooks.items():
+        plugins[name] = SimpleNamespace(rg_run_finished=rgcore.hookimpl(hook))
+    table = {"data": "toy", "model": "toy", "optimizer": "adamw", "train": {"steps": 2}}
+    table["analysis"] = {"matrices": ["fc2.weight"], "nulls": []}
+    return rgcore.run(table, "run", plugins=plugins)
+
+
+def test_a_plugin_cannot_replace_the_file_of_another(capsys):
+    run = train_with_hooks(
+        first=lambda run: run.write_file("card.md", "first"),
+        second=lambda run: run.write_file("card.md", "second"),
+        third=lambda run: run.write_file("report.html", "third"),
+        usurper=lambda run: run.write_file("set-aside", "usurper"),
+    )
+    assert run.status == "complete"
+    assert (run.path / "card.md").read_text() == "first"
+    assert "<html" in (run.path / "report.html").read_text()
+    assert not (run.path / "set-aside").exists()
+    assert 'card.md is a file of the plugin "first"' in capsys.readouterr().err
+
+
+def test_a_hook_that_exits_does_not_end_the_run(capsys):
+    run = train_with_hooks(early=lambda run: sys.exit(0))
+    assert run.status == "complete"
+    assert (run.path / "report.html").is_file()
+    assert 'of the plugin "early" failed' in capsys.readouterr().err

@@ -4,9 +4,11 @@ A derived table is two files. NAME.csv is for people. log/NAME.json is what rg r
 a CSV file cannot tell the text "7" from the number.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,25 @@ from ..base.files import safe_name, write_bytes, write_csv
 from .folder import RunFolder
 
 _RECORD_ENDINGS = (".jsonl", ".pt", ".safetensors")
-_OWN_NAMES = ("manifest.json", "spec.toml", "captures", "log", "analysis")
+_OWN_NAMES = ("manifest.json", "spec.toml", "captures", "log", "analysis", "plots", "set-aside")
 _OWN_TABLES = ("fits", "summary", "verdicts", "metrics", "timing", "events", "skipped")
 _TABLE_RECORD = re.compile(r"log/(.+)\.json")
+
+# While a third party's hook runs: its plugin's name, and the plugin that has each file name.
+_writer: ContextVar[tuple[str, dict[str, str]] | None] = ContextVar("writer", default=None)
+
+
+@contextlib.contextmanager
+def written_by(plugin: str, owners: dict[str, str]) -> Iterator[None]:
+    """Keep the plugin from replacing the files of others, and enter its own in `owners`.
+
+    `owners` has a plugin's name for each file name, in lower case.
+    """
+    token = _writer.set((plugin, owners))
+    try:
+        yield
+    finally:
+        _writer.reset(token)
 
 
 def write_file(folder: RunFolder, name: str, content: bytes) -> None:
@@ -82,6 +100,13 @@ def _check_name(folder: RunFolder, name: str) -> None:
     own_tables = [f"{table.lower()}.csv" for table in (*_OWN_TABLES, *folder.tables())]
     if name.lower() in (*_OWN_NAMES, *own_tables):
         raise InputError(f"{name} is one of rg's own files. Choose another name.")
+
+    writer = _writer.get()
+    if writer:
+        plugin, owners = writer
+        owner = owners.setdefault(name.lower(), plugin)
+        if owner != plugin:
+            raise InputError(f'{name} is a file of the plugin "{owner}". Choose another name.')
 
 
 def _plain_row(table: str, row: Mapping[str, Any]) -> Row:
