@@ -155,3 +155,24 @@ def test_an_adapters_update_is_tested_and_its_flow_is_not():
     assert verdicts_in(random.loc["core-flow"]) == {INCONCLUSIVE}
     lengths[0] = 0.3
     assert set(summary(lengths).loc["update-esd"].spectrum_verdict) == {DIFFERS}
+
+
+def test_an_adapter_gets_no_count_of_traps():
+    halves = {"l.lora_A.weight": gaussian(16, 100), "l.lora_B.weight": gaussian(160, 16, seed=1)}
+    weights = halves | {"dense.weight": gaussian(160, 100, seed=2)}
+    fits = rgcore.inspect(weights, layouts={"l.*": "lora:2"}).fits
+    assert len(fits) == 2
+    assert list(fits.matrix[fits.num_traps.notna()]) == ["dense.weight"]
+
+
+def test_the_flow_of_noise_in_blocks_raises_no_alarm():
+    def checkpoint(move):
+        weights = {}
+        for seed in range(6):
+            blocks = gaussian(16, 6, 12, seed=seed) + move * gaussian(16, 6, 12, seed=seed + 10)
+            weights[f"w{seed}"] = torch.block_diag(*blocks)
+        return weights
+
+    run = rgcore.inspect(checkpoint(0), checkpoint(0.01), spectra=["log-flow"], metrics=[])
+    assert len(run.summary) == 6
+    assert verdicts_in(run.summary) == {SAME}

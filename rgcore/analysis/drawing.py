@@ -16,6 +16,7 @@ from .rows import NullTest, Sample
 
 MAX_DRAWS = 8
 WORK_FOR_DRAWS = 2**27  # in multiply-adds
+MIN_BLOCKS = 1.5  # a lower count of groups is that of a dense matrix
 NULL_OF_FACTORS = "random-signs"  # the only one that randomises an adapter's factors themselves
 
 Compute = Callable[[Spectrum, Pair], np.ndarray | Unavailable]
@@ -108,6 +109,8 @@ def _keep(
         return
     if null not in sample.draws and not isinstance(pair, FactoredPair):
         groups = _groups(member.spectrum, drawn)
+        if member.spectrum.subject == "flow":
+            groups = max(groups, pair.shared(_blocks_of_a_flow))
         if groups > 1:
             sample.groups[null] = groups
     sample.draws.setdefault(null, []).append(values)
@@ -122,3 +125,14 @@ def _groups(spectrum: Spectrum, drawn: Pair) -> float:
     else:
         matrix = drawn.update
     return independent_groups(matrix, drawn.rng("groups"))
+
+
+def _blocks_of_a_flow(pair: Pair) -> float:
+    """A flow falls into blocks if the weights and the update both do.
+
+    Its nulls mix the blocks, so the draws cannot show how widely the real spectrum scatters.
+    """
+    of_weights = independent_groups(pair.before, pair.rng("groups"))
+    if of_weights < MIN_BLOCKS:
+        return 1.0
+    return min(of_weights, independent_groups(pair.update, pair.rng("groups")))

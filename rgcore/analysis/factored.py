@@ -65,6 +65,8 @@ class FactoredPair(Pair):
     the matrix. Only `redrawn`, which randomises the factors, is a null for it.
     """
 
+    is_factored = True
+
     def __init__(
         self,
         after: Sequence[Tensor],

@@ -152,6 +152,10 @@ class Matrix(_Sharing):
 class Pair(_Sharing):
     """One matrix at a sampled step, and at an earlier one if the spectrum declares a lag."""
 
+    # A matrix that is stored as factors, such as an adapter, comes as a small stand-in. That has
+    # the matrix's singular values, but not its entries.
+    is_factored = False
+
     def __init__(
         self,
         after: Matrix,

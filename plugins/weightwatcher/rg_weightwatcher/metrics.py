@@ -57,7 +57,8 @@ class Traps(Metric):
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         matrix = pair.after
-        if matrix.norm == 0:
+        # Shuffling the stand-in of a factored matrix would say nothing about the matrix.
+        if matrix.norm == 0 or pair.is_factored:
             return {}
 
         real = _eigenvalues(matrix)
