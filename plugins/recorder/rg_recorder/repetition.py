@@ -4,6 +4,7 @@ A finished recording counts as repeated only to the last bit. An unfinished one 
 rounding, because a GPU does not add up its numbers in the same order twice.
 """
 
+import filecmp
 import itertools
 import math
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ def repeats(new: RunFolder, old: RunFolder, shared_step: int) -> bool:
     is_finished = manifest.status in FINISHED
     if shared_step > manifest.step:  # the job has skipped past its end, and repeated nothing
         return False
-    if is_finished and not _shows_step(new, old, manifest.step):
+    if is_finished and not _has_reached_the_same_end(new, old, manifest.step):
         return False
     return (
         _same_weights(new, old, shared_step, exactly=is_finished)
@@ -35,9 +36,24 @@ def repeats(new: RunFolder, old: RunFolder, shared_step: int) -> bool:
     )
 
 
+def _has_reached_the_same_end(new: RunFolder, old: RunFolder, step: int) -> bool:
+    """Whether `old`'s final weights can have been repeated. It ended at `step`.
+
+    A fingerprint covers only the analysed matrices. A job may train others alone, such as biases
+    or a soft prompt, so the final weights themselves decide wherever both recordings have them.
+    """
+    ours = new.path / "final.safetensors"
+    theirs = old.path / "final.safetensors"
+    if ours.is_file() and theirs.is_file() and new.manifest().step == step:
+        return filecmp.cmp(ours, theirs, shallow=False)
+    return _shows_step(new, old, step)
+
+
 def _shows_step(new: RunFolder, old: RunFolder, step: int) -> bool:
-    """Whether there is anything to compare at that step: the weights, or else a loss."""
-    if step in stored_fingerprints(new) and step in stored_fingerprints(old):
+    """Whether there is anything to compare at that step: weights that have moved, or a loss."""
+    fingerprints = stored_fingerprints(old)
+    have_moved = len({each.digest for each in fingerprints.values()}) > 1
+    if have_moved and step in fingerprints and step in stored_fingerprints(new):
         return True
     row = old.table("metrics").last()
     if row is None or row["step"] != step:

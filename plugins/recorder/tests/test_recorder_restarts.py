@@ -337,3 +337,20 @@ def test_a_matrix_that_the_jobs_gpu_has_no_room_for_goes_to_the_cpu(monkeypatch)
     assert devices == {"0.weight": {"cpu"}, "2.weight": {"cuda"}, "3.weight": {"cuda"}}
     assert events(tight).count("gpu-memory") == 1
     assert tight.fits.equals(rgcore.open_run("run").fits)
+
+
+@pytest.mark.parametrize(("rate", "last", "copies"), [(0.1, 4, 0), (0.2, 4, 1), (0.2, 6, 1)])
+def test_a_job_that_trains_no_matrix_is_told_by_its_final_weights(rate, last, copies):
+    def train_a_bias(rate, last):
+        model = network()
+        model.shift = nn.Parameter(torch.zeros(3))
+        with light_recorder(model) as recorder:
+            for step in range(1, last + 1):
+                model.shift.data += rate
+                recorder.step(step=step)
+
+    train_a_bias(0.1, 4)
+    train_a_bias(rate, last)
+    assert len(aside()) == copies
+    for old in aside():
+        assert old.weights()["shift"].tolist() == pytest.approx([0.4] * 3)
