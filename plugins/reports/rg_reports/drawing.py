@@ -3,6 +3,8 @@
 import io
 import itertools
 import math
+import textwrap
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,8 @@ MAX_MARKED_POINTS = 30  # a line of fewer points shows each of them
 MAX_LEGEND = 12
 MAX_ROW_NAMES = 24  # of a map; with more rows, only some are named
 MAX_LABEL = 34  # characters
+MAX_Y_LABEL = 30  # characters in a line
+MAX_TEXT_LINES = 4  # of a title or label
 
 # In inches:
 WIDTH = 4.4
@@ -29,6 +33,8 @@ LEGEND_LINE = 0.155
 TITLE_HEIGHT = 0.3
 X_AXIS_HEIGHT = 0.45
 MIN_PLOT_HEIGHT = 2.0
+TEXT_LINE = 0.16  # of a title or label that is wrapped
+TITLE_LETTER = 0.075
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -75,15 +81,18 @@ def draw(panel: Panel) -> bytes:
     below = X_AXIS_HEIGHT
     if labels:
         below = below + LEGEND_LINE * math.ceil(len(labels) / n_columns) + 0.05
-    height = below + max(MIN_PLOT_HEIGHT, height_of_rows(panel)) + TITLE_HEIGHT
+    above = TITLE_HEIGHT + TEXT_LINE * _title(panel, WIDTH).count("\n")
+    height = below + max(MIN_PLOT_HEIGHT, height_of_rows(panel)) + above
 
     # The plot's place, in shares of the figure's sides.
     left = _left_margin(panel)
     right = 0.86 if panel.cells else 0.97  # a map has its colour bar on the right
-    place = (left, below / height, right - left, 1 - (below + TITLE_HEIGHT) / height)
+    place = (left, below / height, right - left, 1 - (below + above) / height)
 
     buffer = io.BytesIO()
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The file holds text, which the browser sets in its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         figure = Figure(figsize=(WIDTH, height))
         lines = paint(figure.add_axes(place), panel)
         if labels:
@@ -92,9 +101,10 @@ def draw(panel: Panel) -> bytes:
     return buffer.getvalue()
 
 
-def paint(axes: "Axes", panel: Panel) -> list["Line2D"]:
+def paint(axes: "Axes", panel: Panel, width: float = WIDTH) -> list["Line2D"]:
     """Draw a panel on these axes, without a legend. Call it under `STYLE`.
 
+    `width` is the inches that the plot has, with its labels.
     Returns the line of each series that has a label.
     """
     labelled = []
@@ -103,10 +113,10 @@ def paint(axes: "Axes", panel: Panel) -> list["Line2D"]:
         if series.label:
             labelled.append(line)
 
-    title = _shortened(panel.title, 54)
+    title = _title(panel, width)
     # Names push the plot to the right, where a long title in its middle would run off the edge.
     axes.set_title(title, loc="right" if panel.rows and len(title) > 28 else "center")
-    axes.set(xlabel=_shortened(panel.x_label, 60), ylabel=_shortened(panel.y_label, 36))
+    axes.set(xlabel=_shortened(panel.x_label, 60), ylabel=_wrapped(panel.y_label, MAX_Y_LABEL))
 
     if panel.cells:
         _draw_cells(axes, panel.cells)
@@ -145,7 +155,7 @@ def _legend_labels(panel: Panel) -> list[str]:
 def _left_margin(panel: Panel) -> float:
     """As a share of the width: room for the y axis, or for the names of the rows."""
     if not panel.rows:
-        return 0.145
+        return 0.145 + TEXT_LINE / WIDTH * _wrapped(panel.y_label, MAX_Y_LABEL).count("\n")
     letter_width = 0.0135 if panel.cells else 0.015
     longest = max(len(name) for name in panel.rows)
     return min(0.5, 0.04 + letter_width * longest)
@@ -268,6 +278,18 @@ def _set_scales(axes: "Axes", panel: Panel) -> None:
         axes.set_xlim(panel.x_limits)
     if panel.y_limits:
         axes.set_ylim(panel.y_limits)
+
+
+def _title(panel: Panel, width: float) -> str:
+    """A title is centred over the axes, which leave some of the width to the y axis."""
+    room = width - 0.5
+    return _wrapped(panel.title, max(12, int(room / TITLE_LETTER)))
+
+
+def _wrapped(text: str, letters: int) -> str:
+    """In lines of at most so many letters. Only a text too long for a few lines is cut."""
+    whole = _shortened(text, letters * MAX_TEXT_LINES)
+    return textwrap.fill(whole, letters, break_on_hyphens=False)
 
 
 def _shortened(text: str, limit: int) -> str:

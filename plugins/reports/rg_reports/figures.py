@@ -8,6 +8,7 @@ import numpy as np
 
 GREY = "#7f7f7f"
 RED = "#c1272d"
+GREEN = "#1b7f4b"
 AMBER = "#d98e04"
 
 Style = Literal[
@@ -54,6 +55,7 @@ class Panel:
     y_limits: tuple[float, float] | None = None
     cells: Cells | None = None  # in place of series
     x_limits: tuple[float, float] | None = None
+    alerts: Sequence[int] = ()  # steps to mark, in a panel that the browser draws
 
     @property
     def has_content(self) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -14,11 +15,15 @@ from rgcore.base.console import Row, cell, used_columns
 from rgcore.base.files import safe_name, write_bytes
 from rgcore.base.ledger import Ledger
 
+from .browser_plots import plot_data
 from .drawing import draw
 from .figures import Panel
+from .glossary import TERMS
 
 MAX_FINDINGS = 5
 ROWS_IN_HTML = 50  # for readers without scripts; the script has every row
+# They are joined into the page's one script. Each uses those before it.
+_SCRIPTS = ("common", "terms", "filters", "tables", "saving", "plots", "viewer", "navigation")
 
 
 @attrs.frozen
@@ -45,11 +50,15 @@ class Section:
     code: str = ""
     folded: bool = False  # whether it is closed until the reader opens it
     spectra: Mapping[str, Any] | None = None  # from `viewer_data`: what choosing a row shows
+    health: Mapping[str, Any] | None = None  # likewise, from health.py
+    # Plots of lines, dots and bands that the browser draws. They cost the run no time, and have
+    # no files in plots/.
+    browser_panels: Sequence[Panel] = ()
 
     @property
     def has_content(self) -> bool:
         """Whether there is anything under the heading but text."""
-        return bool(self.rows or self.panels or self.code)
+        return bool(self.rows or self.panels or self.browser_panels or self.code)
 
 
 @attrs.frozen
@@ -106,13 +115,18 @@ def render(
     findings: Sequence[Finding | str],
     sections: Sequence[Section],
     notes: Sequence[str] = (),
+    links: Mapping[str, str] | None = None,
+    parent: str | None = None,
 ) -> Page:
     """The page opens with five findings, and folds away any others.
 
     `notes` stand above them: what a reader must know first, such as that runs are missing.
+    `links` has the relative addresses of other pages, by the names that stand for them in findings
+    and tables. `parent` is the address of the comparison that this page belongs to.
     """
     records = [Finding(each) if isinstance(each, str) else each for each in findings]
-    script = _script(sections)
+    shown = [section for section in sections if section.has_content]
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     gallery = _Gallery()
     html = _template().render(
         title=title,
@@ -120,7 +134,11 @@ def render(
         notes=notes,
         findings=records[:MAX_FINDINGS],
         more_findings=records[MAX_FINDINGS:],
-        sections=[section for section in sections if section.has_content],
+        sections=_by_id(shown),
+        links=list((links or {}).items()),
+        parent=parent,
+        terms=TERMS,
+        plot_data=plot_data,
         image=gallery.data_url,
         table_of=_table_data,
         rows_in_html=ROWS_IN_HTML,
@@ -132,12 +150,15 @@ def render(
     return Page(html, gallery.plots)
 
 
-def _script(sections: Sequence[Section]) -> str:
-    """The page's one script. Each of its files uses those before it."""
-    files = ["tables.js"]
-    if any(section.spectra for section in sections):
-        files += ["plots.js", "viewer.js"]
-    return "\n".join(_asset(name) for name in files)
+def _by_id(sections: Sequence[Section]) -> dict[str, Section]:
+    """An id is made from the title, so that an address still holds when the page is rewritten."""
+    by_id: dict[str, Section] = {}
+    for section in sections:
+        name = re.sub(r"[^a-z0-9]+", "-", section.title.lower()).strip("-") or "section"
+        while name in by_id or name == "glossary":
+            name += "-2"
+        by_id[name] = section
+    return by_id
 
 
 def _table_data(section: Section) -> dict[str, Any]:

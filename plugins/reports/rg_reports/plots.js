@@ -1,12 +1,21 @@
-// Small plots as SVG. A plot is { title, xAxis, yAxis, series }.
+// Small plots as SVG. A plot is { title, subject, xAxis, yAxis, series }. Its subject, if it has
+// one, stands above the title.
 //
 // An axis is { label, range, log, integer }. On a `log` axis, the range and the series hold log10
 // of the values, and the ticks are labelled with the values themselves.
 // A series is { x, y, colour, label, style }, in which null leaves a gap. Without a style it is a
-// line. The styles are "points", "crosses", "dashes", "dotted" and "area".
+// line. The styles are "points", "faint", "crosses", "dashes", "dotted", "area" and "band".
+
+const BLUE = "#1f77b4";
+const GREY = "#8c8c8c";
+const LIGHT_GREY = "#b5b5b5";
+const RED = "#c1272d";
+const BLACK = "#111";
 
 const WIDTH = 360;
-const HEIGHT = 215;
+const HEIGHT = 215; // without the subject and the legend
+const LINE_HEIGHT = 14;
+const LETTER_WIDTH = 5.9; // on average; measuring would need the picture to be on the page
 
 // The edges of the area within the axes.
 const LEFT = 52;
@@ -17,9 +26,10 @@ const BOTTOM = 180;
 const MAX_TICK_GAPS = 5;
 
 // By style. A path of no length, "h0", shows as a dot because its ends are round.
-const MARKERS = { points: "h0", crosses: "m-3,-3l6,6m0,-6l-6,6" };
-const STROKE_WIDTHS = { points: 3.6, dotted: 0.8 };
+const MARKERS = { points: "h0", faint: "h0", crosses: "m-3,-3l6,6m0,-6l-6,6" };
+const STROKE_WIDTHS = { points: 3.6, faint: 3.6, dotted: 0.8 };
 const DASHES = { dashes: "5 4", dotted: "1 3" };
+const AREA_OPACITIES = { area: 0.3, band: 0.13 };
 const LEGEND_KEYS = { points: "● ", crosses: "✕ ", area: "■ ", dashes: "- - " };
 
 function svgElement(tag, attributes, ...children) {
@@ -113,13 +123,14 @@ function pathCommands({ x, y, style }, toX, toY) {
 }
 
 function paint({ colour, style }) {
-  if (style === "area") {
-    return { fill: colour, "fill-opacity": 0.3 };
+  if (AREA_OPACITIES[style]) {
+    return { fill: colour, "fill-opacity": AREA_OPACITIES[style] };
   }
   return {
     fill: "none",
     stroke: colour,
     "stroke-width": STROKE_WIDTHS[style] ?? 1.5,
+    "stroke-opacity": style === "faint" ? 0.35 : 1,
     "stroke-linecap": "round",
   };
 }
@@ -162,27 +173,111 @@ function drawAxes(xAxis, yAxis, toX, toY) {
   return parts;
 }
 
-function legendEntry({ label, colour, style }) {
-  const key = element("b", {}, LEGEND_KEYS[style] ?? "— ");
-  key.style.color = colour;
-  return element("span", {}, key, label);
+// A centred line, which is squeezed if it would not fit the picture.
+function drawHeading(text, y, size) {
+  const attributes = { "font-size": size };
+  if (text.length * LETTER_WIDTH * (size / 11) > WIDTH) {
+    Object.assign(attributes, { textLength: WIDTH - 4, lengthAdjust: "spacingAndGlyphs" });
+  }
+  return drawText(text, WIDTH / 2, y, attributes);
 }
 
-// A figure element, with the legend as its caption.
-function drawPlot({ title, xAxis, yAxis, series }) {
+// The labelled series, in as many centred lines as they need.
+function drawLegend(series) {
+  const lines = [];
+  let room = 0;
+  for (const { label, colour, style } of series.filter((each) => each.label)) {
+    const width = (label.length + 4) * LETTER_WIDTH;
+    if (width > room) {
+      lines.push(drawText("", WIDTH / 2, HEIGHT + LINE_HEIGHT * lines.length + 10));
+      room = WIDTH;
+    }
+    const keyAttributes = { fill: colour, "font-weight": "bold", dx: room < WIDTH ? 9 : 0 };
+    lines.at(-1).append(svgElement("tspan", keyAttributes, LEGEND_KEYS[style] ?? "— "), label);
+    room -= width;
+  }
+  return lines;
+}
+
+// A figure element. Its picture holds all its texts and styles, so it can be saved as it is.
+function drawPlot({ title, subject, xAxis, yAxis, series }) {
   const toX = scale(xAxis, LEFT, RIGHT);
   const toY = scale(yAxis, BOTTOM, TOP);
-  const centre = (LEFT + RIGHT) / 2;
+  const legend = drawLegend(series);
+  const top = subject ? -LINE_HEIGHT : 0;
+  const height = HEIGHT + LINE_HEIGHT * legend.length + 2 - top;
+
   const picture = svgElement(
     "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
+    {
+      viewBox: `0 ${top} ${WIDTH} ${height}`,
+      width: WIDTH,
+      height,
+      "font-family": "system-ui, sans-serif",
+      "font-size": 11,
+      role: "img",
+      "aria-label": subject ? `${subject}: ${title}` : title,
+    },
+    svgElement("rect", { y: top, width: WIDTH, height, fill: "white" }),
     drawSeries(series, toX, toY),
     ...drawAxes(xAxis, yAxis, toX, toY),
-    drawText(title, centre, 13, { "font-size": 12.5 }),
-    drawText(xAxis.label, centre, HEIGHT - 4),
+    drawHeading(subject ?? "", -2, 10),
+    drawHeading(title, 13, 12.5),
+    drawText(xAxis.label, (LEFT + RIGHT) / 2, HEIGHT - 4),
     drawText(yAxis.label ?? "", -(TOP + BOTTOM) / 2, 10, { transform: "rotate(-90)" }),
+    ...legend,
   );
+  return element("figure", {}, picture, saveButtons(picture));
+}
 
-  const legend = series.filter((each) => each.label).map(legendEntry);
-  return element("figure", {}, picture, element("figcaption", {}, ...legend));
+// The outline of the area between a series' `low` and `high`.
+function bandOutline({ x, low, high, colour }) {
+  const indices = [...x.keys()].filter((index) => Number.isFinite(low[index] + high[index]));
+  const back = [...indices].reverse();
+  return {
+    x: [...indices, ...back].map((index) => x[index]),
+    y: [...indices.map((index) => low[index]), ...back.map((index) => high[index])],
+    colour,
+    style: "band",
+  };
+}
+
+// Where values lie along an axis. NaN leaves a gap.
+function positions(values, log) {
+  return values?.map((value) => (log ? Math.log10(value ?? NaN) : (value ?? NaN)));
+}
+
+// Draws a panel that browser_plots.py has encoded.
+function drawPanel({ title, subject, xLabel, yLabel, logX, logY, level, alerts, series }) {
+  const lines = series.map((each) => ({
+    ...each,
+    x: positions(each.x, logX),
+    y: positions(each.y, logY),
+    low: positions(each.low, logY),
+    high: positions(each.high, logY),
+  }));
+  const drawn = [...lines.filter((line) => line.low).map(bandOutline), ...lines];
+
+  const xRange = paddedRange([...drawn.flatMap((each) => each.x), ...alerts]);
+  if (Number.isFinite(level)) {
+    drawn.push({ x: xRange, y: positions([level, level], logY), colour: BLACK, style: "dotted" });
+  }
+  const yRange = paddedRange(drawn.flatMap((each) => each.y));
+  alerts.forEach((step, index) => {
+    const label = index === 0 ? "alert" : "";
+    drawn.push({ x: [step, step], y: yRange, label, colour: RED, style: "dashes" });
+  });
+
+  const integer = /^(step|block)/.test(xLabel);
+  return drawPlot({
+    title,
+    subject,
+    xAxis: { label: xLabel, range: xRange, log: logX, integer },
+    yAxis: { label: yLabel, range: yRange, log: logY },
+    series: drawn,
+  });
+}
+
+for (const root of document.querySelectorAll(".browser-panels")) {
+  root.replaceWith(...dataOf(root).map(drawPanel));
 }

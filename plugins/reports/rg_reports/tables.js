@@ -1,28 +1,17 @@
 // Tables that sort and filter. Only the rows scrolled to so far are in the document.
-// Every text goes in as a text node, never as markup.
 
 const ROWS_AT_ONCE = 100;
 const MIN_ROWS_TO_FILTER = 8;
 
+// Red is kept for these cells, which show that something went wrong.
+const FAULTS = new Set(["non-finite", "error", "damaged", "diverged", "failed", "nan"]);
+// The columns that say which row is chosen, of those that a table has.
+const CHOICE_HEADINGS = ["matrix", "spectrum"];
+// The column that stays in view while the others scroll is the first of these, or else the first.
+const NAME_HEADINGS = ["matrix", "type"];
+
 // Puts layer 2 before layer 10.
 const compareNames = new Intl.Collator("en", { numeric: true }).compare;
-
-// Makes an HTML element. A child is an element or a text.
-function element(tag, properties = {}, ...children) {
-  const made = document.createElement(tag);
-  Object.assign(made, properties);
-  made.append(...children);
-  return made;
-}
-
-// "1,200", "-0.3 [-0.5, -0.1]" and "inf" all start with a number. NaN if the text does not.
-function leadingNumber(text) {
-  const plain = text
-    .replace(/,(?=\d{3})/g, "")
-    .replace("−", "-")
-    .replace(/^(-?)inf$/, "$1Infinity");
-  return parseFloat(plain);
-}
 
 // What a cell sorts by. In either direction numbers come first, then other texts, then blanks.
 function sortKey(text) {
@@ -46,123 +35,133 @@ function compareKeys(one, other, direction) {
   return direction * difference;
 }
 
-// Whether a cell meets a comparison such as "<3". Of texts, only "=" can hold.
-function meets(text, relation, bound) {
-  const difference = leadingNumber(text) - Number(bound);
-  if (Number.isNaN(difference)) {
-    return relation === "=" && text.toLowerCase() === bound;
-  }
-  if (difference < 0) {
-    return relation.includes("<");
-  }
-  if (difference > 0) {
-    return relation.includes(">");
-  }
-  return relation.includes("=");
-}
-
-// A test of a row for each word of a filter. A word such as "alpha<3" or "block=7" compares one
-// column. Any other word must occur somewhere in the row.
-function parseFilter(filter, headings) {
-  const columnNames = headings.map((heading) => heading.toLowerCase().replaceAll(" ", "_"));
-  const joined = filter.toLowerCase().replace(/\s*([<>]=?|=)\s*/g, "$1"); // "a < 3" is one word
-  const words = joined.split(/\s+/).filter((word) => word !== "");
-
-  return words.map((word) => {
-    const comparison = word.match(/^(?<name>.+?)(?<relation>[<>]=?|=)(?<bound>.+)$/)?.groups;
-    const column = columnNames.indexOf(comparison?.name);
-    if (column < 0) {
-      return (row) => row.some((text) => text.toLowerCase().includes(word));
-    }
-    return (row) => meets(row[column], comparison.relation, comparison.bound);
-  });
-}
-
 // A row is always known by its index in `rows`, whose order never changes.
 class Table {
   constructor(root) {
-    const data = JSON.parse(root.querySelector("script").textContent);
+    const data = dataOf(root);
     this.headings = data.headings;
     this.numeric = data.numeric; // for each column
     this.rows = data.rows;
+    this.section = root.closest("section");
+    const names = NAME_HEADINGS.map((heading) => this.headings.indexOf(heading));
+    this.nameColumn = names.find((column) => column >= 0) ?? 0;
 
-    this.sorted = this.rows.map((_, index) => index); // all rows, in the order shown
+    this.order = ""; // a heading, with "-" before it for a descending order
+    this.sorted = []; // all rows, in the order shown
     this.matching = []; // those of them that pass the filter
     this.chosen = null;
     this.onchoose = null;
+    this.linkFor = () => null; // from a cell's text and its heading; navigation.js sets it
 
     this.body = root.querySelector("tbody");
     this.scroller = root.querySelector(".scroll");
     this.headers = [...root.querySelectorAll("th")];
+    this.headers[this.nameColumn].classList.add("name");
 
     this.addFilter(root);
     this.addSortButtons();
     this.scroller.onscroll = () => this.extendNearEnd();
-    this.refresh();
   }
 
   addFilter(root) {
     this.filter = element("input", {
       type: "search",
       ariaLabel: "Filter the rows",
-      placeholder: this.filterHint(),
-      oninput: () => this.refresh(),
+      placeholder: `Filter: words, or ${exampleFilter(this)}`,
+      oninput: () => {
+        this.refresh();
+        this.saveState();
+      },
     });
     this.count = element("span", { className: "quiet count", role: "status" });
-    if (this.rows.length >= MIN_ROWS_TO_FILTER) {
-      root.prepend(element("div", { className: "tools" }, this.filter, this.count));
-    }
-  }
-
-  // Shows a comparison that works in this table, if it has a numeric column of one word.
-  filterHint() {
-    const comparable = this.headings.filter(
-      (heading, column) => this.numeric[column] && /^\w+$/.test(heading),
-    );
-    if (comparable.length === 0) {
-      return "Filter";
-    }
-    const example = this.headings.includes("alpha") ? "alpha" : comparable.at(-1);
-    return `Filter: words, or ${example}<3`;
+    this.hint = element("p", { className: "hint", role: "note" });
+    this.tools = element("div", { className: "tools" }, this.filter, this.count, this.hint);
+    root.prepend(this.tools);
   }
 
   addSortButtons() {
     this.headers.forEach((header, column) => {
-      header.replaceChildren(element("button", { title: "Sort" }, header.textContent));
-      header.onclick = () => this.sort(column);
+      const meanings = termsOfHeading(header.textContent).map((term) => term.meaning);
+      const title = [...meanings, "Click to sort."].join("\n\n");
+      header.replaceChildren(element("button", { title }, header.textContent));
+      header.onclick = () => {
+        const key = this.sortName(column);
+        this.sort(this.order === key ? `-${key}` : key);
+        this.chosen = null; // a reader sorts in order to see the first row
+        this.refresh();
+        this.saveState();
+      };
     });
   }
 
-  // Ascending, or descending if the column is ascending already.
-  sort(column) {
-    const ascending = this.headers[column].ariaSort !== "ascending";
-    for (const header of this.headers) {
-      header.ariaSort = null;
-    }
-    this.headers[column].ariaSort = ascending ? "ascending" : "descending";
+  // What the address calls a column: its heading, or its number if that is blank or repeated.
+  sortName(column) {
+    const heading = this.headings[column];
+    const isOwn = heading !== "" && this.headings.indexOf(heading) === column;
+    return isOwn ? heading : String(column + 1);
+  }
 
-    const direction = ascending ? 1 : -1;
-    const keys = this.rows.map((row) => sortKey(row[column]));
-    this.sorted.sort((one, other) => compareKeys(keys[one], keys[other], direction));
+  // An order that names no column leaves the rows as the page has them.
+  sort(order) {
+    this.order = order;
+    this.sorted = this.rows.map((_, index) => index);
+    this.headers.forEach((header, column) => {
+      header.ariaSort = null;
+      const key = this.sortName(column);
+      if (order === key || order === `-${key}`) {
+        const direction = order === key ? 1 : -1;
+        header.ariaSort = order === key ? "ascending" : "descending";
+        const keys = this.rows.map((row) => sortKey(row[column]));
+        this.sorted.sort((one, other) => compareKeys(keys[one], keys[other], direction));
+      }
+    });
+  }
+
+  // The changes to the page's address that give this table this state, and no other.
+  addressOf(state) {
+    const changes = { section: this.section.id };
+    for (const key of ["filter", "sort", ...CHOICE_HEADINGS]) {
+      changes[`${this.section.id}.${key}`] = state[key] ?? "";
+    }
+    return changes;
+  }
+
+  saveState() {
+    const state = { filter: this.filter.value, sort: this.order };
+    for (const heading of CHOICE_HEADINGS) {
+      state[heading] = this.rows[this.chosen]?.[this.headings.indexOf(heading)];
+    }
+    updateAddress(this.addressOf(state));
+  }
+
+  restoreState(address) {
+    const stored = (key) => address.get(`${this.section.id}.${key}`) ?? "";
+    this.filter.value = stored("filter");
+    this.tools.hidden = this.rows.length < MIN_ROWS_TO_FILTER && this.filter.value === "";
+    this.sort(stored("sort"));
+
+    const keys = CHOICE_HEADINGS.filter(stored);
+    const isStored = (row) => keys.every((key) => row[this.headings.indexOf(key)] === stored(key));
+    this.chosen = keys.length > 0 ? this.rows.findIndex(isStored) : this.firstChoice;
     this.refresh();
   }
 
   // Applies the filter, and shows the first rows that pass it.
   refresh() {
-    const tests = parseFilter(this.filter.value, this.headings);
-    this.matching = this.sorted.filter((index) => tests.every((test) => test(this.rows[index])));
+    const parts = parseFilter(this.filter.value, this);
+    this.matching = this.sorted.filter((index) => parts.every(({ test }) => test(this.rows[index])));
+    this.hint.textContent = parts.find(({ hint }) => hint)?.hint ?? "";
 
     const matching = this.matching.length.toLocaleString("en");
     const all = this.rows.length.toLocaleString("en");
-    this.count.textContent = tests.length ? `${matching} of ${all} rows` : `${all} rows`;
+    this.count.textContent = parts.length ? `${matching} of ${all} rows` : `${all} rows`;
 
     this.body.replaceChildren();
     this.scroller.scrollTop = 0;
     this.extend();
 
-    const hidesChoice = this.onchoose && !this.matching.includes(this.chosen);
-    if (hidesChoice && this.matching.length > 0) {
-      this.choose(this.matching[0]);
+    if (this.onchoose && this.matching.length > 0) {
+      this.choose(this.matching.includes(this.chosen) ? this.chosen : this.matching[0]);
     }
   }
 
@@ -181,28 +180,31 @@ class Table {
   }
 
   rowElement(index) {
-    const cells = this.rows[index].map((text, column) =>
-      element("td", { className: this.cellClass(text, column) }, text),
-    );
+    const cells = this.rows[index].map((text, column) => this.cellElement(text, column));
     const row = element("tr", { ariaCurrent: index === this.chosen }, ...cells);
-    row.onclick = () => {
-      if (this.onchoose) {
+    row.onclick = (event) => {
+      if (this.onchoose && !event.target.closest("a")) {
         this.choose(index);
+        this.saveState();
       }
     };
     return row;
   }
 
-  cellClass(text, column) {
-    if (this.numeric[column]) {
-      return "number";
-    }
-    return text === "differs-from-null" ? "marked" : "";
+  cellElement(text, column) {
+    const link = this.numeric[column] ? null : this.linkFor(text, this.headings[column]);
+    const cell = element("td", {}, link ?? text);
+    cell.classList.toggle("number", this.numeric[column]);
+    cell.classList.toggle("name", column === this.nameColumn);
+    cell.classList.toggle("prose", this.headings[column] === "message");
+    cell.classList.toggle("fault", FAULTS.has(text));
+    return cell;
   }
 
   // From now on, calls `onchoose(index)` for a row that is clicked or reached with the arrow keys.
-  offerChoice(onchoose) {
+  offerChoice(onchoose, firstChoice) {
     this.onchoose = onchoose;
+    this.firstChoice = firstChoice;
     this.scroller.classList.add("choice");
     this.scroller.tabIndex = 0;
     this.scroller.onkeydown = (event) => this.moveChoice(event);
@@ -219,29 +221,33 @@ class Table {
     }
 
     event.preventDefault();
-    while (position >= this.body.rows.length) {
-      this.extend();
-    }
     this.choose(this.matching[position]);
-    this.body.rows[position].scrollIntoView({ block: "nearest" });
+    this.saveState();
   }
 
   choose(index) {
     this.chosen = index;
-    for (const [position, row] of [...this.body.rows].entries()) {
-      row.ariaCurrent = this.matching[position] === index;
+    const position = this.matching.indexOf(index);
+    while (position >= this.body.rows.length) {
+      this.extend();
     }
+    for (const [place, row] of [...this.body.rows].entries()) {
+      row.ariaCurrent = place === position;
+    }
+    this.bringIntoView(this.body.rows[position]);
     this.onchoose(index);
+  }
+
+  // Scrolls the table alone. scrollIntoView would move the page too.
+  bringIntoView(row) {
+    const highest = row.offsetTop - this.headers[0].offsetHeight;
+    const lowest = row.offsetTop + row.offsetHeight - this.scroller.clientHeight;
+    this.scroller.scrollTop = Math.min(highest, Math.max(lowest, this.scroller.scrollTop));
   }
 }
 
-// By their elements. viewer.js looks up its own.
+// By their sections. navigation.js fills them with rows, once it has read the address.
 const tables = new Map();
 for (const root of document.querySelectorAll(".table")) {
-  tables.set(root, new Table(root));
-}
-
-// A link to a folded section opens it.
-for (const link of document.querySelectorAll("nav a")) {
-  link.onclick = () => document.querySelector(`${link.hash} > details`)?.setAttribute("open", "");
+  tables.set(root.closest("section"), new Table(root));
 }

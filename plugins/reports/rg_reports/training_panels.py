@@ -4,12 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from rgcore import Chart, Run
 from rgcore.base.console import Row
 
 from .figures import Panel, Series
 
 LOSS = "loss"  # the title of the plot of every loss
+MAX_LINEAR_RATIO = 100  # of a metric's highest value to its lowest; past it the axis is logarithmic
+_COUNTERS = ("step", "epoch")
 
 
 def training_panels(run: Run, metrics: Sequence[Row]) -> list[Panel]:
@@ -20,19 +24,40 @@ def training_panels(run: Run, metrics: Sequence[Row]) -> list[Panel]:
     return [panel for panel in panels if panel.has_content]
 
 
+def other_metric_panels(metrics: Sequence[Row]) -> list[Panel]:
+    """A plot of each logged number that `training_panels` leaves out."""
+    plotted = {column for chart in _metric_charts(metrics) for column in chart.columns}
+    panels = []
+    for column in _columns(metrics):
+        if column in plotted or column in _COUNTERS:
+            continue
+        if column.replace("perplexity", "loss") in plotted:
+            continue
+        rows = [row for row in metrics if is_finite(row.get(column))]
+        if rows:
+            values = np.array([row[column] for row in rows], dtype=float)
+            line = Series("", [row["step"] for row in rows], values)
+            log = 0 < MAX_LINEAR_RATIO * values.min() < values.max()
+            panels.append(Panel(column, [line], log_y=log))
+    return panels
+
+
 def is_finite(cell: object) -> bool:
     """Whether a cell holds a number that can be plotted."""
     return isinstance(cell, int | float) and math.isfinite(cell)
 
 
-def _metric_charts(metrics: Sequence[Row]) -> list[Chart]:
-    """A chart for each quantity, with a line for each split: train_loss is beside val_loss."""
+def _columns(metrics: Sequence[Row]) -> list[str]:
     columns: dict[str, None] = {}
     for row in metrics:
         columns |= dict.fromkeys(row)
+    return list(columns)
 
+
+def _metric_charts(metrics: Sequence[Row]) -> list[Chart]:
+    """A chart for each quantity, with a line for each split: train_loss is beside val_loss."""
     by_title: dict[str, list[str]] = defaultdict(list)
-    for column in columns:
+    for column in _columns(metrics):
         prefix, _, quantity = column.partition("_")
         if prefix == "lr":
             by_title["learning rate"].append(column)

@@ -1,11 +1,5 @@
 // The spectra of the row that is chosen in the table above. viewer.py describes the data.
 
-const BLUE = "#1f77b4";
-const GREY = "#8c8c8c";
-const LIGHT_GREY = "#b5b5b5";
-const RED = "#c1272d";
-const BLACK = "#111";
-
 const MAX_LINEAR_ALPHA = 12; // past it the axis is logarithmic, so that 2 and 3 stay apart
 const MAX_SHARE_IN_VIEW = 0.85; // the smallest values would leave the tail a sliver of the axis
 
@@ -117,7 +111,8 @@ function shareRange(axes) {
 }
 
 // A column for each snapshot, with its density over its tail. One snapshot has them side by side.
-function drawSnapshots(entry, data) {
+function drawSnapshots(entry, data, subject) {
+  const draw = (plot) => drawPlot({ ...plot, subject });
   const densities = entry.snapshots.map((snapshot) => densityPlot(snapshot, entry.null));
   const tails = entry.snapshots.map((snapshot) => tailPlot(snapshot, entry.null, data));
   for (const plots of [densities, tails]) {
@@ -128,10 +123,10 @@ function drawSnapshots(entry, data) {
   let columns;
   if (entry.snapshots.length > 1) {
     columns = densities.map((density, index) =>
-      element("div", {}, drawPlot(density), drawPlot(tails[index])),
+      element("div", {}, draw(density), draw(tails[index])),
     );
   } else {
-    columns = [...densities, ...tails].map(drawPlot);
+    columns = [...densities, ...tails].map(draw);
   }
   const grid = element("div", { className: "panels steps" }, ...columns);
   grid.style.setProperty("--across", columns.length);
@@ -183,30 +178,56 @@ function trendPlot(entry, [name, title, level], steps) {
 }
 
 // A plot for each column that the entry has. A run of one step has none.
-function drawTrends(entry, data) {
+function drawTrends(entry, data, subject) {
   const columns = data.columns.filter(([name]) => Object.hasOwn(entry.trends ?? {}, name));
   const plots = columns.map((column) => trendPlot(entry, column, data.steps[entry.steps]));
-  return element("div", { className: "panels" }, ...plots.map(drawPlot));
+  const figures = plots.map((plot) => drawPlot({ ...plot, subject }));
+  return element("div", { className: "panels" }, ...figures);
 }
 
-// Fills `root` with the plots of whichever row of the table is chosen.
+// Fills `root` with the spectra of whichever row of the table is chosen.
 function startViewer(root, table) {
-  const data = JSON.parse(root.firstElementChild.textContent);
-  table.offerChoice((index) => {
+  const data = dataOf(root);
+  const show = (index) => {
     const entry = data.entries[index];
     const [matrix, spectrum] = table.rows[index];
+    const subject = `${matrix} · ${spectrum}`;
+    const text = element("p", { className: "quiet" }, entry.text);
+    explainParagraph(text);
     root.replaceChildren(
-      element("h3", {}, `${matrix} · ${spectrum}`),
-      element("p", { className: "quiet" }, entry.text),
-      drawSnapshots(entry, data),
-      drawTrends(entry, data),
+      element("h3", {}, subject),
+      text,
+      drawSnapshots(entry, data, subject),
+      drawTrends(entry, data, subject),
     );
-  });
-
+  };
   const firstWithValues = data.entries.findIndex((entry) => entry.snapshots.length > 0);
-  table.choose(Math.max(0, firstWithValues));
+  table.offerChoice(show, firstWithValues);
+}
+
+// Fills `root` with the health of whichever matrix is chosen. health.py describes the data.
+function startHealthViewer(root, table) {
+  const { steps, figures, entries } = dataOf(root);
+  const show = (index) => {
+    const [subject] = table.rows[index];
+    const { lines, alerts } = entries[index];
+    const plots = [];
+    figures.forEach((figure, place) => {
+      const series = [{ x: steps, y: lines[place], colour: BLUE }];
+      if (lines[place].some(Number.isFinite)) {
+        plots.push(drawPanel({ ...figure, subject, xLabel: "step", alerts, series }));
+      }
+    });
+    const grid = element("div", { className: "panels" }, ...plots);
+    root.replaceChildren(element("h3", {}, subject), grid);
+  };
+  const firstWithAlerts = entries.findIndex((entry) => entry.alerts.length > 0);
+  table.offerChoice(show, firstWithAlerts);
 }
 
 for (const root of document.querySelectorAll(".viewer")) {
-  startViewer(root, tables.get(root.previousElementSibling));
+  startViewer(root, tables.get(root.closest("section")));
+}
+for (const root of document.querySelectorAll(".health-viewer")) {
+  startHealthViewer(root, tables.get(root.closest("section")));
 }

@@ -11,7 +11,6 @@ A level is one of `LEVELS` places along the snapshot's range. A tail has only th
 ranks, which `ranks` lists for each count.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ import numpy as np
 from rgcore import FitRow, Run
 from rgcore.base.console import Row, printable
 
+from .browser_plots import rounded
 from .fits import AT_BOUND, OWN_COLUMNS
 from .history import History
 from .spectrum_panels import (
@@ -142,7 +142,7 @@ class _SnapshotEncoder:
         line = curves.fitted_line()
         if line:
             log_x = [round(float(x), digits) for x in np.log10(line.x)]
-            snapshot["fit"] = [line.label, line.colour, log_x, _rounded(line.y)]
+            snapshot["fit"] = [line.label, line.colour, log_x, rounded(line.y)]
         else:
             snapshot["status"] = curves.row.fit.status
         return snapshot
@@ -180,7 +180,7 @@ def _trends(history: History, kept_steps: np.ndarray) -> dict[str, Trends]:
         values = all_values[:, kept_steps]  # [layers, steps]
         is_drawn = values == 1 if column == AT_BOUND.name else np.isfinite(values)
         for index in np.flatnonzero(is_drawn.any(axis=1)):
-            trends[history.layers[index].name][column] = _rounded(values[index].tolist())
+            trends[history.layers[index].name][column] = rounded(values[index])
     return trends
 
 
@@ -191,12 +191,7 @@ def _null_bands(verdicts: Sequence[Row]) -> dict[tuple[str, str, str], list[list
     bands = defaultdict(list)
     for row in verdicts:
         if row["null_alpha_low"] is not None:
-            low, high = _rounded([row["null_alpha_low"], row["null_alpha_high"]])
+            low, high = rounded([row["null_alpha_low"], row["null_alpha_high"]])
             window = [row["first_step"], row["last_step"], low, high]
             bands[row["matrix"], row["spectrum"], row["null"]].append(window)
     return bands
-
-
-def _rounded(values: Sequence[float] | np.ndarray) -> list[float | None]:
-    """To four digits. JSON has no NaN, so a gap is None."""
-    return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
