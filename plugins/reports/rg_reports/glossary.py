@@ -187,6 +187,12 @@ _SIZES = (
         "collapse onto single tokens.",
         words=("attention logits",),
     ),
+    Term(
+        "attention entropy",
+        "How evenly attention is spread over the tokens. It is near 0 if each looks at only one.",
+    ),
+    Term("dead rows", "The share of a matrix's rows that get no gradient."),
+    Term("output RMS", "The root mean square of the values that a block passes on."),
     Term("clip fraction", "The share of steps at which the gradient was clipped."),
     Term("alert", "A warning that rg gave while it watched the job.", words=("alerts",)),
 )
@@ -223,4 +229,6 @@ _STUDIES = (
     Term("drift", "The final validation loss, less the lowest."),
 )
 
-TERMS = sorted([*_SPECTRA, *_TAILS, *_NULLS, *_SIZES, *_STUDIES], key=lambda term: term.name.lower())
+TERMS = sorted(
+    [*_SPECTRA, *_TAILS, *_NULLS, *_SIZES, *_STUDIES], key=lambda term: term.name.lower()
+)

@@ -113,6 +113,7 @@ function linkBack(address) {
     const link = document.getElementById("parent");
     const target = new URL(location.href);
     target.pathname = address.get("from");
+    target.pathname = target.pathname.replace(/^\/+/, "/"); // to Windows, "//name" is a host
     target.hash = "runs";
     Object.assign(link, { href: target, textContent: "← Back to the comparison", hidden: false });
   }

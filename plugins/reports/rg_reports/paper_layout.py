@@ -60,7 +60,7 @@ def arrange(panels: Sequence[Panel], width: float) -> Figure:
         legend: dict[str, Line2D] = {}
         for index, panel in enumerate(panels):
             axes = figure.add_subplot(n_rows, n_columns, index + 1)
-            lines = paint(axes, panel)
+            lines = paint(axes, panel, width / n_columns)
             labels = [str(line.get_label()) for line in lines]
             if _is_tail(panel):
                 axes.legend(lines, labels, loc="lower left", fontsize=6.5)

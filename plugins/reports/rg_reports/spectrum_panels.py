@@ -9,7 +9,7 @@ import numpy as np
 from rgcore import FitRow, Run, SpectrumValues
 from rgcore.seams.runs import tail_length
 
-from .figures import AMBER, GREY, RED, Panel, Series, Style, colour
+from .figures import AMBER, GREEN, GREY, Panel, Series, Style, colour
 
 MAX_DRAWS_SHOWN = 4
 BINS = 40
@@ -70,7 +70,7 @@ class Curves:
         label = f"alpha {fit.alpha:.2f}, {tail} of {fit.n_tail}"
         if fit.status == "at-bound":
             label += ", at-bound"
-        shade = AMBER if is_short else RED
+        shade = AMBER if is_short else GREEN
         return Series(label, [fit.xmin, last_value], [first_share, last_share], "dashes", shade)
 
 

@@ -1,8 +1,10 @@
 """What a comparison leaves in its folder, and prints."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import attrs
 
@@ -67,7 +69,9 @@ class Output:
 
     def write(self, out: Path) -> None:
         """Also removes the tables of an earlier comparison that this one lacks."""
-        page = render(self.title, self.subtitle, self.findings, self.sections, self.caveats)
+        runs, links = _links_to_runs(self.tables, user_path(out))
+        sections = [*self.sections, runs]
+        page = render(self.title, self.subtitle, self.findings, sections, self.caveats, links)
         ledger = check_out(out)
         ledger.claim("comparison.json", "report.html", *(f"{name}.csv" for name in self.tables))
         ledger.remove(*(f"{name}.csv" for name in TABLES if name not in self.tables))
@@ -76,6 +80,27 @@ class Output:
         for name, rows in self.tables.items():
             write_csv(ledger.folder / f"{name}.csv", rows, TABLES[name])
         page.write(ledger)
+
+
+def _links_to_runs(tables: Mapping[str, list[Row]], out: Path) -> tuple[Section, dict[str, str]]:
+    """A table of the runs, and the address of each run's or model's page by its name."""
+    folders = {row["model"]: row["folder"] for row in tables.get("models", [])}
+    rows = []
+    for run in tables.get("runs", []):
+        name = f"{run['arm']}, seed {run['seed']}"
+        if name in folders:  # one that is left out may have the arm and seed of another
+            name = str(run["folder"])
+        folders[name] = run["folder"]
+        figures = {key: run.get(key) for key in ("status", "best_val_loss", "final_val_loss")}
+        rows.append({"run": name, **figures, "arm": run["arm"]})
+
+    links = {}
+    for name, folder in folders.items():
+        page = Path(folder).absolute() / "report.html"
+        if page.is_file():
+            relative = Path(os.path.relpath(page, out)).as_posix()
+            links[name] = quote(os.fsencode(relative))
+    return Section("Runs", "Each run's name leads to its own page.", rows), links
 
 
 def shortened(section: Section, most_panels: int = MAX_PANELS) -> Section:
