@@ -21,6 +21,7 @@ from rgcore.seams.specs import (
 )
 from rgcore.seams.writer import Manifest, RunWriter, deciding, default_settings, gpu_of
 
+from .alignment import aligned
 from .found import FoundMatrices, row_globs
 from .inspection import FILES, Inspection
 from .layouts import Layouts
@@ -74,7 +75,7 @@ def inspect(
         checkpoints = open_checkpoints(weights, registry)
         keys = _with_defaults(analysis, is_series=len(checkpoints) > 1)
         spec = analysis_spec(keys, seed, registry, trackers=trackers)
-        found = reading.find(list(checkpoints.values()))
+        found = aligned(reading.find(list(checkpoints.values())))
         spec = with_row_names(spec, found)
         series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
 
@@ -129,7 +130,7 @@ def _with_defaults(analysis: Mapping[str, Any], is_series: bool) -> dict[str, An
     if analysis.get("nulls", True):  # counting traps takes a shuffle, which costs as much as a null
         metrics.append("traps")
     if is_series:
-        metrics.append("overlap")
+        metrics += ["overlap", "change"]
         defaults["spectra"] = SERIES_SPECTRA
     return defaults | dict(analysis)
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from rgcore import Checkpoint, MatrixRef
 from rgcore.base.errors import InputError
 
+from .matching import Counterpart, Layer
+
 _EMBEDDING = re.compile(r"emb|wte|shared", re.I)
 _HEAD = re.compile(r"head|output|decoder|projector|emb", re.I)
 
@@ -26,6 +28,17 @@ class FoundMatrices:
     matrices: dict[str, MatrixRef] = attrs.Factory(dict)
     skipped: dict[str, str] = attrs.Factory(dict)  # by tensor
     origins: dict[str, tuple[str, ...]] = attrs.Factory(dict)  # the names that a matrix came from
+    # For a matrix that has taken an earlier checkpoint's name: the name that it is stored under.
+    matches: dict[str, Counterpart] = attrs.Factory(dict)
+    # If it is an adapter that was added to a base model: the matrices that rest on the base's.
+    inherited: set[str] = attrs.Factory(set)
+
+    def layers(self) -> dict[str, Layer]:
+        """The matrices, as the matcher takes them."""
+        return {
+            name: Layer(matrix.shape, matrix.type, matrix.block)
+            for name, matrix in self.matrices.items()
+        }
 
     def keep(self, names: Sequence[str]) -> None:
         """Narrow to these, less any head that was saved as a copy of an embedding."""

@@ -11,7 +11,8 @@ from rgcore.seams.writer import GRADIENT, UNFINISHED_FILES, RunWriter
 from .series_source import CheckpointSeries
 
 # What an inspection writes, beyond the files of every run.
-FILES = ("log/skipped.jsonl", "log/metrics.jsonl", *UNFINISHED_FILES)
+_TABLES = ("skipped", "metrics", "matches")
+FILES = (*(f"log/{table}.jsonl" for table in _TABLES), *UNFINISHED_FILES)
 NO_FLOW = "it has no flow: the earlier checkpoint lacks it, or has another shape"
 
 
@@ -43,6 +44,8 @@ class Inspection:
             self._writer.log.add("metrics", row)
         for row in self._skipped():
             self._writer.log.add("skipped", row)
+        for row in self._matches():
+            self._writer.log.add("matches", row)
         self._writer.analyse(self._series, "inspecting")
 
     def _check_spectra(self) -> None:
@@ -67,6 +70,12 @@ class Inspection:
             for row in checkpoint.metrics:
                 by_step[row["step"]] |= row
         return [by_step[step] for step in sorted(by_step)]
+
+    def _matches(self) -> Iterator[Row]:
+        """Each matrix that a checkpoint stores under another name than its row has."""
+        for step in self._series.steps():
+            for name, (stored_as, rule) in self._series.matches(step).items():
+                yield {"step": step, "matrix": name, "stored_as": stored_as, "matched_by": rule}
 
     def _skipped(self) -> Iterator[Row]:
         """Each tensor and reason once, at the first checkpoint that has it."""

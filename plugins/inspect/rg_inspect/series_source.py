@@ -9,6 +9,7 @@ from rgcore.base.globs import select
 from rgcore.seams.writer import WeightSource
 
 from .found import FoundMatrices
+from .matching import Counterpart
 
 
 class CheckpointSeries(WeightSource):
@@ -44,6 +45,11 @@ class CheckpointSeries(WeightSource):
     def skipped(self, step: int) -> dict[str, str]:
         return self._found[step].skipped
 
+    def matches(self, step: int) -> dict[str, Counterpart]:
+        """How the checkpoint itself names the matrices that have an earlier checkpoint's name."""
+        found = self._found[step]
+        return {name: match for name, match in found.matches.items() if name in found.matrices}
+
     def steps(self) -> Sequence[int]:
         return self._steps
 
@@ -60,6 +66,11 @@ class CheckpointSeries(WeightSource):
 
     def quantisation(self, step: int, matrix: MatrixRef) -> float:
         return self._found[step].matrices[matrix.name].quantisation
+
+    def shares_rounding(self, earlier: int, step: int, matrix: MatrixRef) -> bool:
+        # Every checkpoint after the earlier one must be an adapter, or the base has been replaced.
+        later = [found for at, found in self._found.items() if earlier < at <= step]
+        return all(matrix.name in found.inherited for found in later)
 
     def columns(self, step: int) -> Row:
         return {"checkpoint": self._found[step].checkpoint.label}

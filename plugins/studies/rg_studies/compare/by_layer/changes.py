@@ -1,18 +1,18 @@
 """How each model's layers differ from those of the first model, which is the base."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import median
 from typing import TypeVar
 
 import attrs
 import numpy as np
 
+from rg_inspect.matching import Counterpart, Layer, match
 from rg_reports.api import figure_of
 from rgcore import Column, FitRow
 from rgcore.base.console import Row
 
-from .matching import Counterpart, match
 from .snapshots import Snapshot, shared_columns
 
 Key = TypeVar("Key", bound=Hashable)
@@ -113,7 +113,7 @@ class LayerComparison:
     def _compare(self, model: Snapshot, base: Snapshot, spectrum: str) -> None:
         ours = model.fits.get(spectrum, {})
         theirs = base.fits.get(spectrum, {})
-        counterparts = match(ours, theirs)
+        counterparts = match(_layers(ours), _layers(theirs))
 
         for name, row in ours.items():
             if name in counterparts:
@@ -147,6 +147,14 @@ class LayerComparison:
             figures=_figures_of(ours, self.columns),
             versus_figures=_figures_of(theirs, self.columns),
         )
+
+
+def _layers(rows: Mapping[str, FitRow]) -> dict[str, Layer]:
+    """The matrices of some fits, as the matcher takes them."""
+    return {
+        name: Layer(row.columns.get("shape"), row.columns.get("type"), row.columns.get("block"))
+        for name, row in rows.items()
+    }
 
 
 def _figures_of(row: FitRow, columns: Iterable[Column]) -> dict[str, float]:
