@@ -49,8 +49,8 @@ def rg_nulls() -> dict[str, type]:
 
 
 @hookimpl
-def rg_metrics() -> dict[str, type]:
-    return {"overlap": analysis.Overlap}
+def rg_metrics() -> dict[str, type | str]:
+    return {"overlap": analysis.Overlap, "change": ".change:Change"}
 
 
 @hookimpl

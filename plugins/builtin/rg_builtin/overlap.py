@@ -1,15 +1,12 @@
 """How far a matrix has moved between two steps, in size and in its leading singular vectors."""
 
-import torch
 from torch import Tensor
 
-from rgcore import Column, Metric
-from rgcore.kernels.matrices import Matrix, Pair
-from rgcore.kernels.singular import suits_float32, unit_gram
+from rgcore import Column, Metric, Pair
 
-# Shares of an eigenvalue of W W^T.
-TIED = 1e-4  # neighbours nearer than this share of their own size have no order
-BLURRED = {torch.float32: 1e-4, torch.float64: 1e-13}  # of the largest; smaller ones are not exact
+from .singular_vectors import leading, on_the_long_side
+
+TIED = 1e-4  # neighbouring eigenvalues that are nearer than this share of their size have no order
 
 
 class Overlap(Metric):
@@ -29,37 +26,29 @@ class Overlap(Metric):
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         if pair.before.norm == 0:  # as a LoRA adapter starts
             return {}
-        columns = {"relative_update": pair.update.norm / pair.before.norm}
-        both = [matrix.shared(_leading, self.k) for matrix in (pair.before, pair.after)]
-        k = min(len(squares) - 1 for squares, _ in both)
-        if k == 0 or any(squares[k] > (1 - TIED) * squares[k - 1] for squares, _ in both):
-            return columns  # no k vectors are the top ones
-        short = [vectors[:, :k] for _, vectors in both]
-        long = map(_on_the_long_side, (pair.before, pair.after), short)
-        sides = [_overlap(*short), _overlap(*long)]
-        left, right = reversed(sides) if pair.after.transposed else sides
-        return {"overlap_left": left, "overlap_right": right} | columns
+        return self._overlaps(pair) | {"relative_update": pair.update.norm / pair.before.norm}
+
+    def _overlaps(self, pair: Pair) -> dict[str, float]:
+        old_squares, old_vectors = pair.before.shared(leading, self.k)
+        new_squares, new_vectors = pair.after.shared(leading, self.k)
+        k = min(old_vectors.shape[1], new_vectors.shape[1])
+        if k == 0 or _is_tied(old_squares, k) or _is_tied(new_squares, k):
+            return {}
+
+        old_vectors = old_vectors[:, :k]
+        new_vectors = new_vectors[:, :k]
+        short_side = _overlap(old_vectors, new_vectors)
+        long_side = _overlap(
+            on_the_long_side(pair.before, old_vectors), on_the_long_side(pair.after, new_vectors)
+        )
+        if pair.after.transposed:
+            return {"overlap_left": long_side, "overlap_right": short_side}
+        return {"overlap_left": short_side, "overlap_right": long_side}
 
 
-def _leading(matrix: Matrix, k: int) -> tuple[Tensor, Tensor]:
-    """The top k eigenvalues of W W^T / ||W||^2 and the next, and the k eigenvectors.
-
-    There are fewer if the matrix has a lower rank.
-    """
-    for dtype in BLURRED if suits_float32(matrix) else [torch.float64]:
-        squares, vectors = torch.linalg.eigh(unit_gram(matrix, dtype))
-        squares = torch.nn.functional.pad(squares.flip(0), (0, 1))[: k + 1]
-        exact = squares[:-1] > BLURRED[dtype] * squares[0]
-        if exact.all():
-            break
-    count = int((exact & (squares[:-1].double().sqrt() * matrix.norm > matrix.resolution)).sum())
-    return squares[: count + 1], vectors[:, matrix.rows - count :].flip(1).double()
-
-
-def _on_the_long_side(matrix: Matrix, vectors: Tensor) -> Tensor:
-    """V = W^T U / sigma"""
-    scaled = torch.cat([part.double().T @ vectors for part in matrix.parts()])
-    return scaled / scaled.square().sum(0).sqrt()
+def _is_tied(squares: Tensor, k: int) -> bool:
+    """Whether the k-th eigenvalue equals the next, so that no k vectors are the top ones."""
+    return bool(squares[k] > (1 - TIED) * squares[k - 1])
 
 
 def _overlap(before: Tensor, after: Tensor) -> float:

@@ -86,7 +86,9 @@ def _check_nothing_skipped(adapter: FoundMatrices) -> None:
     """With a part of the adapter left out, the sum would be a model that nobody trained."""
     tensors = adapter.checkpoint.tensors
     for name, reason in adapter.skipped.items():
-        is_matrix = name in tensors and len(tensors[name].shape) > 1 and min(tensors[name].shape) > 1
+        is_matrix = (
+            name in tensors and len(tensors[name].shape) > 1 and min(tensors[name].shape) > 1
+        )
         if is_matrix and not reason.startswith("it is tied"):
             raise InputError(
                 f"{adapter.checkpoint.label} cannot be added to the base model. "

@@ -68,9 +68,11 @@ class CheckpointSeries(WeightSource):
         return self._found[step].matrices[matrix.name].quantisation
 
     def shares_rounding(self, earlier: int, step: int, matrix: MatrixRef) -> bool:
-        # Every checkpoint after the earlier one must be an adapter, or the base has been replaced.
-        later = [found for at, found in self._found.items() if earlier < at <= step]
-        return all(matrix.name in found.inherited for found in later)
+        # The earlier checkpoint is the base model or an adapter of it, and all later are adapters.
+        between = [found for at, found in self._found.items() if earlier < at <= step]
+        if self._found[earlier].inherited:
+            between.append(self._found[earlier])
+        return all(matrix.name in found.inherited for found in between)
 
     def columns(self, step: int) -> Row:
         return {"checkpoint": self._found[step].checkpoint.label}

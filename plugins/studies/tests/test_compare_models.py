@@ -5,9 +5,7 @@ import torch
 from support import gaussian, refusal, rg, rg_json, train_toy
 
 import rgcore
-from rg_studies.compare.by_layer.matching import match
-from rgcore.analysis.rows import FitRow
-from rgcore.contracts.analysis import Fit
+from rg_inspect.matching import Layer, match
 
 
 def inspect(out, *weights, **analysis):
@@ -20,8 +18,7 @@ def blocks(kind, count, seed=0):
 
 def test_a_layer_with_two_possible_counterparts_has_none():
     def layers(*names):
-        columns = {"shape": "4x4", "type": "up", "block": 0}
-        return {name: FitRow(0, name, "weight-esd", Fit("ok"), columns) for name in names}
+        return dict.fromkeys(names, Layer("4x4", "up", 0))
 
     assert match(layers("a.0.up", "b.0.up"), layers("0.up")) == {}
     assert match(layers("0.up"), layers("a.0.up", "b.0.up")) == {}
