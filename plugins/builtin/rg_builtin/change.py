@@ -21,7 +21,7 @@ FLAT = 1e-3  # singular values that all lie within this share of each other sing
 
 
 class Change(Metric):
-    """For update-esd: the rank that holds 90% of the update, intruder directions, and the cosine."""
+    """For update-esd: the rank that holds 90% of it, intruder directions, and the cosine."""
 
     spectrum = "update-esd"
     tolerates_rounding = True
