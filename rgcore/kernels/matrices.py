@@ -172,6 +172,9 @@ class Pair(_Sharing):
         self.name, self.step, self.seed = name, step, seed  # of the matrix, the step and the run
         # The error that quantising both matrices puts into the update, as a share of their norm.
         self.quantisation = 0.0
+        # Whether `after` is the stored `before` plus a known change, such as an adapter's. How
+        # `before` was rounded then puts no error into the update.
+        self.shares_rounding = False
         self._update: Matrix | None = None
         self._rotated_from: Pair | None = None
 
@@ -207,6 +210,8 @@ class Pair(_Sharing):
     @_cached
     def rounding(self) -> float:
         """The expected Frobenius norm of the update's error from storage."""
+        if self.shares_rounding:
+            return float(self.after.rounding)
         stored = math.hypot(self.before.rounding, self.after.rounding)
         if not self.quantisation:
             return stored
@@ -260,13 +265,16 @@ class Pair(_Sharing):
     def _like(self, after: Matrix, before: Matrix | None, gradient: Matrix | None) -> "Pair":
         pair = Pair(after, before, gradient, name=self.name, step=self.step, seed=self.seed)
         pair.quantisation = self.quantisation
+        pair.shares_rounding = self.shares_rounding
         return pair
 
 
 def _update_rank(pair: Pair, at_most: int) -> int:
     edge = 1 / math.sqrt(pair.after.rows) + 1 / math.sqrt(pair.after.columns)
     largest_error = _UNEVEN_NOISE * pair.rounding * edge  # as a singular value
-    noise = max(pair.before.resolution, pair.after.resolution, largest_error)
+    noise = max(pair.after.resolution, largest_error)
+    if not pair.shares_rounding:
+        noise = max(noise, pair.before.resolution)
     if at_most <= 0.6 * pair.update.rows:
         # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
         update = pair.update.values
