@@ -6,7 +6,7 @@ so that stored samples can be fitted again without the weights.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,11 +74,13 @@ class Pipeline:
         earlier: Mapping[str, Weights | None],
         published: Mapping[str, Tensor] | None = None,
         quantisation: Mapping[str, float] | None = None,
+        shared_rounding: Collection[str] = (),
     ) -> list[Sample]:
         """A sample of each spectrum whose label is in `earlier`.
 
         `earlier` holds the weights that each spectrum compares `after` with, or None if it has no
         lag. `quantisation` is as in `Pair`, for each spectrum that compares two matrices.
+        `shared_rounding` has the labels of those for which `Pair.shares_rounding` holds.
         """
         published = published or {}
         quantisation = quantisation or {}
@@ -110,6 +112,7 @@ class Pipeline:
                 else:
                     pair = self._pair(step, name, dense or after, before, gradient, jointly)
                 pair.quantisation = quantisation.get(chosen.label, 0.0)
+                pair.shares_rounding = chosen.label in shared_rounding
                 pairs[inputs] = pair
                 members[inputs] = []
             members[inputs].append(Measured(chosen, spectrum, sample))

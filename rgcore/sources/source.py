@@ -38,6 +38,10 @@ class WeightSource(ABC):
         """As in `MatrixRef`, for the matrix as it is stored at that step."""
         return matrix.quantisation
 
+    def shares_rounding(self, earlier: int, step: int, matrix: MatrixRef) -> bool:
+        """As in `Pair`, for the matrix at those two steps."""
+        return False
+
     def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
         """A tensor that goes with the matrix at that step, such as its gradient."""
         return None
@@ -82,18 +86,28 @@ class Measurement:
 
         before: dict[str, Weights | None] = dict.fromkeys(self.earlier)
         quantisation = {}
+        shared_rounding = []
         for label, earlier in self.earlier.items():
             if earlier is None:
                 continue
             if earlier not in loaded:
                 loaded[earlier] = _on(device, source.read(earlier, matrix))
             before[label] = loaded[earlier]
+            if source.shares_rounding(earlier, self.step, matrix):
+                shared_rounding.append(label)
+                continue
             # The two steps were rounded apart, so their errors add in quadrature.
             errors = [source.quantisation(step, matrix) for step in (earlier, self.step)]
             quantisation[label] = math.hypot(*errors)
 
         samples = self.pipeline.measure(
-            self.step, matrix.name, loaded[self.step], before, self._published(device), quantisation
+            self.step,
+            matrix.name,
+            loaded[self.step],
+            before,
+            self._published(device),
+            quantisation,
+            shared_rounding,
         )
         for sample in samples:
             sample.columns = (

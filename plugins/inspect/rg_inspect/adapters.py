@@ -20,6 +20,8 @@ from .matching import Counterpart, Layer, match
 # After `.lora` come the adapter's name, an expert's number, or the part that --split has cut.
 _PRODUCT = re.compile(r"(?P<layer>.+)\.lora(?:\.(?P<part>.+))?")
 _BASE_LAYER = ".base_layer."  # PEFT's name for the layer inside its wrapper
+# The reasons for skipping a tensor that leave every matrix right, such as a head with one output.
+_HARMLESS = ("it is tied", "it flattens to a single")
 _MERGE = "Merge it into the model, as merge_and_unload() does, and inspect that beside the base."
 
 
@@ -86,10 +88,8 @@ def _check_nothing_skipped(adapter: FoundMatrices) -> None:
     """With a part of the adapter left out, the sum would be a model that nobody trained."""
     tensors = adapter.checkpoint.tensors
     for name, reason in adapter.skipped.items():
-        is_matrix = (
-            name in tensors and len(tensors[name].shape) > 1 and min(tensors[name].shape) > 1
-        )
-        if is_matrix and not reason.startswith("it is tied"):
+        is_matrix = name in tensors and len(tensors[name].shape) > 1
+        if is_matrix and not reason.startswith(_HARMLESS):
             raise InputError(
                 f"{adapter.checkpoint.label} cannot be added to the base model. "
                 f"{name} cannot be used, because {reason}."

@@ -1,4 +1,4 @@
-"""The names that a model's matrices get when it is converted to GGUF, by the library's own table."""
+"""The names that matrices get when a model is converted to GGUF, by the library's own table."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ _SPLIT_PARTS = ("q", "k", "v", "gate", "up")  # that --split adds to a fused mat
 
 
 def gguf_names(name: str) -> set[str]:
-    """What the matrix may be called in GGUF. That depends on the architecture, so may be several."""
+    """What the matrix may be called in GGUF, where its name depends on the architecture."""
     stem = name.removesuffix(".weight")
     numbers = _NUMBER.findall(stem)
     pattern = _NUMBER.sub(_BLOCK, stem, count=1)
