@@ -11,7 +11,9 @@ from .lanczos import (
     starting_vectors,
     top_singular,
 )
+from .matrices import seeded_rng
 from .products import Linear, gram, last_product, linear, times_transpose
+from .singular import suits_float32, unit_gram
 from .threads import core_count, map_over_cores
 
 __all__ = [
@@ -29,8 +31,11 @@ __all__ = [
     "map_over_cores",
     "matrix_norms",
     "replacing_attention",
+    "seeded_rng",
     "stable_rank",
     "starting_vectors",
+    "suits_float32",
     "times_transpose",
     "top_singular",
+    "unit_gram",
 ]

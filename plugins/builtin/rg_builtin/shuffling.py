@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rgcore.kernels.matrices import Matrix, seeded_rng
+from rgcore import Matrix
+from rgcore.kernels import seeded_rng
 
-BLOCK, RUN = 2**16, 16
+BLOCK = 2**16  # entries that are mixed among themselves
+RUN = 16  # neighbouring entries that are dealt out together
 
 
 def permutation(rng: np.random.Generator, count: int, device: torch.device) -> Tensor:
@@ -22,30 +24,46 @@ def permutation(rng: np.random.Generator, count: int, device: torch.device) -> T
 
 
 def shuffle(matrix: Matrix, rng: np.random.Generator) -> Tensor:
-    shape, size = matrix.stored.shape, matrix.stored.numel()
+    """The matrix's wide entries, in random order."""
+    shape = matrix.stored.shape
+    size = matrix.stored.numel()
     if size < 2 * BLOCK:
-        return matrix.stored.flatten()[permutation(rng, size, matrix.device)].view(shape)
-    mixed, runs = matrix.shared(_mixed), size // RUN
-    dealt, order = torch.empty_like(mixed), permutation(rng, runs, matrix.device)
-    source, target = (x[: runs * RUN].view(runs, RUN) for x in (mixed, dealt))
-    torch.index_select(source, 0, order, out=target)
-    dealt[runs * RUN :] = mixed[runs * RUN :]
+        order = permutation(rng, size, matrix.device)
+        return matrix.stored.flatten()[order].view(shape)
+
+    mixed = matrix.shared(_mixed)  # the first pass is the same for every draw
+    dealt = _deal_runs(mixed, rng)
     return _mix_blocks(dealt).view(shape)
 
 
 def _mixed(matrix: Matrix) -> Tensor:
-    stored = matrix.stored.T if matrix.stored.T.is_contiguous() else matrix.stored
-    return _mix_blocks(stored.flatten().clone())
+    """A flat copy of the entries, mixed within blocks."""
+    in_memory_order = matrix.stored.T if matrix.stored.T.is_contiguous() else matrix.stored
+    return _mix_blocks(in_memory_order.flatten().clone())
+
+
+def _deal_runs(entries: Tensor, rng: np.random.Generator) -> Tensor:
+    """A copy with its runs in random order. The few entries after the last whole run stay put."""
+    runs = len(entries) // RUN
+    end = runs * RUN
+    order = permutation(rng, runs, entries.device)
+    dealt = torch.empty_like(entries)
+    torch.index_select(entries[:end].view(runs, RUN), 0, order, out=dealt[:end].view(runs, RUN))
+    dealt[end:] = entries[end:]
+    return dealt
 
 
 def _mix_blocks(entries: Tensor) -> Tensor:
     """In place. The last block overlaps the one before, to take in what is left over."""
-    for start in (*range(0, len(entries) - BLOCK, BLOCK), len(entries) - BLOCK):
+    order = _block_order(entries.device)
+    last_start = len(entries) - BLOCK
+    for start in (*range(0, last_start, BLOCK), last_start):
         block = entries[start : start + BLOCK]
-        block.copy_(block.index_select(0, _block_order(entries.device)))
+        block.copy_(block.index_select(0, order))
     return entries
 
 
 @functools.cache
 def _block_order(device: torch.device) -> Tensor:
+    """One fixed order serves all blocks, since the dealing makes each draw differ."""
     return permutation(seeded_rng("blocks"), BLOCK, device)

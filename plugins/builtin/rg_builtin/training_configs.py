@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import attrs
 
-from rgcore import Model, Optimizer, Schedule
-from rgcore.base.errors import InputError
-from rgcore.plugin.options import check_floor, option
+from rgcore import InputError, Model, Optimizer, Schedule, check_floor, option
 
 if TYPE_CHECKING:
     from rgcore.optim import Rule
@@ -61,6 +59,7 @@ class AdamW:
 
 
 def _one_rule(name: str, config: Sgd | AdamW, model: Model, rule: "Rule") -> Optimizer:
+    """An optimizer that applies one rule to all of the model's parameters."""
     from rgcore.optim import RuleOptimizer, groups
 
     rates = {"lr": config.lr, "min_lr": config.min_lr, "weight_decay": config.weight_decay}
@@ -72,19 +71,21 @@ class _Warmup:
     """A schedule that starts with a linear rise to the peak."""
 
     warmup_steps: int | None = option(
-        None, "Length of the rise; none by default.", one_of="w", ge=0
+        None, "Length of the rise; none by default.", one_of="warmup", ge=0
     )
-    warmup_epochs: float | None = option(None, "The same in epochs.", one_of="w", ge=0)
+    warmup_epochs: float | None = option(None, "The same in epochs.", one_of="warmup", ge=0)
     warmup_fraction: float | None = option(
-        None, "The same as a share of the horizon.", one_of="w", ge=0, le=1
+        None, "The same as a share of the horizon.", one_of="warmup", ge=0, le=1
     )
 
     def _warmup(self, steps: int, steps_per_epoch: float) -> int:
-        warmup = round(
-            self.warmup_steps
-            or (self.warmup_epochs or 0) * steps_per_epoch
-            or (self.warmup_fraction or 0) * steps
-        )
+        """The length of the rise in steps, whichever option gave it."""
+        if self.warmup_steps:
+            warmup = self.warmup_steps
+        elif self.warmup_epochs:
+            warmup = round(self.warmup_epochs * steps_per_epoch)
+        else:
+            warmup = round((self.warmup_fraction or 0) * steps)
         if warmup > steps:
             raise InputError(
                 f"schedule: the warm-up takes {warmup:,} steps and the horizon is {steps:,}, so "
@@ -95,6 +96,8 @@ class _Warmup:
 
 
 def _rise_hold_fall(warmup: int, decay_start: int, steps: int, shape: str) -> Schedule:
+    """A linear rise to the peak, the peak until `decay_start`, and then a fall of that shape."""
+
     def rate(update: int, peak: float, floor: float) -> float:
         if update < warmup:
             return peak * (update + 1) / warmup
@@ -129,11 +132,11 @@ class WarmupStableDecay(_Warmup):
     """A linear rise to the peak, which holds until a last fall to the floor at the horizon."""
 
     decay_steps: int | None = option(
-        None, "Length of the fall; a fifth of the horizon by default.", one_of="d", ge=0
+        None, "Length of the fall; a fifth of the horizon by default.", one_of="decay", ge=0
     )
-    decay_epochs: float | None = option(None, "The same in epochs.", one_of="d", ge=0)
+    decay_epochs: float | None = option(None, "The same in epochs.", one_of="decay", ge=0)
     decay_fraction: float | None = option(
-        None, "The same as a share of the horizon.", one_of="d", ge=0, le=1
+        None, "The same as a share of the horizon.", one_of="decay", ge=0, le=1
     )
     shape: Literal["linear", "cosine", "sqrt"] = option(
         "linear", 'Of the fall; "sqrt" is 1 - sqrt(progress).'
@@ -141,12 +144,7 @@ class WarmupStableDecay(_Warmup):
 
     def build(self, steps: int, steps_per_epoch: float) -> Schedule:
         warmup = self._warmup(steps, steps_per_epoch)
-        if self.decay_steps is not None:
-            decay = self.decay_steps
-        elif self.decay_epochs is not None:
-            decay = round(self.decay_epochs * steps_per_epoch)
-        else:
-            decay = round((0.2 if self.decay_fraction is None else self.decay_fraction) * steps)
+        decay = self._decay(steps, steps_per_epoch)
         if warmup + decay > steps + 1:  # two shares that add up to 1 may both round up
             raise InputError(
                 f"schedule: the warm-up takes {warmup:,} steps and the decay {decay:,}, and the "
@@ -154,10 +152,21 @@ class WarmupStableDecay(_Warmup):
             )
         return _rise_hold_fall(warmup, max(warmup, steps - decay), steps, self.shape)
 
+    def _decay(self, steps: int, steps_per_epoch: float) -> int:
+        """The length of the fall in steps, whichever option gave it."""
+        if self.decay_steps is not None:
+            return self.decay_steps
+        if self.decay_epochs is not None:
+            return round(self.decay_epochs * steps_per_epoch)
+        fraction = 0.2 if self.decay_fraction is None else self.decay_fraction
+        return round(fraction * steps)
 
-@attrs.frozen(kw_only=True)
+
 class Constant:
     """The peak rate throughout."""
 
-    def build(self, steps: int, steps_per_epoch: float) -> Schedule:
-        return lambda update, peak, floor: peak
+    def __init__(self, steps: int, steps_per_epoch: float) -> None:
+        """Every schedule is told the horizon. This one has no use for it."""
+
+    def __call__(self, update: int, peak: float, floor: float) -> float:
+        return peak
