@@ -13,7 +13,7 @@ def _wide_factors(factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """(A [m, k], B [k, n]) with m <= n and product W or W^T."""
     left, scales, right = (factor.detach().double() for factor in factors)
     if len(left) > len(right):
-        left, right = right, left
+        return right, scales[:, None] * left.T
     return left, scales[:, None] * right.T
 
 

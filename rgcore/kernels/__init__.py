@@ -14,6 +14,7 @@ from .lanczos import (
 from .matrices import seeded_rng
 from .products import Linear, gram, last_product, linear, times_transpose
 from .singular import suits_float32, unit_gram
+from .tail_excess import tail_excess
 from .threads import core_count, map_over_cores
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "stable_rank",
     "starting_vectors",
     "suits_float32",
+    "tail_excess",
     "times_transpose",
     "top_singular",
     "unit_gram",

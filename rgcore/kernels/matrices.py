@@ -14,7 +14,8 @@ from . import singular
 from .products import gram
 
 R = TypeVar("R")
-MAX_SIDE, MAX_ENTRIES = 2**15, 2**31
+MAX_SIDE = 2**15  # of the shorter side
+MAX_ENTRIES = 2**31
 _PART_ENTRIES = 2**21  # so that a huge matrix is never all in float64
 _CACHED_ENTRIES = 2**17  # few enough to stay in the processor's cache
 _MIN_PART_COLUMNS = 1024  # products with fewer run slower
@@ -25,6 +26,7 @@ _UNEVEN_NOISE = 1.5
 
 
 def too_large(rows: int, columns: int) -> str | None:
+    """Why a matrix of this shape cannot be analysed, or None if it can."""
     if min(rows, columns) <= MAX_SIDE and rows * columns <= MAX_ENTRIES:
         return None
     return f"it is past the limits: a shorter side of {MAX_SIDE:,}, and 2^31 entries"
@@ -32,20 +34,25 @@ def too_large(rows: int, columns: int) -> str | None:
 
 def seeded_rng(*keys: Any) -> np.random.Generator:
     """A generator that depends on the keys alone."""
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()))
+    digest = hashlib.sha256(repr(keys).encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest))
 
 
 def narrowest(tensor: Tensor) -> Tensor:
     """In the coarsest type that holds it exactly: weights that were upcast are no finer for it."""
     if tensor.itemsize == 1:
         return tensor
-    corner = tensor[(slice(16),) * tensor.ndim]  # which settles it for nearly all
+    corner = tensor[(slice(16),) * tensor.ndim]  # quick to try, and it rules out nearly all
     for coarse in (torch.bfloat16, torch.float16, torch.float32):
         if coarse == tensor.dtype:
             break
-        if all(torch.equal(x.to(coarse).to(x.dtype), x) for x in (corner, tensor)):
+        if _is_exact_in(coarse, corner) and _is_exact_in(coarse, tensor):
             return tensor.to(coarse)
     return tensor
+
+
+def _is_exact_in(dtype: torch.dtype, tensor: Tensor) -> bool:
+    return torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 class _Sharing:
@@ -74,7 +81,10 @@ class Matrix(_Sharing):
     def __init__(self, tensor: Tensor, dtype: torch.dtype | None = None) -> None:
         """`dtype` is the one that the numbers were rounded to, if that is not the tensor's own."""
         super().__init__()
-        flat = (tensor.detach() if dtype else narrowest(tensor.detach())).flatten(1)
+        tensor = tensor.detach()
+        if dtype is None:
+            tensor = narrowest(tensor)
+        flat = tensor.flatten(1)
         self.transposed = flat.shape[0] > flat.shape[1]  # whether the tensor was tall
         self.dtype = dtype or flat.dtype  # that its numbers were rounded to
         if flat.itemsize == 1:  # torch has hardly any arithmetic in 8 bits
@@ -141,7 +151,9 @@ class Matrix(_Sharing):
     @_cached
     def condition(self) -> float:
         """The largest singular value over the smallest."""
-        return float(torch.div(*torch.tensor(self.extremes, dtype=torch.float64)))
+        # As tensors, so that a singular matrix gives infinity and raises nothing.
+        largest, smallest = torch.tensor(self.extremes, dtype=torch.float64)
+        return float(largest / smallest)
 
     @_cached
     def rounding(self) -> float:
@@ -167,9 +179,12 @@ class Pair(_Sharing):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        # The matrix at the sampled step.
-        self.after, self._before, self._gradient = after, before, gradient
-        self.name, self.step, self.seed = name, step, seed  # of the matrix, the step and the run
+        self.after = after  # the matrix at the sampled step
+        self._before = before
+        self._gradient = gradient
+        self.name = name  # of the matrix
+        self.step = step  # at which it was sampled
+        self.seed = seed  # of the run
         # The error that quantising both matrices puts into the update, as a share of their norm.
         self.quantisation = 0.0
         # Whether `after` is the stored `before` plus a known change, such as an adapter's. How
@@ -201,9 +216,10 @@ class Pair(_Sharing):
     def update(self) -> Matrix:
         """after - before"""
         if self._update is None:
-            after, before = self.after.stored, self.before.stored
-            narrow = max(after.itemsize, before.itemsize) <= 2
-            dtype = torch.float32 if narrow else torch.float64
+            after = self.after.stored
+            before = self.before.stored
+            are_16_bit = max(after.itemsize, before.itemsize) <= 2
+            dtype = torch.float32 if are_16_bit else torch.float64
             self._update = self._as_update(after.to(dtype) - before.to(dtype))
         return self._update
 
@@ -242,8 +258,13 @@ class Pair(_Sharing):
             drawn.is_null_draw = True
             return drawn
 
-        others = (matrix and changed(matrix) for matrix in (self._before, self._gradient))
-        return self._like(changed(self.after), *others)
+        before = None if self._before is None else changed(self._before)
+        gradient = None if self._gradient is None else changed(self._gradient)
+        return self._like(changed(self.after), before, gradient)
+
+    def redrawn(self, rng: np.random.Generator) -> "Pair | None":
+        """For a null: an adapter whose factors have random directions. None for a dense matrix."""
+        return None
 
     def with_gradient(self, gradient: Tensor) -> "Pair":
         """For a null: the same weights with another wide gradient."""
@@ -270,6 +291,7 @@ class Pair(_Sharing):
 
 
 def _update_rank(pair: Pair, at_most: int) -> int:
+    """How many of the update's singular values exceed rounding noise, up to `at_most`."""
     edge = 1 / math.sqrt(pair.after.rows) + 1 / math.sqrt(pair.after.columns)
     largest_error = _UNEVEN_NOISE * pair.rounding * edge  # as a singular value
     noise = max(pair.after.resolution, largest_error)
@@ -278,7 +300,8 @@ def _update_rank(pair: Pair, at_most: int) -> int:
     if at_most <= 0.6 * pair.update.rows:
         # By interlacing, rows that are independent above the noise prove the rank: no SVD needed.
         update = pair.update.values
-        shifted = gram(update[torch.linalg.vector_norm(update, dim=1).topk(at_most).indices])
+        longest_rows = torch.linalg.vector_norm(update, dim=1).topk(at_most).indices
+        shifted = gram(update[longest_rows])
         shifted.diagonal().sub_(noise**2)
         if torch.linalg.cholesky_ex(shifted).info == 0:
             return at_most

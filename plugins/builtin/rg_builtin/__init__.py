@@ -26,25 +26,25 @@ def rg_schedules() -> dict[str, type]:
 
 
 @hookimpl
-def rg_spectra() -> dict[str, type]:
+def rg_spectra() -> dict[str, type | str]:
     return {
-        "weight-esd": analysis.WeightEsd,
+        "weight-esd": ".spectra:WeightEsd",
         "update-esd": analysis.UpdateEsd,
-        "gradient-esd": analysis.GradientEsd,
+        "gradient-esd": ".spectra:GradientEsd",
         "relative-flow": analysis.RelativeFlow,
         "log-flow": analysis.LogFlow,
     }
 
 
 @hookimpl
-def rg_nulls() -> dict[str, type]:
+def rg_nulls() -> dict[str, str]:
     return {
-        "random-signs": analysis.RandomSigns,
-        "rotated-update": analysis.RotatedUpdate,
-        "gaussian-update": analysis.GaussianUpdate,
-        "shuffled-update": analysis.ShuffledUpdate,
-        "shuffled-weights": analysis.ShuffledWeights,
-        "shuffled-gradient": analysis.ShuffledGradient,
+        "random-signs": ".nulls:RandomSigns",
+        "rotated-update": ".nulls:RotatedUpdate",
+        "gaussian-update": ".nulls:GaussianUpdate",
+        "shuffled-update": ".nulls:ShuffledUpdate",
+        "shuffled-weights": ".nulls:ShuffledWeights",
+        "shuffled-gradient": ".nulls:ShuffledGradient",
     }
 
 

@@ -1,19 +1,8 @@
-"""Spectra and nulls."""
+"""The options of the spectra and metrics that have any. `build` is what imports torch."""
 
 import attrs
 
-from rgcore import Metric, Null, Spectrum
-from rgcore.plugin.options import Lagged, option
-
-
-@attrs.frozen(kw_only=True)
-class WeightEsd:
-    """Squared singular values of the weights, with no 1/N."""
-
-    def build(self) -> Spectrum:
-        from . import spectra
-
-        return spectra.WeightEsd()
+from rgcore import Lagged, Metric, Spectrum, option
 
 
 @attrs.frozen(kw_only=True)
@@ -24,16 +13,6 @@ class UpdateEsd(Lagged):
         from . import spectra
 
         return spectra.UpdateEsd(self.lag)
-
-
-@attrs.frozen(kw_only=True)
-class GradientEsd:
-    """Squared singular values of the clipped gradient."""
-
-    def build(self) -> Spectrum:
-        from . import spectra
-
-        return spectra.GradientEsd()
 
 
 @attrs.frozen(kw_only=True)
@@ -54,66 +33,6 @@ class LogFlow(Lagged):
         from . import spectra
 
         return spectra.LogFlow(self.lag)
-
-
-@attrs.frozen(kw_only=True)
-class RandomSigns:
-    """For weights and updates: each entry keeps its size and place, not its sign."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.RandomSigns()
-
-
-@attrs.frozen(kw_only=True)
-class RotatedUpdate:
-    """For flows: the update's part along the weights, and the rest with random singular vectors."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.RotatedUpdate()
-
-
-@attrs.frozen(kw_only=True)
-class GaussianUpdate:
-    """For flows and update-esd: a Gaussian update of the same norm."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.GaussianUpdate()
-
-
-@attrs.frozen(kw_only=True)
-class ShuffledUpdate:
-    """For update-esd: the update's entries in random order."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.ShuffledUpdate()
-
-
-@attrs.frozen(kw_only=True)
-class ShuffledWeights:
-    """For weight spectra: the matrix's entries in random order."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.ShuffledWeights()
-
-
-@attrs.frozen(kw_only=True)
-class ShuffledGradient:
-    """For gradient spectra: the gradient's entries in random order."""
-
-    def build(self) -> Null:
-        from . import nulls
-
-        return nulls.ShuffledGradient()
 
 
 @attrs.frozen(kw_only=True)

@@ -6,8 +6,8 @@ A `Matrix` is wide, so that decomposition gives the vectors of its short side.
 import torch
 from torch import Tensor
 
-from rgcore.kernels.matrices import Matrix
-from rgcore.kernels.singular import suits_float32, unit_gram
+from rgcore import Matrix
+from rgcore.kernels import suits_float32, unit_gram
 
 # As a share of the largest eigenvalue of W W^T. Smaller ones are not exact in that type.
 BLURRED = {torch.float32: 1e-4, torch.float64: 1e-13}

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from rgcore import Column, Lag, Spectrum, Unavailable
-from rgcore.analysis.factored import FactoredPair
+from rgcore import Column, Lag, Matrix, Pair, Spectrum, Unavailable
 from rgcore.flows import (
     Flow,
     LogDeviation,
@@ -14,10 +13,9 @@ from rgcore.flows import (
     relative_log_squares,
     resolvable,
 )
-from rgcore.kernels.matrices import Matrix, Pair
-from rgcore.kernels.tail_excess import tail_excess
+from rgcore.kernels import tail_excess
 
-PINV_RTOL = 1e-6
+PINV_RTOL = 1e-6  # the pseudo-inverse drops modes below this share of the largest
 FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this
 SIZES = (
     Column("norm"),
@@ -28,10 +26,12 @@ TAIL_EXCESS = Column("tail_excess", "tail excess", level=0)
 
 
 def _squares(matrix: Matrix, rank: int) -> Tensor | Unavailable:
+    """The top `rank` squared singular values, unless the spectrum has no shape to fit."""
     sigma = matrix.singular_values
     if sigma[0] == 0:
         return Unavailable("degenerate", "every entry is zero")
-    if len(sigma) > 1 and sigma[0] - sigma[-1] <= max(2 * matrix.resolution, FLAT * sigma[0]):
+    rounding = max(2 * matrix.resolution, FLAT * sigma[0])
+    if len(sigma) > 1 and sigma[0] - sigma[-1] <= rounding:
         return Unavailable("degenerate", "the singular values are equal, up to rounding")
     return sigma[:rank] ** 2
 
@@ -46,7 +46,7 @@ def _sizes(matrix: Matrix) -> dict[str, float]:
 
 
 class WeightEsd(Spectrum):
-    """sigma(W)^2, without the modes below the stored resolution."""
+    """Squared singular values of the weights, with no 1/N."""
 
     columns = (TAIL_EXCESS, *SIZES)
 
@@ -54,13 +54,14 @@ class WeightEsd(Spectrum):
         columns = _sizes(pair.after)
         columns.pop("stable_rank", None)
         # The entries of a stand-in for factors depend on its basis, so its windows mean nothing.
-        if not isinstance(pair, FactoredPair):
+        if not pair.is_factored:
             excess = tail_excess(pair.after.stored, pair.seed, pair.name)
             if excess is not None:
                 columns |= excess.columns()
         return columns
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
+        # The modes below the stored resolution are left out.
         return _squares(pair.after, pair.after.rank)
 
 
@@ -81,7 +82,7 @@ class UpdateEsd(Spectrum):
 
 
 class GradientEsd(Spectrum):
-    """sigma^2 of the clipped gradient."""
+    """Squared singular values of the clipped gradient."""
 
     needs_gradient = True
     columns = SIZES
@@ -95,11 +96,14 @@ class GradientEsd(Spectrum):
 
 def _log_squares(pair: Pair) -> Tensor:
     """log sigma(J)^2, without the zeros that the pseudo-inverse's cut-off puts into J."""
-    modes = pair.before.modes_above(PINV_RTOL)
-    if modes == pair.before.rows or (pair.before.is_coarse and not rank_problem(pair.before)):
+    before = pair.before
+    modes = before.modes_above(PINV_RTOL)
+    if modes == before.rows or (before.is_coarse and not rank_problem(before)):
         return pair.shared(relative_log_squares)
-    _, sigma, vh = torch.linalg.svd(pair.before.values, full_matrices=False)
-    flow = pair.after.values @ vh[:modes].T / sigma[:modes]
+
+    # With W0 = U S V^T, J = W1 V S^-1 U^T. The last factor changes no singular value.
+    _, sigma, vh = torch.linalg.svd(before.values, full_matrices=False)
+    flow = pair.after.values @ vh[:modes].T / sigma[:modes]  # [rows, modes]
     return 2 * torch.linalg.svdvals(flow).log()
 
 
@@ -119,7 +123,8 @@ class LogFlow(LogDeviation):
     """abs(log) of the relative flow, for the modes that moved."""
 
     def compute(self, pair: Pair) -> Tensor | Unavailable:
-        if problem := rank_problem(pair.before):
+        problem = rank_problem(pair.before)
+        if problem:
             return problem
         logs = pair.shared(_log_squares)
         return rank_problem_after(pair, logs) or log_deviation(pair, logs)
