@@ -54,7 +54,8 @@ class LogDeviation(Flow):
 
     def describe(self, pair: Pair) -> dict[str, float]:
         """For a square matrix, also the distance to that law."""
-        if not len(values := self._if_square(pair)):
+        values = self._if_square(pair)
+        if len(values) == 0:
             return super().describe(pair)
         shares = torch.atan(values.sort().values / _cauchy_scale(pair)) * (2 / math.pi)
         distance = float((shares - _quantiles(values)).abs().max()) + 0.5 / len(values)
@@ -62,7 +63,8 @@ class LogDeviation(Flow):
 
     def predictions(self, pair: Pair) -> dict[str, Any]:
         """That law's quantiles, for a square matrix."""
-        if not len(values := self._if_square(pair)):
+        values = self._if_square(pair)
+        if len(values) == 0:
             return {}
         return {"half-Cauchy": _cauchy_scale(pair) * torch.tan(_quantiles(values) * (math.pi / 2))}
 
@@ -109,13 +111,15 @@ def resolvable(pair: Pair, log_squares: Tensor) -> Tensor:
     """
     if not (pair.before.is_coarse or pair.after.is_coarse):
         return log_squares
-    before, after = (matrix.rows - matrix.rank for matrix in (pair.before, pair.after))
-    return log_squares[after : len(log_squares) - before]
+    lost_before = pair.before.rows - pair.before.rank
+    lost_after = pair.after.rows - pair.after.rank
+    return log_squares[lost_after : len(log_squares) - lost_before]
 
 
 def rank_problem_after(pair: Pair, log_squares: Tensor) -> Unavailable | None:
     """The same for `pair.after`. The flow bounds its singular values, which mostly settles it."""
-    (largest, smallest), stretch = pair.before.extremes, (log_squares / 2).exp()
+    largest, smallest = pair.before.extremes
+    stretch = (log_squares / 2).exp()  # the flow's singular values
     floor = max(pair.after.resolution, FULL_RANK_RTOL * largest * float(stretch.max()))
     return None if smallest * stretch.min() > floor else rank_problem(pair.after)
 
@@ -143,9 +147,11 @@ def in_row_basis(pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
 
 def log_squares_near_identity(e: Tensor) -> Tensor:
     """log sigma(I + E)^2, ascending."""
+    # (I + E)(I + E)^T - I = E + E^T + E E^T, whose eigenvalues are sigma^2 - 1.
     shifts = torch.linalg.eigvalsh(add_lower_gram(e + e.T, e))
     if shifts[-1] < 1e4 and 1 + shifts[0] > GRAM_FLOOR * 10 * max(1.0, float(shifts[-1])):
         return shifts.log1p()
+    # Far from the identity, squaring loses the small modes, so it takes an SVD.
     flow = e + torch.eye(len(e), dtype=e.dtype, device=e.device)
     return 2 * torch.linalg.svdvals(flow).flip(0).log()
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -44,21 +43,15 @@ def fit(
     unless `discrete` decides. With `bootstrap` resamples come intervals, the goodness of fit and,
     for a continuous law with no `xmax`, likelihood ratios.
     """
-    options = [
-        x.item() if isinstance(x, np.integer) else x for x in (bootstrap, drop_largest, seed)
-    ]
-    # Finding the plugins takes 30 times as long as a fit. Any other fitter may be reloaded.
-    default = installed_default("analysis.fitter")
-    fitter = default if fitter is None else fitter
-    lasting = fitter == default and all(type(x) in (int, str) for x in options)
-    check: Callable[..., Analysis] = _checked_once if lasting else _checked
-    settings = check(fitter, *options)
-    limit, array = _upper_limit(xmax), real_numbers(values)
+    settings = _settings(fitter, bootstrap, drop_largest, seed)
+    limit = _upper_limit(xmax)
+    array = real_numbers(values)
     kept = usable(array)
     counts: dict[str, Any] = {"n_not_positive": array.size - len(kept)}
     if xmax is not None:
         counts |= {"xmax": limit, "n_above_xmax": int((kept > limit).sum())}
         kept = kept[~(kept > limit)]  # which keeps NaN, for the status to report
+
     built = settings.fitter.build()
     discrete = _is_discrete(built, kept, limit, discrete)
     fitting = Fitting(_for_law(built, settings.fitter.label, discrete, limit), settings)
@@ -66,6 +59,18 @@ def fit(
     extras = fitting.extras(kept, result, np.random.default_rng(seed))
     name = "discrete" if discrete else "continuous"
     return fit_columns(result) | {"law": name} | counts | extras
+
+
+def _settings(fitter: Any, *given: Any) -> Analysis:
+    """The checked options. The `given` ones are those of `_checked`, and may be numpy's."""
+    options = [number.item() if isinstance(number, np.integer) else number for number in given]
+    default = installed_default("analysis.fitter")
+    if fitter is None:
+        fitter = default
+    # Finding the plugins takes 30 times as long as a fit. Any other fitter may be reloaded.
+    if fitter == default and all(type(option) in (int, str) for option in options):
+        return _checked_once(fitter, *options)
+    return _checked(fitter, *options)
 
 
 def _upper_limit(xmax: object) -> float:
@@ -81,6 +86,7 @@ def _upper_limit(xmax: object) -> float:
 
 
 def _is_discrete(fitter: Fitter, values: np.ndarray, xmax: float, choice: object) -> bool:
+    """The user's choice or, if there is none, whether whole numbers need the discrete law."""
     fractions = values[values > np.floor(values)]
     if choice is None:
         whole = len(fractions) == 0 and unfittable(values) is None
@@ -93,6 +99,7 @@ def _is_discrete(fitter: Fitter, values: np.ndarray, xmax: float, choice: object
 
 
 def _for_law(fitter: Fitter, label: str, discrete: bool, xmax: float) -> Fitter:
+    """The fitter for that law. A plain fitter has only the continuous law with no upper end."""
     if not discrete and xmax == math.inf:
         return fitter
     if isinstance(fitter, LawFitter):

@@ -16,7 +16,7 @@ from .rows import BOOTSTRAP, TRIMMED, fit_columns
 
 MIN_VALUES = 5
 MAX_VALUES = 10**7
-EQUAL = 1e-12
+EQUAL = 1e-12  # values within this share of each other count as the same
 OUTLIER_COUNTS = range(2, 10)  # what drop_largest = "auto" tries, in this order
 
 
@@ -58,24 +58,33 @@ class Fitting:
     def __init__(
         self, fitter: Fitter, settings: Analysis, call: Callable[..., Any] = operator.call
     ) -> None:
-        self._fitter, self._settings, self._call = fitter, settings, call
+        self._fitter = fitter
+        self._settings = settings
+        self._call = call
         self._uncertainty = law_fitter(fitter).uncertainty if settings.bootstrap else None
 
     def __call__(self, values: np.ndarray) -> Fit:
         return unfittable(values) or self._call(self._fitter, values)
 
     def extras(self, values: np.ndarray, fit: Fit, rng: np.random.Generator) -> Row:
+        """The columns of the trimmed fit and of the bootstrap, if the settings ask for them."""
         columns: Row = {}
-        if asked := self._settings.drop_largest:
-            count = self._outliers(values, fit) if asked == "auto" else min(asked, len(values))
-            trimmed = fit_columns(self(values[:-count]) if count else fit)
-            columns |= {f"trimmed_{key}": trimmed[key] for key in TRIMMED} | {"n_trimmed": count}
+        if self._settings.drop_largest:
+            columns |= self._trimmed(values, fit)
         if self._uncertainty and fit.xmin and fit.n_tail:
             found = self._call(self._uncertainty, values, fit, self, self._settings.bootstrap, rng)
-            if others := found.keys() - BOOTSTRAP:
-                raise PluginError(f'The fitter gave "{min(others)}", no column of the bootstrap.')
+            unknown = found.keys() - BOOTSTRAP
+            if unknown:
+                raise PluginError(f'The fitter gave "{min(unknown)}", no column of the bootstrap.')
             columns |= found
         return columns
+
+    def _trimmed(self, values: np.ndarray, fit: Fit) -> Row:
+        """The columns of the fit without the largest values."""
+        asked = self._settings.drop_largest
+        count = self._outliers(values, fit) if asked == "auto" else min(asked, len(values))
+        trimmed = fit_columns(self(values[:-count]) if count else fit)
+        return {f"trimmed_{key}": trimmed[key] for key in TRIMMED} | {"n_trimmed": count}
 
     def _outliers(self, values: np.ndarray, fit: Fit) -> int:
         """The fewest top values whose loss lowers alpha by more than 1, or else 0.

@@ -19,7 +19,8 @@ def analysed_matrices(
     names = select(matrices, pipeline.settings.matrices, "analysis.matrices")
     analysed = [matrices[name] for name in names] if pipeline.spectra else []
     for matrix in analysed:
-        if not matrix.is_factored and (reason := too_large(*matrix.sides)):
+        reason = None if matrix.is_factored else too_large(*matrix.sides)
+        if reason:
             raise InputError(f"{matrix.name} cannot be analysed: {reason}.")
     if runs_here:
         check_analysis_memory(pipeline, analysed)
@@ -27,6 +28,7 @@ def analysed_matrices(
 
 
 def check_analysis_memory(pipeline: Pipeline, matrices: Iterable[MatrixRef]) -> None:
+    """Refuse to start if the largest matrix cannot fit. Factors are never multiplied out."""
     spectra = [spectrum for _, spectrum in pipeline.spectra]
     tested = [s for s in spectra if any(s.subject in null.subjects for _, null in pipeline.nulls)]
 
@@ -41,7 +43,9 @@ def check_analysis_memory(pipeline: Pipeline, matrices: Iterable[MatrixRef]) -> 
         drawn = 16 if any(spectrum.lag for spectrum in tested) else 0
         return int(max(alone, matrix.entries * (2 * width + 3 * working + drawn)))
 
-    if largest := max((m for m in matrices if not m.is_factored), key=least_bytes, default=None):
+    dense = [matrix for matrix in matrices if not matrix.is_factored]
+    if dense:
+        largest = max(dense, key=least_bytes)
         check_memory(
             least_bytes(largest),
             f"Analysing {largest.name} ({'x'.join(map(str, largest.shape))})",

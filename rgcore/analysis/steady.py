@@ -16,14 +16,17 @@ import numpy as np
 # one at every depth, so the top eighth, quarter and half are all compared.
 HILL_DEPTHS = (8, 4, 2)
 SHAPES = ("concentration", "peak", "scale", "spread")
-PEAK = len(HILL_DEPTHS) + SHAPES.index("peak")  # its place among the statistics
+# The place of each shape among the statistics, which begin with the Hill exponents.
+COUNT = len(HILL_DEPTHS) + len(SHAPES)
+CONCENTRATION, PEAK, SCALE, SPREAD = range(len(HILL_DEPTHS), COUNT)
 MIN_VALUES = 8
 EDGE_VALUES = (6, 12)  # the fewest and the most top values that show the spacing at the edge
 
 
 def hill_alpha(values: np.ndarray) -> float | None:
     """The exponent of the top quarter of ascending values."""
-    if (top := len(values) // 4) == 0:
+    top = len(values) // 4
+    if top == 0:
         return None
     excess = float(np.log(values[-top:] / values[-top - 1]).mean())
     return 1 + 1 / excess if excess > 0 else None
@@ -35,24 +38,34 @@ def statistics(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     They are the logs of each Hill exponent less 1, and of the SHAPES: mean(v^2) / mean(v)^2;
     max v / mean v; a typical value; and the upper half over the lower half.
     """
-    count, eighth = len(logs), len(logs) // 8
-    found, gradients = np.empty(7), np.zeros((7, count))
+    count = len(logs)
+    found = np.empty(COUNT)
+    gradients = np.zeros((COUNT, count))
+
     for at, depth in enumerate(HILL_DEPTHS):
         top = max(count // depth, 4)
         excess = max(float((logs[-top:] - logs[-top - 1]).mean()), 1e-12)
         found[at] = -math.log(excess)
-        gradients[at, -top:], gradients[at, -top - 1] = -1 / (top * excess), 1 / excess
-    shares = np.exp(logs - logs[-1])
+        gradients[at, -top:] = -1 / (top * excess)
+        gradients[at, -top - 1] = 1 / excess
+
+    shares = np.exp(logs - logs[-1])  # relative to the largest, so that nothing overflows
     shares /= shares.sum()
     purity = shares @ shares
-    found[3], gradients[3] = math.log(count * purity), 2 * (shares**2 / purity - shares)
-    found[4], gradients[4] = math.log(count * shares[-1]), -shares
-    gradients[4, -1] += 1
+    found[CONCENTRATION] = math.log(count * purity)
+    gradients[CONCENTRATION] = 2 * (shares**2 / purity - shares)
+    found[PEAK] = math.log(count * shares[-1])
+    gradients[PEAK] = -shares
+    gradients[PEAK, -1] += 1
+
     # Without the outer eighths, which are wild in a flow and at the foot of a square matrix.
-    lower, upper = slice(eighth, count // 2), slice(count // 2, count - eighth)
-    gradients[5, eighth:-eighth] = 1 / (count - 2 * eighth)
-    gradients[6, lower], gradients[6, upper] = -1 / len(logs[lower]), 1 / len(logs[upper])
-    found[5:] = gradients[5:] @ logs
+    eighth = count // 8
+    lower = slice(eighth, count // 2)
+    upper = slice(count // 2, count - eighth)
+    gradients[SCALE, eighth:-eighth] = 1 / (count - 2 * eighth)
+    gradients[SPREAD, lower] = -1 / len(logs[lower])
+    gradients[SPREAD, upper] = 1 / len(logs[upper])
+    found[SCALE:] = gradients[SCALE:] @ logs  # both are linear in the logs
     return found, gradients
 
 
@@ -69,10 +82,13 @@ def chance_scatter(logs: np.ndarray, two_sided: bool, draws: int) -> np.ndarray:
     spacings = (logs[high] - logs[low]) / (high - low)
     # The top values of one draw may lie close by chance, which says nothing of the next draw.
     spacings[-1] = max(spacings[-1], _edge_spacing(logs))
-    weights = statistics(logs)[1] * spacings
+
+    _, gradients = statistics(logs)
+    weights = gradients * spacings  # how far each statistic moves if a value strays by its spacing
     # In units of the spacing, the strays are a sine series whose k-th term has variance 2/(pi^2 k).
     terms = np.abs(np.fft.rfft(np.hstack([weights, -weights[:, ::-1]]))[:, 1:]) / 2
     variance = 2 / math.pi**2 * (terms**2 / (places + 1)).sum(1)
+
     # Rigidity is a law of the bulk. At the top edge of a Gaussian spectrum it falls short by these,
     # and more so where few draws have to show the top spacing.
     edge_factors = np.array([1.0, 1.0, 1.0, 1.1, 1.2 + 0.5 / draws, 1.0, 1.0])

@@ -65,17 +65,18 @@ def null_test(
     if count == 0 or not draws:
         return NullTest(alphas)
     own = np.log(real[-count:])
-    logs = np.log([values[-count:] for values in draws])
+    logs = np.log([values[-count:] for values in draws])  # [draws, count]
     centre = logs.mean(0)
     n = len(draws)
-    # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
-    distances = np.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1) if n > 2 else None
     test = NullTest(
         alphas,
-        float(np.abs(own - centre).mean()),
-        float(np.median(own - centre)),
-        None if distances is None else distances.tolist(),
+        distance=float(np.abs(own - centre).mean()),
+        log_scale=float(np.median(own - centre)),
     )
+    if n > 2:
+        # A draw is part of the centre and the real spectrum is not; this puts them on one footing.
+        distances = np.sqrt((n + 1) / (n - 1)) * np.abs(logs - centre).mean(1)
+        test = attrs.evolve(test, null_distances=distances.tolist())
     if count < steady.MIN_VALUES:
         return test
     drawn = np.array([steady.statistics(each)[0] for each in logs])
@@ -140,12 +141,19 @@ def decide(summary: Sequence[Row]) -> None:
             if row[f"{prefix}p"] is not None:
                 families[row["spectrum"], row["null"]].append(row)
         for family in families.values():
-            q = 1.0
-            ascending = sorted(family, key=operator.itemgetter(f"{prefix}p"))
-            for rank, row in reversed(list(enumerate(ascending, 1))):
-                q = row[f"{prefix}q"] = min(q, row[f"{prefix}p"] * len(family) / rank)
-                if q < FALSE_DISCOVERIES:
-                    row[f"{prefix}verdict"] = DIFFERS
+            _benjamini_hochberg(family, prefix)
+
+
+def _benjamini_hochberg(family: Sequence[Row], prefix: str) -> None:
+    """A row's q is the least p * count / rank among the rows whose p is at least its own."""
+    ascending = sorted(family, key=operator.itemgetter(f"{prefix}p"))
+    q = 1.0
+    for rank in range(len(family), 0, -1):
+        row = ascending[rank - 1]
+        q = min(q, row[f"{prefix}p"] * len(family) / rank)
+        row[f"{prefix}q"] = q
+        if q < FALSE_DISCOVERIES:
+            row[f"{prefix}verdict"] = DIFFERS
 
 
 def effects(tests: Sequence[NullTest], steps: int) -> Row:
@@ -166,7 +174,8 @@ def prediction_limit(groups: Sequence[Sequence[float]]) -> float | None:
     from scipy.special import stdtrit
 
     total = sum(map(len, groups))
-    if (freedom := total - len(groups)) < 2:
+    freedom = total - len(groups)
+    if freedom < 2:
         return None
     squares = sum(np.var(group) * len(group) for group in groups)
     return float(stdtrit(freedom, 0.995) * math.sqrt(squares / freedom * (1 + 1 / total)))
@@ -175,12 +184,19 @@ def prediction_limit(groups: Sequence[Sequence[float]]) -> float | None:
 def _null_alpha(tests: Sequence[NullTest]) -> Row:
     """Clauset's alpha of the draws, to set beside the real one. No verdict reads it."""
     # The error of an exponent is in proportion to alpha - 1, so its log is near to normal.
-    if not (logs := [math.log(alpha - 1) for test in tests for alpha in test.alphas]):
+    logs: list[float] = []
+    for test in tests:
+        logs.extend(math.log(alpha - 1) for alpha in test.alphas)
+    if not logs:
         return {}
-    ends = {"median": (centre := median(logs))}
-    if (limit := prediction_limit([logs])) is not None:
-        ends |= {"low": centre - limit, "high": centre + limit}
-    return {f"null_alpha_{name}": 1 + math.exp(end) for name, end in ends.items()}
+
+    centre = median(logs)
+    columns = {"null_alpha_median": 1 + math.exp(centre)}
+    limit = prediction_limit([logs])
+    if limit is not None:
+        columns["null_alpha_low"] = 1 + math.exp(centre - limit)
+        columns["null_alpha_high"] = 1 + math.exp(centre + limit)
+    return columns
 
 
 def _freedom(values: int, draws: int) -> list[int]:
@@ -192,6 +208,7 @@ def _freedom(values: int, draws: int) -> list[int]:
 
 
 def _compare(tests: Sequence[NullTest]) -> _Comparison:
+    """The medians over a window's steps, held against the scatter of a single step."""
     expected = np.median([test.expected for test in tests], axis=0)
     shifts = np.median([np.subtract(test.observed or (), test.expected or ()) for test in tests], 0)
     scatter = _scatter(tests)
@@ -216,12 +233,14 @@ def _p_values(
     from scipy.special import stdtr
 
     negligible = np.full(len(shifts), NEGLIGIBLE)
-    negligible[:_HILLS] += NEGLIGIBLE_TILT * np.exp(
-        expected[:_HILLS] + np.minimum(shifts[:_HILLS], 0)
-    )
+    # A steep tail spans little, so the same tilt of its values moves its exponent further.
+    lesser_exponents = np.exp(expected[:_HILLS] + np.minimum(shifts[:_HILLS], 0))
+    negligible[:_HILLS] += NEGLIGIBLE_TILT * lesser_exponents
+
     sizes = np.abs(shifts)
     sides = np.full(len(shifts), 2)
     # The peak is tested on one side, since the others see a peak that is too low.
     sizes[steady.PEAK] = shifts[steady.PEAK]
     sides[steady.PEAK] = 1
-    return sides * stdtr(freedom, (negligible - sizes) / np.maximum(scatter, 1e-12)) / _WEIGHTS
+    t = (sizes - negligible) / np.maximum(scatter, 1e-12)
+    return sides * stdtr(freedom, -t) / _WEIGHTS

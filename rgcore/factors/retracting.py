@@ -25,10 +25,15 @@ def stacks(factors: Factors) -> Iterator[tuple[list[str], Tensor]]:
 
 @torch.no_grad()
 def retract_in_place(factors: Factors, retraction: Retraction) -> None:
-    """An error names the factor."""
-    if multipliers := getattr(retraction, "multipliers", None):
-        ranks = _grouped(factors, lambda factor: (factor.shape[1], factor.dtype))
-        factors = {name: f for group in ranks for name, f in _multiply(group, multipliers).items()}
+    """Give each factor orthonormal columns. An error names the factor."""
+    multipliers = getattr(retraction, "multipliers", None)
+    if multipliers:
+        # The quick route comes first, and leaves the factors that need the retraction itself.
+        remaining: dict[str, Tensor] = {}
+        for group in _grouped(factors, lambda factor: (factor.shape[1], factor.dtype)):
+            remaining.update(_multiply(group, multipliers))
+        factors = remaining
+
     for names, stack in stacks(factors):
         try:
             retracted = retraction(stack)
@@ -46,37 +51,51 @@ def _grouped(factors: Factors, key: Callable[[Tensor], Hashable]) -> list[Factor
 
 def _multiply(factors: Factors, multipliers: Multipliers) -> Factors:
     """Multiply factors of one rank in place. Returns those that had no multiplier."""
-    if not (shares := _shares(factors)):
+    shares = _shares(factors)
+    if not shares:
         return _multiply_stacked(factors, multipliers)
-    left = map_over_cores(lambda share: _multiply_each(share, multipliers), shares)
-    return {name: factor for share in left for name, factor in share.items()}
+    remaining: dict[str, Tensor] = {}
+    for left_over in map_over_cores(lambda share: _multiply_each(share, multipliers), shares):
+        remaining.update(left_over)
+    return remaining
 
 
 def _shares(factors: Factors) -> list[Factors]:
     """One for each core, if the factors are large, on the CPU, and divide evenly."""
-    first, sizes = next(iter(factors.values())), {n: f.numel() for n, f in factors.items()}
-    large = sum(sizes.values()) * first.shape[1] >= WORTH_ITS_OWN_CALLS * len(sizes)
-    if not (large and first.is_cpu and first.dtype == torch.float32):
+    first = next(iter(factors.values()))
+    sizes = {name: factor.numel() for name, factor in factors.items()}
+    rank = first.shape[1]
+    are_large = sum(sizes.values()) * rank >= WORTH_ITS_OWN_CALLS * len(sizes)
+    if not (are_large and first.is_cpu and first.dtype == torch.float32):
         return []
-    ordered, cores = sorted(sizes, key=sizes.__getitem__), core_count()
-    shares = [ordered[core::cores] for core in range(cores)]
-    loads = [sum(map(sizes.__getitem__, share)) for share in shares]
+
+    by_size = sorted(sizes, key=lambda name: sizes[name])
+    cores = core_count()
+    shares = [by_size[core::cores] for core in range(cores)]
+    loads = [sum(sizes[name] for name in share) for share in shares]
     if min(loads) < MIN_BALANCE * max(loads):
         return []
     return [{name: factors[name] for name in share} for share in shares]
 
 
 def _multiply_stacked(factors: Factors, multipliers: Multipliers) -> Factors:
-    names, piles = zip(*stacks(factors), strict=True)
-    found = multipliers(torch.cat([pile.mT @ pile for pile in piles]))
+    """For small factors, where the number of calls is the cost: one product for each shape."""
+    stacked = list(stacks(factors))
+    grams = torch.cat([stack.mT @ stack for _, stack in stacked])  # [factors, rank, rank]
+    found = multipliers(grams)
     if found is None:
         return factors
-    products = (
-        torch.bmm(pile, own).unbind() if len(pile) > 1 else [times_transpose(pile[0], own[0].T)]
-        for pile, own in zip(piles, found.split(list(map(len, names))), strict=True)
-    )
-    targets = [factors[name] for group in names for name in group]
-    torch._foreach_copy_(targets, [each for product in products for each in product])
+
+    targets: list[Tensor] = []
+    products: list[Tensor] = []
+    by_shape = found.split([len(names) for names, _ in stacked])
+    for (names, stack), own in zip(stacked, by_shape, strict=True):
+        targets.extend(factors[name] for name in names)
+        if len(stack) > 1:
+            products.extend(torch.bmm(stack, own).unbind())
+        else:
+            products.append(times_transpose(stack[0], own[0].T))
+    torch._foreach_copy_(targets, products)
     return {}
 
 

@@ -35,8 +35,10 @@ def choose_device(name: str, key: str = "train.device") -> torch.device:
     if kind == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if kind == "cuda" and not (torch.cuda.is_available() and index < torch.cuda.device_count()):
-        advice = " Its driver may be too old for this torch." * (index < torch.cuda.device_count())
-        raise InputError(f'{key} is "{name}", and torch can use no such device.{advice}')
+        message = f'{key} is "{name}", and torch can use no such device.'
+        if index < torch.cuda.device_count():
+            message += " Its driver may be too old for this torch."
+        raise InputError(message)
     if kind == "mps":
         _check_mps()
     return torch.device(name)

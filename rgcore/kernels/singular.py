@@ -23,16 +23,21 @@ _FLOAT32_FLOOR = 1e-4  # and a float32 one to 1e-3
 
 
 def singular_values(matrix: Matrix) -> Tensor:
+    """Descending, in float64, by the quickest route that is exact enough."""
     if matrix.norm == 0:
         return torch.zeros(matrix.rows, dtype=torch.float64, device=matrix.device)
-    if suits_float32(matrix) and _float32_suffices(matrix, squares := _float32_squares(matrix)):
-        return squares.clamp(min=0).sqrt()
-    if _float64_suffices(matrix, squares := matrix.shared(_float64_squares)):
+    if suits_float32(matrix):
+        squares = _float32_squares(matrix)
+        if _float32_suffices(matrix, squares):
+            return squares.clamp(min=0).sqrt()
+    squares = matrix.shared(_float64_squares)
+    if _float64_suffices(matrix, squares):
         return squares.clamp(min=0).sqrt()
     return matrix.shared(_by_svd)
 
 
 def extremes(matrix: Matrix) -> tuple[float, float]:
+    """The largest singular value and the smallest, each to seven digits."""
     squares = matrix.shared(_float64_squares)
     sigma = squares.sqrt() if squares[-1] > GRAM_FLOOR * squares[0] else matrix.shared(_by_svd)
     return float(sigma[0]), float(sigma[-1])
@@ -95,6 +100,7 @@ def _float64_suffices(matrix: Matrix, squares: Tensor) -> bool:
 
 
 def _settles_rank(matrix: Matrix, squares: Tensor, error: Tensor) -> bool:
+    """Whether an error of this size could move no eigenvalue across the stored resolution."""
     return bool((squares - matrix.resolution**2).abs().min() > error)
 
 

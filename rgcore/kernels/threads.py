@@ -22,7 +22,8 @@ def core_count() -> int:
 @contextlib.contextmanager
 def reserved_cores(cores: int) -> Iterator[None]:
     """Keep torch's own operations off some of the cores. Pools still get them all."""
-    total, before = core_count(), getattr(_this_thread, "spared", 0)
+    total = core_count()
+    before = getattr(_this_thread, "spared", 0)
     try:
         _this_thread.spared = min(cores, total - 1)
         if _this_thread.spared != before:
