@@ -133,6 +133,10 @@ class ApplicationHooks:
         """The files that it adds to every run. A user's file of such a name stops a new run."""
 
     @hookspec
+    def rg_temporary_run_finished(self, run: Run) -> None:
+        """A run in a temporary folder has ended. It gets no page, but a script reads its tables."""
+
+    @hookspec
     def rg_libraries(self) -> list[str] | None:
         """The distributions whose versions a run records, since they may change its results."""
 

@@ -24,7 +24,7 @@ from . import drawing
 from .drawing import Measured
 from .factored import FactoredPair
 from .fitting import Fitting, usable
-from .plugin_columns import ColumnTakenError, claim_columns
+from .plugin_columns import ColumnTakenError, claim_columns, release_common_columns
 from .rows import TRIMMED_ALPHA, FitRow, NullTest, Sample
 from .screening import screen
 from .steady import hill_alpha
@@ -238,6 +238,7 @@ class Pipeline:
                 pass  # It may be the trial matrix's fault, so it is left for the real rows.
 
         attempt(chosen, spectrum.describe, pair)
+        release_common_columns(owners)
         for owner, metric in self._metrics_of(chosen):
             attempt(owner, metric.of_matrix, pair)
         for owner, metric in self._metrics_of(chosen):
@@ -266,6 +267,7 @@ def _fill_from_spectrum(sample: Sample, chosen: Component, spectrum: Spectrum, p
     """Give the sample the spectrum's values, its own columns and its predictions."""
     sample.values = chosen.call(_compute, spectrum, pair)
     sample.columns |= claim_columns(sample.owners, chosen, spectrum.describe, pair)
+    release_common_columns(sample.owners)
     predicted = chosen.call(spectrum.predictions, pair)
     sample.predictions = {theory: usable(values) for theory, values in predicted.items()}
 

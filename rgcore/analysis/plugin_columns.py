@@ -10,6 +10,9 @@ from ..base.errors import PluginError
 from ..plugin.options import Component
 from .rows import collision
 
+# A spectrum may describe its matrix by these, and a metric may give them too. The metric's stand.
+COMMON_COLUMNS = ("norm", "spectral_norm", "stable_rank")
+
 
 class ColumnTakenError(PluginError):
     """A plugin's column would overwrite another."""
@@ -25,6 +28,12 @@ def claim_columns(
         raise ColumnTakenError(f"{chosen}: its {problem}")
     owners.update(dict.fromkeys(columns, str(chosen)))
     return columns
+
+
+def release_common_columns(owners: dict[str, str]) -> None:
+    """Call this between a spectrum's columns and those of its metrics."""
+    for name in COMMON_COLUMNS:
+        owners.pop(name, None)
 
 
 def _as_plain_numbers(

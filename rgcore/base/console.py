@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]  # of any table, by column
 SECONDS_BETWEEN_LOG_LINES = 15
-WIDTH_IN_A_FILE = 200  # characters
+WIDTH_IN_A_FILE = 10_000  # characters; a table takes what it needs, so that no name is cut
 
 
 def note(message: str) -> None:

@@ -13,6 +13,7 @@ from ..spec.draft import Draft
 from ..spec.loading import choose_spec, list_specs
 from .shared import (
     PATH,
+    all_option,
     changed_code_option,
     conclude,
     device_option,
@@ -40,6 +41,7 @@ arm_option = click.option("--arm", metavar="NAME", help="One arm of the spec's [
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in the folder.")
 @large_option
 @changed_code_option
+@all_option
 @json_option
 def run(
     spec_file: Path,
@@ -121,6 +123,7 @@ def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bo
 @set_option
 @device_option
 @click.option("--skip-damaged", is_flag=True, help='Mark damaged captures "damaged", and go on.')
+@all_option
 @json_option
 def analyze(
     folder: Path, changes: dict[str, Any], device: str | None, skip_damaged: bool, as_json: bool

@@ -16,6 +16,13 @@ PLAIN_COLUMNS = ("matrix", "spectrum", "status", "alpha_median", "ks_median")
 PATH = click.Path(path_type=Path, readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+all_option = click.option(
+    "--all",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _, value: context.meta.update(all=value),
+    help="Print every table, and not only what fits on one screen.",
+)
 set_option = click.option(
     "--set",
     "changes",
@@ -41,6 +48,12 @@ def registry() -> Registry:
     if "registry" not in meta:
         meta["registry"] = Registry.discover()
     return meta["registry"]
+
+
+def wants_all() -> bool:
+    """Whether the command was given --all."""
+    context = click.get_current_context(silent=True)
+    return bool(context and context.meta.get("all"))
 
 
 def note_non_finite(run: "RunFolder") -> None:

@@ -2,6 +2,7 @@
 
 from ..cli.shared import (
     PATH,
+    all_option,
     changed_code_option,
     conclude,
     device_option,
@@ -12,6 +13,7 @@ from ..cli.shared import (
     print_summary,
     registry,
     set_option,
+    wants_all,
 )
 from ..plugin.hooks import API_ADDITIONS, API_VERSION
 
@@ -20,6 +22,7 @@ PLUGIN_API = (API_VERSION, API_ADDITIONS)  # what a plugin that is written today
 __all__ = [
     "PATH",
     "PLUGIN_API",
+    "all_option",
     "changed_code_option",
     "conclude",
     "device_option",
@@ -30,4 +33,5 @@ __all__ = [
     "print_summary",
     "registry",
     "set_option",
+    "wants_all",
 ]

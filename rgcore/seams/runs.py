@@ -5,7 +5,7 @@ Unlike `Run`, these names may change in any release.
 
 import os
 
-from ..analysis.rows import TRIMMED_ALPHA, tail_length
+from ..analysis.rows import TRIMMED_ALPHA, FitRow, tail_length
 from ..base.console import Row
 from ..base.files import read_csv
 from ..base.ledger import Ledger
@@ -33,6 +33,7 @@ __all__ = [
     "files_of_report",
     "holds",
     "is_run",
+    "last_fits",
     "latest_metrics",
     "ledger_of",
     "published_summary",
@@ -45,6 +46,12 @@ __all__ = [
 def is_run(path: str | os.PathLike[str]) -> bool:
     """Whether the folder has a manifest from rg. If that is damaged, `open_run` says so."""
     return RunFolder(path).exists()
+
+
+def last_fits(run: Run) -> list[FitRow]:
+    """The fits of the last sampled step, read without the others."""
+    line = run.folder.analysis(run.record.analysis).journal.last()
+    return [FitRow.from_record(record) for record in line["rows"]] if line else []
 
 
 def latest_metrics(run: Run) -> Row:

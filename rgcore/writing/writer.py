@@ -334,6 +334,8 @@ class RunWriter:
         with self.stopwatch.phase("report"):
             if report:
                 summary = publish(self.folder, self.registry, status=status)
+            elif status == "complete":  # an interrupted run gets its tables when it ends
+                tell_plugins(self.registry, "rg_temporary_run_finished", self.run())
         self.save_manifest(status=status)
         self._is_running = False
         self.tracking.close(status)

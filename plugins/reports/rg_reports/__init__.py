@@ -32,6 +32,14 @@ def rg_run_finished(run: "Run") -> None:
 
 
 @rgcore.hookimpl
+def rg_temporary_run_finished(run: "Run") -> None:
+    from .findings import Evidence, findings_of, write_tables
+
+    evidence = Evidence(run.snapshot())
+    write_tables(evidence, findings_of(evidence))
+
+
+@rgcore.hookimpl
 def rg_terminal_summary(run: "Run") -> None:
     from .terminal import print_run
 

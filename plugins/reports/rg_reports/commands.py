@@ -7,7 +7,7 @@ import click
 
 import rgcore
 from rgcore import InputError, note
-from rgcore.seams.commands import PATH, conclude, json_option, registry
+from rgcore.seams.commands import PATH, all_option, conclude, json_option, registry
 
 
 @click.command()
@@ -49,6 +49,7 @@ def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen:
 
 @click.command()
 @click.argument("folder", metavar="RUN", type=PATH)
+@all_option
 @json_option
 def report(folder: Path, as_json: bool) -> None:
     """Write a run's tables and report from what it has committed."""

@@ -13,13 +13,21 @@ import numpy as np
 
 from rgcore import Column, FitRow, Run
 
+WEIGHTS = "weight-esd"  # the spectrum that findings are about, if there is a choice
+
 ALPHA = Column("alpha", level=2)
 HILL = Column("alpha_hill", "Hill exponent")
 TAIL_SIZE = Column("n_tail", "tail size")
 KS = Column("ks", "KS distance")
 NULL_ALPHA = Column("null_alpha")
+TAIL_EXCESS = Column("tail_excess", "tail excess", level=0)
+SIZES = (
+    Column("norm"),
+    Column("spectral_norm", "spectral norm"),
+    Column("stable_rank", "stable rank"),
+)
 # fits.csv has neither of these two. `_cell` works them out from the fit.
-EFFECT = Column("spectrum_effect", "distance from the null")
+EFFECT = Column("spectrum_effect", "distance from null")
 AT_BOUND = Column("at_bound")  # 1 where the fitter's range shuts out the best fit, and else 0
 
 OWN_COLUMNS = (ALPHA, HILL, EFFECT, TAIL_SIZE, KS)  # plotted for every run, before the plugins'

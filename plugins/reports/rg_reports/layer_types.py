@@ -14,16 +14,17 @@ TYPE_HEADINGS = {
     "spectrum": "spectrum",
     "type": "type",
     "matrices": "matrices",
+    "tail_excess_median": "tail excess",
+    "stable_rank_median": "stable rank",
+    "spectral_norm_median": "spectral norm",
     "alpha_median": "alpha",
-    "alpha_early": "early",
-    "alpha_late": "late",
-    "null_alpha_median": "null's",
+    "null_alpha_median": "null's alpha",
     "short": "short",
-    "spectrum_effect": "effect",
+    "spectrum_effect": "distance from null",
     "verdict": "exponent differs",
     "spectrum_verdict": "shape differs",
 }
-ABOUT_TYPES = "early and late are alpha in the first and last third of the blocks"
+_MEDIANS = ("tail_excess_median", "alpha_median", "null_alpha_median", "spectrum_effect")
 
 # The parts of a matrix's name that come before its block's number, such as ("encoder", "layers").
 Stack = tuple[str, ...]
@@ -71,7 +72,7 @@ def _stack(name: str, block: int | None) -> Stack:
 
 
 def type_table(summary: Sequence[Row], more_columns: Iterable[str] = ()) -> list[Row]:
-    """Medians and counts for each spectrum and type, heaviest tails first.
+    """Medians and counts for each spectrum and type, those of most tail excess first.
 
     The table is empty if no two matrices share a type. It has the medians of `more_columns` too.
     """
@@ -83,35 +84,20 @@ def type_table(summary: Sequence[Row], more_columns: Iterable[str] = ()) -> list
     for row in summary:
         groups[row["spectrum"]][types[row["matrix"]]].append(row)
 
-    columns = ("alpha_median", "null_alpha_median", "spectrum_effect", *more_columns)
+    columns = [*_MEDIANS, *more_columns]
     table = []
     for spectrum, by_type in groups.items():
         rows = [
             {"spectrum": spectrum, "type": layer_type} | _medians_and_counts(members, columns)
             for layer_type, members in by_type.items()
         ]
-        table += sorted(rows, key=lambda row: row["alpha_median"] or math.inf)
+        table += sorted(rows, key=lambda row: -(row["tail_excess_median"] or -math.inf))
     return table
 
 
-def early_and_late(rows: Sequence[Row]) -> tuple[float | None, float | None]:
-    """The median alpha in the first third of these rows' blocks, and in the last third."""
-    blocks = sorted({row["block"] for row in rows if row.get("block") is not None})
-    if len(blocks) < 2:
-        return None, None
-
-    third = max(1, len(blocks) // 3)
-    early = [row for row in rows if row["block"] in blocks[:third]]
-    late = [row for row in rows if row["block"] in blocks[-third:]]
-    return _median(early, "alpha_median"), _median(late, "alpha_median")
-
-
 def _medians_and_counts(rows: Sequence[Row], columns: Sequence[str]) -> Row:
-    early, late = early_and_late(rows)
     condensed: Row = {
         "matrices": len(rows),
-        "alpha_early": early,
-        "alpha_late": late,
         "short": sum(row["tail"] == "short" for row in rows),
     }
     if any(row["null"] for row in rows):

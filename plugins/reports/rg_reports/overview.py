@@ -10,7 +10,7 @@ from rgcore.base.console import Row
 from . import wording
 from .depth import MAX_LINES
 from .figures import Panel
-from .fits import ALPHA, EFFECT, HILL, NULL_ALPHA, OWN_COLUMNS
+from .fits import ALPHA, EFFECT, HILL, NULL_ALPHA, OWN_COLUMNS, SIZES
 from .history import History
 from .layer_panels import LayerPanels
 from .page import Section
@@ -30,8 +30,10 @@ class Overview:
         self.panels = LayerPanels(history)
         self.by_matrix = {row["matrix"]: row for row in summary if row["spectrum"] == self.spectrum}
         self.rows = list(self.by_matrix.values())
-        self._plugin_columns = list(plugin_columns)
-        self._columns = [*OWN_COLUMNS, *plugin_columns]
+        # Each plot takes time to draw, so the reader's browser draws those of the norms.
+        self._sizes = [column for column in plugin_columns if column in SIZES]
+        self._plugin_columns = [column for column in plugin_columns if column not in SIZES]
+        self._columns = [*OWN_COLUMNS, *self._plugin_columns]
 
         # An embedding or a head is no match for a type that has a matrix in every block.
         self.comparable_types = list(self.panels.types)
@@ -60,12 +62,26 @@ class Overview:
             *self.by_step.values(),
             *self.maps.values(),
         ]
-        sentences = [*wording.unfitted(self.rows), wording.caveats(self.rows)]
+        sentences = wording.unfitted(self.rows)
         if self.maps and self.panels.deep_types:
             sentences.append("In a map of layer by step, each type's blocks run downwards.")
 
         text = " ".join(sentences).strip()
-        return Section(self.spectrum, text, panels=[each for each in panels if each.has_content])
+        return Section(
+            self.spectrum,
+            text,
+            panels=[each for each in panels if each.has_content],
+            browser_panels=[each for each in self._size_panels() if each.series],
+        )
+
+    def _size_panels(self) -> list[Panel]:
+        panels = []
+        for column in self._sizes:
+            if self.panels.deep_types:
+                panels.append(self.panels.by_depth(column, self.final(column)))
+            if self._is_series:
+                panels.append(self.panels.by_step(column))
+        return panels
 
     @property
     def _n_layers(self) -> int:

@@ -9,22 +9,26 @@ from rgcore.base.console import Row
 from rgcore.seams.runs import DIVERGED, ledger_of
 
 from . import wording
-from .findings import Evidence, findings_of
-from .fits import OWN_COLUMNS
+from .findings import Claim, Evidence, findings_of, write_tables
+from .findings.unusual import find_outliers
+from .fits import OWN_COLUMNS, WEIGHTS
+from .health import health_sections
 from .history import History, read_histories
-from .layer_types import ABOUT_TYPES, TYPE_HEADINGS, type_table
+from .layer_types import TYPE_HEADINGS, type_table
 from .overview import Overview
-from .page import Page, Section, render
-from .training_panels import LOSS, training_panels
+from .page import Finding, Page, Section, render
+from .titles import comparison_address, page_title
+from .training_panels import other_metric_panels, training_panels
 from .viewer import viewer_data
+from .weight_table import WEIGHT_HEADINGS, weight_table
 
 MAX_EVENT_NOTES = 3
 MAX_SOURCES_NAMED = 3
-_FAULTS = ("non-finite", "error", "damaged")  # statuses that get a note at the top of the page
 _MATRIX_HEADINGS = {
     "matrix": "matrix",  # viewer.js reads the first two columns
     "spectrum": "spectrum",
     "block": "block",
+    "unusual": "unusual",
     **wording.SUMMARY_HEADINGS,
     "q": "q, exponent",
     "spectrum_q": "q, shape",
@@ -37,76 +41,73 @@ _MATRIX_HEADINGS = {
 
 
 def write_report(run: Run) -> None:
-    """Write report.html and plots/ in the run's folder."""
-    render_run(run.snapshot()).write(ledger_of(run))
+    """Write findings.csv, unusual.csv, report.html and plots/ in the run's folder."""
+    evidence = Evidence(run.snapshot())
+    claims = findings_of(evidence)
+    write_tables(evidence, claims)
+    render_run(evidence, claims).write(ledger_of(run))
 
 
-def render_run(run: Run) -> Page:
+def render_run(evidence: Evidence, claims: Sequence[Claim]) -> Page:
     """The page of a run, from what it has committed."""
-    summary = run.rows("summary")
-    metrics = run.rows("metrics")
+    run = evidence.run
+    summary = evidence.summary
+    metrics = evidence.metrics
     events = run.rows("events")
     histories = read_histories(run, [*OWN_COLUMNS, *run.columns])
-
-    training = training_panels(run, metrics)
     overviews = [Overview(history, summary, run.columns) for history in histories.values()]
-    evidence = Evidence(
-        run=run,
-        summary=summary,
-        metrics=metrics,
-        non_finite=run.non_finite,
-        overviews=overviews,
-        loss_panel=next((panel for panel in training if panel.title == LOSS), None),
-    )
 
     # The page leaves out a section that is empty.
     sections = [
-        _types_section(run, summary),
-        _matrices_section(run, summary, histories),
-        Section("Training", panels=training),
+        _types_section(evidence),
+        _matrices_section(evidence, histories),
+        *health_sections(run, has_fits=bool(summary)),
+        Section(
+            "Training",
+            panels=training_panels(run, metrics),
+            browser_panels=other_metric_panels(metrics),
+        ),
         *(overview.section() for overview in overviews),
         Section("Events", rows=events if len(events) > MAX_EVENT_NOTES else ()),
         Section("Skipped tensors", rows=run.rows("skipped"), folded=True),
         Section("Spec", code=tomli_w.dumps(run.spec), folded=True),
     ]
-    title = run.path.resolve().name
+    findings = [Finding(claim.text, claim.panel) for claim in claims]
     notes = _notes(evidence, events)
-    return render(title, _provenance(run), findings_of(evidence), sections, notes)
+    parent = comparison_address(run)
+    return render(page_title(run), _provenance(run), findings, sections, notes, parent=parent)
 
 
-def _types_section(run: Run, summary: Sequence[Row]) -> Section:
-    plugin_headings = wording.column_headings(run.columns)
+def _types_section(evidence: Evidence) -> Section:
+    summary = evidence.summary
+    if not summary:  # a quick look
+        rows = weight_table(evidence.weights, summary)
+        return Section("Layer types", "Medians over each type's matrices.", rows, WEIGHT_HEADINGS)
+
+    plugin_headings = wording.column_headings(evidence.run.columns)
     return Section(
         "Layer types",
-        f"{wording.scope(summary)}. Medians and counts over each type's matrices; {ABOUT_TYPES}.",
+        f"{wording.scope(summary)}. Medians and counts over each type's matrices.",
         rows=type_table(summary, plugin_headings),
         headings=TYPE_HEADINGS | plugin_headings,
     )
 
 
-def _matrices_section(run: Run, summary: Sequence[Row], histories: dict[str, History]) -> Section:
+def _matrices_section(evidence: Evidence, histories: dict[str, History]) -> Section:
+    run = evidence.run
+    summary = evidence.summary
+    marks: dict[tuple[str, str], str] = {}  # the most unusual figure of each matrix
+    for outlier in find_outliers(evidence.weights):
+        mark = f"{wording.number(outlier.ratio, digits=2)} x {outlier.figure.title}"
+        marks.setdefault((outlier.matrix.name, WEIGHTS), mark)
+
     return Section(
         "Matrices",
-        f"{wording.scope(summary)}. Choose a row to see its spectrum. {_explanation(summary)}",
-        rows=summary,
+        f"{wording.scope(summary)}. Choose a row to see its spectrum.",
+        rows=[row | {"unusual": marks.get((row["matrix"], row["spectrum"]))} for row in summary],
         headings=_MATRIX_HEADINGS | wording.column_headings(run.columns),
         spectra=viewer_data(run, summary, histories) if summary else None,
     )
-
-
-def _explanation(summary: Sequence[Row]) -> str:
-    """What the summary's columns mean, of those that it has."""
-    text = (
-        "Alpha is fitted to the tail's values; a short tail has under 50, or spans under a decade."
-    )
-    if any(row["spectrum_effect"] is not None for row in summary):
-        text += " The effect is the distance from the null: the mean abs(log ratio), rank by rank."
-    if any(row["q"] is not None for row in summary):
-        text += (
-            " The verdict on the exponent tests Hill's, which is steadier. A spectrum differs if "
-            "its q, the share of false discoveries among the matrices, is under 0.01."
-        )
-    return text
 
 
 def _provenance(run: Run) -> str:
@@ -146,5 +147,5 @@ def _notes(evidence: Evidence, events: Sequence[Row]) -> list[str]:
     if len(events) > MAX_EVENT_NOTES:
         notes[-1] += f" (Events, below, lists all {len(events):,}.)"
 
-    faulty = [row for row in evidence.summary if row["status"] in _FAULTS]
+    faulty = [row for row in evidence.summary if wording.is_faulty(row)]
     return notes + wording.unfitted(faulty)

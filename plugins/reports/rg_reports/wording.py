@@ -1,30 +1,30 @@
-"""A summary in plain sentences."""
+"""The headings of a summary, and one of its rows in plain sentences."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import median
 
 from rgcore import Column
 from rgcore.base.console import Row
 from rgcore.seams.runs import DIFFERS, INCONCLUSIVE, SAME
 
-NOTHING = "No spectrum has been analysed."
 SUMMARY_HEADINGS = {
     "matrix": "matrix",
     "spectrum": "spectrum",
     "status": "status",
+    "tail_excess_median": "tail excess",
+    "stable_rank_median": "stable rank",
+    "spectral_norm_median": "spectral norm",
     "alpha_median": "alpha",
     "ks_median": "KS",
-    "n_tail_median": "values",
+    "n_tail_median": "tail size",
     "tail": "tail",
-    "hill_observed": "Hill",
-    "hill_null": "null's Hill",
+    "alpha_hill_median": "Hill",
     "verdict": "exponent",
-    "spectrum_effect": "effect",
+    "spectrum_effect": "distance from null",
     "spectrum_verdict": "shape and scale",
 }
-# The share of the largest values that a Hill exponent is of.
+_FAULTS = ("non-finite", "error", "damaged")  # statuses that the reader must be told of
+# The share of the largest values whose slope the test of the exponent has judged.
 _DEPTHS = {0.125: "eighth", 0.25: "quarter", 0.5: "half"}
 # The statistics that the test of shape and scale compares.
 _SHAPES = {
@@ -47,20 +47,6 @@ def scope(summary: Sequence[Row]) -> str:
     return f"Medians over steps {first} to {last}" if first != last else f"Step {last}"
 
 
-def overall(summary: Sequence[Row]) -> str:
-    """All spectra in a paragraph, which leads with the size of the effect."""
-    if not summary:
-        return NOTHING
-    parts = [not_finite(summary), effect(summary), counts(summary), caveats(summary)]
-    return " ".join(part for part in parts if part)
-
-
-def not_finite(summary: Sequence[Row]) -> str:
-    """How many spectra are of NaN or infinity, if any is."""
-    count = sum(row["status"] == "non-finite" for row in summary)
-    return f"{count} of {len(summary)} spectra are not finite." if count else ""
-
-
 def tally(verdicts: Sequence[str]) -> str:
     """How many there are of each verdict. The counts add up to the whole."""
     counts = Counter(verdicts)
@@ -68,39 +54,17 @@ def tally(verdicts: Sequence[str]) -> str:
     return ", ".join(f"{counts[verdict]} {word}" for verdict, word in words.items())
 
 
-def effect(summary: Sequence[Row]) -> str:
-    """How far the spectra lie from their nulls, if that is known."""
-    if not any(row["null"] for row in summary):
-        return "No spectrum was tested against a null, so no exponent here is evidence of learning."
-    effects = [row["spectrum_effect"] for row in summary if row["spectrum_effect"] is not None]
-    if not effects:
-        return ""
-    return f"The median spectrum's values lie {apart(median(effects))} from its null's."
+def listed(items: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b and c", or "a, b, c and 2 more"."""
+    if len(items) > most:
+        items = [*items[:most], f"{len(items) - most:,} more"]
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
 
 
-def counts(summary: Sequence[Row]) -> str:
-    """Both verdicts of every spectrum, if any was tested."""
-    if not any(row["null"] for row in summary):
-        return ""
-    in_exponent = tally([row["verdict"] for row in summary])
-    in_shape = tally([row["spectrum_verdict"] for row in summary])
-    return (
-        f"Of {len(summary)} spectra, in exponent: {in_exponent}. In shape or scale: {in_shape}. "
-        '"same-as-null" means no evidence of a difference, not proof of none; and only a '
-        "control run can show that a difference is learning."
-    )
-
-
-def caveats(summary: Sequence[Row]) -> str:
-    """What limits the reading of these rows' alphas."""
-    parts = []
-    n_short = sum(row["tail"] == "short" for row in summary)
-    if n_short:
-        parts.append(f"{n_short} of the fitted tails are too short to be evidence of a power law.")
-    n_at_bound = sum(row["status"] == "at-bound" for row in summary)
-    if n_at_bound:
-        parts.append(f"The fitter's range shuts out the best fit of {n_at_bound} (at-bound).")
-    return " ".join(parts)
+def is_faulty(row: Row) -> bool:
+    """Whether something went wrong with the row's matrix or with its analysis."""
+    return row["status"] in _FAULTS
 
 
 def unfitted(summary: Sequence[Row]) -> list[str]:
@@ -144,14 +108,6 @@ def number(value: float, digits: int = 3) -> str:
     return f"{rounded:g}"
 
 
-def apart(log_ratio: float) -> str:
-    """A distance between spectra as a percentage, or from 2 upwards as a factor."""
-    ratio = math.exp(log_ratio)
-    if ratio >= 2:
-        return f"a factor of {number(ratio, digits=2)}"
-    return f"{number(100 * (ratio - 1), digits=2)}%"
-
-
 def sentence(row: Row) -> str:
     """One row of a summary: the size of the effect, the two verdicts, and then the fit."""
     if _was_tested(row):
@@ -166,7 +122,8 @@ def sentence(row: Row) -> str:
 def _distance(row: Row) -> str:
     if row["spectrum_effect"] is None:
         return f"{subject(row)} is set against its {row['null']} null."
-    return f"{subject(row)} lies {apart(row['spectrum_effect'])} from its {row['null']} null."
+    distance = number(row["spectrum_effect"], digits=2)
+    return f"{subject(row)} lies at a distance of {distance} from its {row['null']} null."
 
 
 def _outcome(verdict: str, q: float | None) -> str:
@@ -182,12 +139,10 @@ def _outcome(verdict: str, q: float | None) -> str:
 
 def _exponent(row: Row) -> str:
     outcome = _outcome(row["verdict"], row["q"])
-    if row["hill_depth"] is None:
+    if row["verdict"] != DIFFERS or row["hill_depth"] is None:
         return f"In exponent: {outcome}."
-    return (
-        f"Its top {_DEPTHS[row['hill_depth']]} has a Hill exponent of {row['hill_observed']:.3g}, "
-        f"against {row['hill_null']:.3g}: {outcome}."
-    )
+    side = "heavier" if row["hill_observed"] < row["hill_null"] else "lighter"
+    return f"Its top {_DEPTHS[row['hill_depth']]} is {side} than the null's: {outcome}."
 
 
 def _shape(row: Row) -> str:

@@ -1,119 +1,80 @@
-"""Findings about single spectra: how they stand to their nulls, and the best fitted tail."""
+"""Findings about single spectra: which differ from their nulls, and the best fitted long tail."""
 
 from collections.abc import Sequence
-from statistics import median
 
 import numpy as np
 
 from rgcore.base.console import Row
-from rgcore.seams.runs import DIFFERS, SAME
+from rgcore.seams.runs import DIFFERS
 
-from .. import wording
 from ..figures import Panel
 from ..fits import EFFECT
 from ..layer_panels import strip_panel
-from ..overview import Overview
-from ..page import Finding
-from ..spectrum_panels import Curves, read_curves, tail_panel
-from ..wording import number
+from ..spectrum_panels import read_curves, tail_panel
+from ..wording import listed, number, subject
+from .claim import LEVEL, Claim
 from .evidence import Evidence
 
-
-def about_nulls(evidence: Evidence) -> Finding:
-    """How far the spectra lie from their nulls, and then the verdicts."""
-    summary = evidence.summary
-    panel = _effect_panel(evidence.overviews)
-    if panel is None:
-        return Finding(wording.overall(summary))
-
-    text = f"{wording.effect(summary)} {_outcome_of_tests(summary)}"
-    detail = f"A null is a randomised copy of the matrix. {wording.counts(summary)}"
-    return Finding(text, panel, detail)
+_TESTS = {"verdict": "p", "spectrum_verdict": "spectrum_p"}  # the columns of each test
 
 
-def _effect_panel(overviews: Sequence[Overview]) -> Panel | None:
-    """The distances from the null: by spectrum, or by type if only one spectrum was tested."""
-    tested = []
-    effects = {}
-    for overview in overviews:
-        own = [row[EFFECT.name] for row in overview.rows if row[EFFECT.name] is not None]
-        if own:
-            tested.append(overview)
-            effects[overview.spectrum] = own
-    if not tested:
+def _passes(row: Row, verdict: str, summary: Sequence[Row]) -> bool:
+    """A verdict allows some false discoveries in each spectrum. A finding allows none in all."""
+    p = row[_TESTS[verdict]]
+    return row[verdict] == DIFFERS and p is not None and p < LEVEL / len(_TESTS) / len(summary)
+
+
+def about_nulls(summary: Sequence[Row]) -> Claim | None:
+    """That these spectra are not those of noise."""
+    tested = [row for row in summary if row[EFFECT.name] is not None]
+    certain = [row for row in tested if any(_passes(row, test, summary) for test in _TESTS)]
+    if not certain:
         return None
-    if len(tested) == 1:
-        return tested[0].effect_by_type
+    farthest = max(certain, key=lambda row: row[EFFECT.name])
+    distance = number(farthest[EFFECT.name], digits=2)
 
-    nearest_first = sorted(effects, key=lambda spectrum: median(effects[spectrum]))
-    groups = {spectrum: np.array(effects[spectrum]) for spectrum in nearest_first}
+    if len(certain) == 1:
+        text = f"The {subject(farthest)} differs from its null, at a distance of {distance}."
+    else:
+        spectra = listed(list(dict.fromkeys(row["spectrum"] for row in certain)))
+        count = len({row["matrix"] for row in certain})
+        matrices = f"{count:,} matrices" if count > 1 else farthest["matrix"]
+        text = (
+            f"There is more than noise in the {spectra} of {matrices}. The farthest from its null "
+            f"is the {subject(farthest)}, at a distance of {distance}."
+        )
+    return Claim("nulls", farthest["matrix"], text, _distance_panel(tested))
+
+
+def _distance_panel(rows: Sequence[Row]) -> Panel:
+    groups = {}
+    for spectrum in dict.fromkeys(row["spectrum"] for row in rows):
+        distances = [row[EFFECT.name] for row in rows if row["spectrum"] == spectrum]
+        groups[spectrum] = np.array(distances)
     return strip_panel(f"{EFFECT.title}, by spectrum", EFFECT, groups, colours={})
 
 
-def _outcome_of_tests(summary: Sequence[Row]) -> str:
-    differing = _with_verdict(summary, DIFFERS)
-    if not differing:
-        if _with_verdict(summary, SAME):
-            return "There is no evidence of a difference in any."
-        return "No test is conclusive."
-
-    farthest = max(differing, key=lambda row: row[EFFECT.name] or 0)
-    name = wording.subject(farthest)
-    if farthest[EFFECT.name]:
-        name += f" ({wording.apart(farthest[EFFECT.name])})"
-    if len(differing) == 1:
-        return f"The one that differs is {name}."
-    return f"Of those that differ, the farthest is {name}."
-
-
-def _with_verdict(summary: Sequence[Row], verdict: str) -> list[Row]:
-    """The rows that have this verdict in either of their two tests."""
-    return [row for row in summary if verdict in (row["verdict"], row["spectrum_verdict"])]
-
-
-def about_best_tail(evidence: Evidence) -> Finding | None:
-    """The best fitted tail, beside its null."""
-    row = _best_tail(evidence.summary)
-    if row is None:
+def about_long_tail(evidence: Evidence) -> Claim | None:
+    """The best fitted of the tails that are long, freely fitted, and unlike their null's."""
+    summary = evidence.summary
+    long = [
+        row
+        for row in summary
+        if row["tail"] == "long" and row["status"] == "ok" and _passes(row, "verdict", summary)
+    ]
+    if not long:
         return None
-    curves = _latest_curves(evidence, row["matrix"], row["spectrum"])
-    if curves is None:
-        return None
+    best = min(long, key=lambda row: row["ks_median"] or 0)
 
-    alpha = f"alpha {number(row['alpha_median'])}"
-    if row["null_alpha_median"]:
-        alpha += f", where its null has {number(row['null_alpha_median'])}"
-    text = f"{_why_chosen(row, evidence.summary)} is in {wording.subject(row)}: {alpha}."
+    text = (
+        f"The {subject(best)} has a long tail, unlike its null's, with an alpha of "
+        f"{number(best['alpha_median'])}. It holds {best['n_tail_median']:,.0f} values over "
+        f"{best['decades_median']:.1f} decades"
+    )
+    if len(long) > 1:
+        text += f", and is the best fitted of {len(long):,} such tails"
 
-    detail = wording.sentence(row)
-    if row["n_steps"] > 1:
-        detail = f"{wording.scope([row])}: {detail}"
-    return Finding(text, tail_panel(curves), detail)
-
-
-def _best_tail(summary: Sequence[Row]) -> Row | None:
-    """Of the long tails, the one of least KS distance; without any, the one of most values."""
-    fitted = [row for row in summary if wording.has_exponent(row)]
-    long = [row for row in fitted if row["tail"] == "long"]
-    if long:
-        return min(long, key=lambda row: row["ks_median"] or 0)
-    return max(fitted, key=lambda row: row["n_tail_median"] or 0, default=None)
-
-
-def _latest_curves(evidence: Evidence, matrix: str, spectrum: str) -> Curves | None:
-    for overview in evidence.overviews:
-        landmarks = overview.history.landmarks.get(matrix)
-        if overview.spectrum == spectrum and landmarks:
-            newest_first = reversed(landmarks.rows())
-            return next(read_curves(evidence.run, newest_first), None)
-    return None
-
-
-def _why_chosen(best: Row, summary: Sequence[Row]) -> str:
-    if best["tail"] == "short":
-        return "No tail is long enough to be evidence of a power law. The one of most values"
-    if best["tail"] != "long":
-        return "The tail of most values"
-
-    n_long = sum(row["tail"] == "long" for row in summary)
-    return f"The best fitted of the {n_long} long tails" if n_long > 1 else "The one long tail"
+    key = (best["matrix"], best["spectrum"])
+    fits = [row for row in evidence.last_fits if (row.matrix, row.spectrum) == key]
+    curves = next(read_curves(evidence.run, fits), None)
+    return Claim("power-law", best["matrix"], f"{text}.", tail_panel(curves) if curves else None)

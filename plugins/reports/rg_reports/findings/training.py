@@ -1,51 +1,103 @@
-"""Findings about the course of training."""
+"""Findings about the course of training: what is wrong, and where the loss went."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from rgcore.base.console import Row
 
 from ..figures import Panel
-from ..page import Finding
-from ..training_panels import is_finite
+from ..training_panels import LOSS, is_finite, training_panels
+from ..wording import listed
+from .claim import Claim
+from .estimates import robust_deviation
+from .evidence import Evidence
 
+MAX_ALERTS = 3
+MIN_LOSS_CHANGE = 0.02  # as a share of the loss
+MIN_DEVIATIONS = 5  # of the loss's jitter from row to row
+MIN_ROWS_FOR_JITTER = 6
 # In order of preference.
-_LOSSES = {"val_loss": "validation loss", "train_loss": "training loss", "loss": "the loss"}
+_LOSSES = {"val_loss": "validation loss", "train_loss": "training loss", "loss": "loss"}
 
 
-def about_loss(metrics: Sequence[Row], panel: Panel | None) -> Finding | None:
-    """Where the loss ended: the validation loss, if there is one."""
-    for column in _LOSSES:
-        rows = [row for row in metrics if is_finite(row.get(column))]
-        if rows:
-            return Finding(_final_loss(rows[-1], column), panel, _earlier_losses(rows, column))
+def about_alerts(alerts: Sequence[Row], owner: str = "") -> list[Claim]:
+    """The earliest of the watch's alerts, since a later one is often only a consequence.
+
+    In a comparison, `owner` names the run that they are of.
+    """
+    claims = []
+    for alert in alerts[:MAX_ALERTS]:
+        text = f"{owner}: {alert['message']}" if owner else alert["message"]
+        if len(claims) == MAX_ALERTS - 1 and len(alerts) > MAX_ALERTS:
+            text += f" The run's alerts.csv has {len(alerts) - MAX_ALERTS:,} more."
+        claims.append(Claim("alert", alert.get("where") or "", text))
+    return claims
+
+
+def about_non_finite(evidence: Evidence) -> Claim | None:
+    """That weights or losses are NaN or infinite now."""
+    broken = [row["matrix"] for row in evidence.last_rows if _is_broken(row)]
+    where = ", ".join(broken[:MAX_ALERTS])
+    found = evidence.non_finite
+    if broken and (found is None or evidence.run.n_analysed_steps == 1):
+        return Claim("non-finite", where, f"There is NaN or infinity in {listed(broken)}.")
+    if found and found.lasts:
+        text = f"From step {found.step:,} on, the weights or a loss are NaN or infinite."
+        return Claim("non-finite", where, text, _loss_panel(evidence))
+
+    record = evidence.run.record
+    if record.status == "diverged":  # rg run stops before it samples or logs such a step
+        text = f"Training diverged after step {record.step:,}."
+        return Claim("non-finite", "", text, _loss_panel(evidence))
     return None
 
 
-def about_non_finite(step: int, panel: Panel | None) -> Finding:
-    """That the run has been NaN or infinite since this step."""
-    return Finding(
-        f"From step {step:,} on, the weights or a loss are NaN or infinite.",
-        panel,
-        "The plots and tables below show what was still finite.",
-    )
+def _is_broken(row: Row) -> bool:
+    return row.get("status") == "non-finite" or not math.isfinite(row.get("norm") or 0)
 
 
-def _final_loss(row: Row, column: str) -> str:
-    text = f"At step {row['step']:,}, {_LOSSES[column]} is {row[column]:.4g}"
-    accuracy = row.get(column.replace("loss", "accuracy"))
-    if isinstance(accuracy, int | float) and 0 < accuracy <= 1:
-        text += f" and accuracy {accuracy:.2%}"
-    return f"{text}."
+def about_loss(evidence: Evidence) -> Claim | None:
+    """That the loss has fallen or risen: the validation loss, if there is one."""
+    for column in _LOSSES:
+        rows = [row for row in evidence.metrics if is_finite(row.get(column))]
+        if len(rows) > 1:
+            text = _loss_in_words(rows, column)
+            return Claim("loss", column, text, _loss_panel(evidence)) if text else None
+    return None
 
 
-def _earlier_losses(rows: Sequence[Row], column: str) -> str:
+def _loss_panel(evidence: Evidence) -> Panel | None:
+    panels = training_panels(evidence.run, evidence.metrics)
+    return next((panel for panel in panels if panel.title == LOSS), None)
+
+
+def _loss_in_words(rows: Sequence[Row], column: str) -> str:
+    """Empty if the loss has only jittered."""
+    losses = np.array([row[column] for row in rows])
+    least_change = MIN_LOSS_CHANGE * abs(losses[-1])
+    if len(losses) >= MIN_ROWS_FOR_JITTER:
+        # Second differences, so that a steady fall is not taken for jitter. Halved, they scatter
+        # about as much as the difference of two rows.
+        jitter = robust_deviation(np.diff(losses, n=2)) / 2
+        least_change = max(least_change, MIN_DEVIATIONS * jitter)
+    if abs(losses[-1] - losses[0]) <= least_change:
+        return ""
+
     first = rows[0]
     last = rows[-1]
-    best = min(rows, key=lambda row: row[column])
+    verb = "fell" if last[column] < first[column] else "rose"
+    text = (
+        f"The {_LOSSES[column]} {verb} from {first[column]:.4g} at step {first['step']:,} to "
+        f"{last[column]:.4g} at step {last['step']:,}"
+    )
+    accuracy = last.get(column.replace("loss", "accuracy"))
+    if isinstance(accuracy, int | float) and 0 < accuracy <= 1:
+        text += f", where the accuracy is {accuracy:.2%}"
+    text += "."
 
-    sentences = []
-    if first is not last:
-        sentences.append(f"It was {first[column]:.4g} at step {first['step']:,}.")
-    if best is not first and best[column] < last[column]:
-        sentences.append(f"Its lowest was {best[column]:.4g}, at step {best['step']:,}.")
-    return " ".join(sentences)
+    best = rows[int(losses.argmin())]
+    if best is not first and last[column] - best[column] > least_change:
+        text += f" It was lowest at step {best['step']:,}, at {best[column]:.4g}."
+    return text
