@@ -24,8 +24,9 @@ MAX_MARKED_POINTS = 30  # a line of fewer points shows each of them
 MAX_LEGEND = 12
 MAX_ROW_NAMES = 24  # of a map; with more rows, only some are named
 MAX_LABEL = 34  # characters
+MAX_ROW_NAME = 32  # characters
 MAX_Y_LABEL = 30  # characters in a line
-MAX_TEXT_LINES = 4  # of a title or label
+MAX_TEXT_LINES = 6  # of a title or label
 
 # In inches:
 WIDTH = 4.4
@@ -132,7 +133,8 @@ def height_of_rows(panel: Panel) -> float:
     """The inches that a panel's named rows need."""
     if panel.cells:
         return min(len(panel.rows), MAX_ROW_NAMES) * 0.11
-    return len(panel.rows) * 0.2
+    has_two_lines = any("\n" in _row_name(name) for name in panel.rows)
+    return len(panel.rows) * (0.34 if has_two_lines else 0.2)
 
 
 def legend_columns(labels: Sequence[str], inches: float) -> int:
@@ -157,7 +159,7 @@ def _left_margin(panel: Panel) -> float:
     if not panel.rows:
         return 0.145 + TEXT_LINE / WIDTH * _wrapped(panel.y_label, MAX_Y_LABEL).count("\n")
     letter_width = 0.0135 if panel.cells else 0.015
-    longest = max(len(name) for name in panel.rows)
+    longest = max(len(line) for name in panel.rows for line in _row_name(name).split("\n"))
     return min(0.5, 0.04 + letter_width * longest)
 
 
@@ -230,9 +232,17 @@ def _name_rows(axes: "Axes", panel: Panel) -> None:
     if panel.cells:
         _name_groups_of_rows(axes, panel.rows)
     else:
-        names = [_shortened(name, 32) for name in panel.rows]
+        names = [_row_name(name) for name in panel.rows]
         axes.set_yticks(range(len(names)), names, size=8.5)
     axes.set_ylim(len(panel.rows) - 0.5, -0.5)  # the first row is at the top
+
+
+def _row_name(name: str) -> str:
+    """A long difference, "one - other", takes a line for each side."""
+    one, minus, other = name.partition(" - ")
+    if minus and len(name) > MAX_ROW_NAME:
+        return f"{_shortened(one, MAX_ROW_NAME)}\n- {_shortened(other, MAX_ROW_NAME - 2)}"
+    return _shortened(name, MAX_ROW_NAME)
 
 
 def _name_groups_of_rows(axes: "Axes", rows: Sequence[str]) -> None:
@@ -246,7 +256,7 @@ def _name_groups_of_rows(axes: "Axes", rows: Sequence[str]) -> None:
         middle = first_row + (size - 1) / 2
         if not places or middle - places[-1] >= least_gap:
             places.append(middle)
-            names.append(_shortened(name, 32))
+            names.append(_shortened(name, MAX_ROW_NAME))
             if first_row > 0 and size > 1:
                 axes.axhline(first_row - 0.5, color="white", linewidth=1.2)
         first_row += size

@@ -209,6 +209,8 @@ def is_log(column: Column, values: np.ndarray) -> bool:
     finite = values[np.isfinite(values)]
     if len(finite) == 0 or finite.min() <= 0:
         return False
+    if column.name.startswith("log_"):  # it is a logarithm already
+        return False
     if column.level is not None and column.level <= 0:
         return False
 

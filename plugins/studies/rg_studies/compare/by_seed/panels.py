@@ -57,11 +57,11 @@ class Panels:
 
         title = cut_title("lead in best val_loss", MAX_ARMS_DRAWN, len(results), "rivals")
         series = []
-        rivals = []
+        pairs = []
         for row, result in enumerate(results[:MAX_ARMS_DRAWN]):
             series.append(_bars([result.difference], self._colours[result.versus_arm], row))
-            rivals.append(result.versus_arm)
-        return Panel(title, series, f"{leader} minus each", level=0, rows=rivals)
+            pairs.append(f"{leader} - {result.versus_arm}")
+        return Panel(title, series, "difference; below 0, the first leads", level=0, rows=pairs)
 
     def race(self, target: float) -> Panel | None:
         """The curves of the loss, near the target."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rg_reports.api import Section
 from rgcore.base.console import Row
 
+from ...stats.families import LOSS
 from ..members import UNTRAINED
 from ..output import MAX_PRINTED_ROWS, Output, printed_table, shortened
 from ..phrases import some
@@ -12,6 +13,7 @@ from . import tables
 from .comparison import Comparison
 from .files import file_tables
 from .findings import caveats, findings
+from .outcomes import BEST_LOSS
 from .panels import Panels
 
 MAX_TYPE_PANELS = 14  # alpha and the Hill exponent, for the seven types of a Llama
@@ -23,13 +25,14 @@ def report_arms(comparison: Comparison) -> Output:
     panels = Panels(comparison)
     seeds = some(comparison.seeds) if comparison.seeds else "none"
     arm_count = sum(runs[0].status != UNTRAINED for runs in comparison.members.values())
+    families = [family.name for family in comparison.contest.families]
     sections = [
         *_contest_sections(comparison, panels),
         *_spectral_sections(comparison, panels),
         *_detail_sections(comparison, panels),
     ]
     return Output(
-        title="Comparison",
+        title=f"Comparison of {some(families)}" if families else "Comparison",
         subtitle=f"{arm_count} arms · seeds {seeds}",
         findings=findings(comparison, panels),
         caveats=caveats(comparison),
@@ -124,11 +127,19 @@ def _detail_sections(comparison: Comparison, panels: Panels) -> Iterator[Section
 
     drawn = set(panels.drawn)
     contrasts = [each for each in comparison.contrasts if {each.arm, each.versus} <= drawn]
+    # A contrast is listed once, so that it has one Holm's p.
+    contested = [{result.arm, result.versus_arm} for result in comparison.contest.on(LOSS)]
+    others = [
+        each
+        for each in contrasts
+        if each.quantity != BEST_LOSS or {each.arm, each.versus} not in contested
+    ]
     yield Section(
         "Paired contrasts",
-        "Matched by seed, for the arms that are drawn. Here Holm's p is over every pair of arms, "
-        f"tuned or not; contrasts.csv has them. {_INTERVALS}",
-        tables.contrast_table(contrasts),
+        "Matched by seed, for the arms that are drawn. The table leaves out the contrasts under "
+        "Winners. Here Holm's p is over every pair of arms, tuned or not; contrasts.csv has them "
+        f"all. {_INTERVALS}",
+        tables.contrast_table(others),
         panels=list(panels.forests(contrasts)),
         folded=True,
     )

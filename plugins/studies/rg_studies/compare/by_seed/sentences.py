@@ -5,6 +5,7 @@ Each public function gives a list of sentences. The first is the finding, and th
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 from ...stats.arrivals import mean_time
 from ...stats.contest import Contest
@@ -156,7 +157,11 @@ def _confirmation(contest: Contest, leader: Setting, has_won: bool) -> list[str]
             f"{holm_text([tuned.lead])}."
         )
     else:
-        sentences.append(f"That setting cannot be told from {tuned.runner_up.arm}.")
+        rival_loss = fmean(tuned.runner_up.losses.values())
+        sentences.append(
+            f"That setting's mean loss is {tuned.loss.mean:.4g}, against {rival_loss:.4g} for "
+            f"{tuned.runner_up.arm}, but these seeds do not rule out chance."
+        )
     return sentences
 
 
