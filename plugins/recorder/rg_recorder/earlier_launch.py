@@ -2,9 +2,9 @@
 
 import attrs
 
-from rgcore.base.errors import InputError
+from rgcore.base.errors import InputError, RgError
 from rgcore.base.journal import Journal
-from rgcore.seams.writer import Manifest, RunFolder, differences
+from rgcore.seams.writer import Manifest, RunFolder, differences, open_sink
 
 from . import restarts
 from .fingerprints import Fingerprint, stored_fingerprints
@@ -69,7 +69,12 @@ class EarlierLaunch:
             name, _ = min(shapes_then ^ shapes_now)
             return restarts.anew(evidence, f"The job's model has other matrices, such as {name}")
 
-        restart = restarts.decide(self.fingerprints(), self.last_step, evidence)
+        recorded = self.fingerprints()
+        restart = restarts.decide(recorded, self.last_step, evidence)
+        if restart.doubt and restarts.stated_step(evidence) is not None:
+            recorded |= self._from_captures(recorded, restart.step, list(evidence.opening.entries))
+            restart = restarts.decide(recorded, self.last_step, evidence)
+
         goes_by_likeness = restart.continues and not restart.is_verified and not restart.doubt
         # The samples that the job resembles may be those of a job that was in doubt itself.
         if goes_by_likeness and self._was_in_doubt_after(restart.step):
@@ -92,6 +97,36 @@ class EarlierLaunch:
         if not is_known or len(launches) < MANY_LAUNCHES:
             launches.append(stored.launch)
         new.earlier_launches = launches
+
+    def _from_captures(
+        self, recorded: dict[int, Fingerprint], step: int, names: list[str]
+    ) -> dict[int, Fingerprint]:
+        """Whole fingerprints for the bare digests of the first sample, and of those around `step`.
+
+        It is empty unless the captures have the very weights of each of them.
+        """
+        before = [at for at in recorded if at <= step]
+        after = [at for at in recorded if at > step]
+        bare = {at for at in (*before[:1], *before[-1:], *after[:1]) if not recorded[at].entries}
+        if not bare:
+            return {}
+        sink = open_sink(self._folder, self.manifest.spec["capture"])
+        if sink is None:
+            return {}
+
+        found = {}
+        try:
+            contents = sink.contents()
+            for at in bare:
+                if not set(names) <= set(contents.get(at, ())):
+                    return {}
+                # One tensor at a time, since the job needs its memory.
+                parts = (Fingerprint.of({name: sink.read(at, name)}, len(names)) for name in names)
+                found[at] = Fingerprint.joined(parts)
+        except RgError:  # damaged captures tell nothing
+            return {}
+        are_exact = all(found[at].digest == recorded[at].digest for at in bare)
+        return found if are_exact else {}
 
     def _was_in_doubt_after(self, step: int) -> bool:
         events = self._folder.read_table("events")

@@ -25,7 +25,7 @@ def repeats(new: RunFolder, old: RunFolder, shared_step: int) -> bool:
     """Whether `new` has all that `old` has. The two were one recording up to `shared_step`."""
     manifest = old.manifest()
     is_finished = manifest.status in FINISHED
-    if shared_step > manifest.step:  # the job has skipped past its end, and repeated nothing
+    if shared_step >= manifest.step:  # the job began at or past its end, and repeated nothing
         return False
     if is_finished and not _has_reached_the_same_end(new, old, manifest.step):
         return False

@@ -354,3 +354,29 @@ def test_a_job_that_trains_no_matrix_is_told_by_its_final_weights(rate, last, co
     assert len(aside()) == copies
     for old in aside():
         assert old.weights()["shift"].tolist() == pytest.approx([0.4] * 3)
+
+
+def drop_the_entries():
+    """Leave bare digests, as release 0.3.0 wrote them."""
+    journal = Journal(Path("run/digests.jsonl"))
+    lines = [{"step": line["step"], "digest": line["digest"]} for line in journal]
+    journal.forget_after(-1)
+    journal.append(*lines)
+
+
+@pytest.mark.parametrize("checkpoint", [6, 8])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_captures_tell_the_job_where_the_digests_are_bare(seed, checkpoint):
+    record(network(), 1, 10, killed=True, matrices="*")
+    drop_the_entries()
+    run = record(trained(checkpoint, seed), checkpoint + 1, 12, matrices="*")
+    assert run.metrics.step[0] == (1 if seed == 0 else checkpoint + 1)
+    assert "restart" not in events(run)
+
+
+def test_a_doubtful_job_that_begins_at_the_end_leaves_the_final_weights():
+    record(network(), 1, 10, capture="none")
+    drop_the_entries()
+    record(network(seed=1), 11, 13, capture="none")
+    (old,) = aside()
+    assert old.weights()["2.weight"].equal(trained(10)[2].weight)
