@@ -52,7 +52,13 @@ def assert_same_fits(folder, stored):
         # Where the range of alpha shut out the best fit, it gave the same numbers as "ok".
         found.loc[(found.status == "at-bound") & found.alpha.notna(), "status"] = "ok"
     # The nulls may be others by now, and test_nulls.py holds them to their definitions.
-    assert_same_table(found, stored / "fits.csv", KEY, without=["null", "null_alpha"])
+    changed = ["null", "null_alpha"]
+    if stored.name.startswith("sct"):  # it shuffled the stand-ins of factored matrices
+        changed += ["num_traps", "mp_softrank", "rand_distance"]
+    # It gave an update no norms.
+    norms = found.columns.intersection(["log_norm", "log_spectral_norm", "stable_rank"])
+    found.loc[found.spectrum == "update-esd", norms] = None
+    assert_same_table(found, stored / "fits.csv", KEY, without=changed)
 
 
 def assert_opens_whole(stored):

@@ -33,7 +33,7 @@ def tell_plugins(registry: Registry, hook: str, run: Run) -> None:
 
 def _declared_files(registry: Registry) -> dict[str, str]:
     """The plugin that adds each of these files to every run. Some file systems ignore case."""
-    owners = {}
+    owners: dict[str, str] = {}
     for plugin, implementation in registry.implementations("rg_derived_files"):
         for names in implementation():  # pluggy gives a list of answers
             owners |= dict.fromkeys(map(str.lower, names), plugin.name)
