@@ -33,6 +33,7 @@ from .contracts.analysis import (
     Subject,
     Unavailable,
 )
+from .contracts.probes import WHOLE_MODEL, ModelSpectrum, Probe, ProbePart, Values
 from .contracts.step import Step
 from .contracts.trackers import Tracker
 from .contracts.training import (
@@ -110,6 +111,7 @@ _LAZY = {
 __all__ = [
     "API_VERSION",
     "REQUIRED",
+    "WHOLE_MODEL",
     "Alert",
     "Batch",
     "Chart",
@@ -141,9 +143,12 @@ __all__ = [
     "MatrixRef",
     "Metric",
     "Model",
+    "ModelSpectrum",
     "Null",
     "Optimizer",
     "Pair",
+    "Probe",
+    "ProbePart",
     "Reader",
     "Reading",
     "Recorder",
@@ -171,6 +176,7 @@ __all__ = [
     "Tensors",
     "Tracker",
     "Unavailable",
+    "Values",
     "View",
     "Weights",
     "Whole",

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -166,6 +167,10 @@ class Pipeline:
 
     def _fit_values(self, sample: Sample, values: np.ndarray) -> FitRow:
         chosen, spectrum = self._spectrum_labelled(sample.spectrum)
+        if len(values) < spectrum.min_values and np.isfinite(values).all():
+            reason = f"{len(values)} values are no tail; a fit needs {spectrum.min_values}"
+            few = Fit("few-values", len(values), reason=reason)
+            return attrs.evolve(_row_without_fit(sample, Unavailable(few.status, reason)), fit=few)
         fit = self.fitting(values)
         rng = seeded_rng(self.seed, sample.step, sample.matrix, sample.spectrum)
 

@@ -123,10 +123,20 @@ def check(spec_file: Path, changes: dict[str, Any], arm: str | None, as_json: bo
 @set_option
 @device_option
 @click.option("--skip-damaged", is_flag=True, help='Mark damaged captures "damaged", and go on.')
+@click.option(
+    "--trust-code",
+    is_flag=True,
+    help="Run the code that the run names by path or file, if a spectrum needs its model.",
+)
 @all_option
 @json_option
 def analyze(
-    folder: Path, changes: dict[str, Any], device: str | None, skip_damaged: bool, as_json: bool
+    folder: Path,
+    changes: dict[str, Any],
+    device: str | None,
+    skip_damaged: bool,
+    trust_code: bool,
+    as_json: bool,
 ) -> None:
     """Build other spectra or fits, without training again."""
     from ..spec.sections import CADENCE_KEYS, AnalysisSpec, check_no_cadence
@@ -142,10 +152,12 @@ def analyze(
     draft = Draft(table, str(folder)).override({"analysis.device": device}, changes)
     spec = draft.check(AnalysisSpec, registry())
 
+    from ..training.probing.stored import StoredModel
     from ..writing.replay import analyze_run
 
     sets_cadence = any(f"analysis.{key}" in changes for key in CADENCE_KEYS)
     if sets_cadence and run.manifest().kind == "inspection":
         check_no_cadence(spec.analysis)
-    summary = analyze_run(run, spec, registry(), skip_damaged=skip_damaged)
+    model = StoredModel(run, registry(), is_trusted=trust_code)
+    summary = analyze_run(run, spec, registry(), skip_damaged=skip_damaged, model=model)
     conclude(folder, summary, as_json)

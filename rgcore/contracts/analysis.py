@@ -30,6 +30,7 @@ Status = Literal[
     "degenerate",
     "rank-deficient",
     "below-precision",
+    "unconverged",
     "non-finite",
     "error",
     "damaged",
@@ -115,6 +116,7 @@ class Spectrum(ABC):
     nulls: Sequence[str] = ()  # the names of those that hold for what it `reads`; no other applies
     singular_values_only: bool = False  # of `pair.update` alone, so rotating it changes nothing
     columns: Sequence[Column] = ()  # those from `describe` that are worth following
+    min_values: int = 0  # with fewer values than this, no power law is fitted
 
     @property
     def subject(self) -> Subject:

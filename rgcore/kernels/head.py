@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .products import times_transpose
 from .threads import core_count, map_over_cores
@@ -28,6 +29,10 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
     Its higher derivatives, by `create_graph=True`, are those of that formula too.
     """
+    if has_torch_function((hidden, weight)):  # so that a probe of the model can see this call
+        arguments = (hidden, weight, targets)
+        loss: Tensor = handle_torch_function(head_loss, arguments, *arguments)
+        return loss
     return _HeadLoss.apply(hidden, weight, targets)
 
 

@@ -12,6 +12,9 @@
 These names are for rg's own applications, and may change in any release.
 """
 
+from ..analysis.pipeline import Pipeline
+from ..analysis.probed import model_spectra, probed_samples
+from ..analysis.rows import Sample
 from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
@@ -21,6 +24,8 @@ from ..store.captures import open_sink
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest, digest
 from ..store.recipe import deciding, differences
+from ..training.probing.optimizers import OptimizerView
+from ..training.probing.probe import LossFunction, ProbeSubject
 from ..writing.capture_plan import LARGE_CAPTURE, CapturePlan, tensor_names
 from ..writing.headroom import Analysed
 from ..writing.observer import Observer, Snapshot
@@ -50,6 +55,14 @@ __all__ = [  # noqa: RUF022 - grouped by job
     "CapturePlan",
     "LARGE_CAPTURE",
     "tensor_names",
+    # Spectra that need the model
+    "LossFunction",
+    "OptimizerView",
+    "Pipeline",
+    "ProbeSubject",
+    "Sample",
+    "model_spectra",
+    "probed_samples",
     # The weights that it is given
     "WeightSource",
     "GRADIENT",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.pipeline import Pipeline
+from ..analysis.probed import model_spectra
 from ..analysis.rows import Sample
 from ..base.console import Row
 from ..contracts.analysis import Lag
@@ -45,6 +46,10 @@ class WeightSource(ABC):
     def published(self, step: int, matrix: MatrixRef, tensor: str) -> Tensor | None:
         """A tensor that goes with the matrix at that step, such as its gradient."""
         return None
+
+    def probed(self, step: int, pipeline: Pipeline) -> list[Sample]:
+        """The samples of the spectra that need the model, if the source can run it."""
+        return []
 
     def columns(self, step: int) -> Row:
         """Further columns for that step's rows."""
@@ -140,6 +145,8 @@ class Measurement:
 def measurements(source: WeightSource, pipeline: Pipeline, step: int) -> Iterator[Measurement]:
     """One for each matrix of the step, unless no spectrum exists yet. No weights are read."""
     wanted = earlier_steps(source.steps(), step, pipeline.lags)
+    for chosen, _ in model_spectra(pipeline):  # which no matrix alone can give
+        del wanted[chosen.label]
     if step == 0:  # no step has yet given a gradient or published anything
         wanted = {label: at for label, at in wanted.items() if label not in pipeline.published}
     if not wanted:

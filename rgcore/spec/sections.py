@@ -66,6 +66,17 @@ class Capture:
     dtype: Literal["float16", "float32", "float64"] = option(
         "float32", "float16 is enough for weight spectra, but not for flows."
     )
+    state: bool | None = option(
+        None,
+        "With true, also store all parameters, buffers and optimizer state at the sampled steps, "
+        "so that rg analyze can add a spectrum that needs the model.",
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.state and not self.sink:
+            raise ValueError('state = true needs somewhere to store it, and use is "none".')
+        if not self.state:  # one spelling, so that runs without it count as alike
+            object.__setattr__(self, "state", None)
 
 
 @attrs.frozen(kw_only=True)

@@ -9,7 +9,7 @@ from ..plugin.registry import installed_default
 from ..spec.structure import choose
 from .folder import RunFolder
 
-_HOST_KEYS = ("every", "matrices", "dtype")  # of [capture]; the others are the sink's
+_HOST_KEYS = ("every", "matrices", "dtype", "state")  # of [capture]; the others are the sink's
 
 
 def open_sink(folder: RunFolder, table: dict[str, Any]) -> Sink | None:

@@ -26,6 +26,11 @@ def move(batch: Batch, device: torch.device) -> Batch:
     return _map_tensors(send, batch)
 
 
+def rows_of(batch: Batch, start: int, stop: int) -> Batch:
+    """The examples from `start` up to `stop`."""
+    return _map_tensors(operator.itemgetter(slice(start, stop)), batch)
+
+
 def shard(batches: Sequence[Batch], rank: int, world_size: int) -> list[Batch]:
     """A rank's stretch of the examples, in batches that are whole wherever they can be."""
     total = sum(example_count(batch) for batch in batches)
@@ -39,8 +44,7 @@ def shard(batches: Sequence[Batch], rank: int, world_size: int) -> list[Batch]:
         first_row = max(start - offset, 0)
         end_row = min(stop - offset, count)
         if first_row < end_row:
-            take_rows = operator.itemgetter(slice(first_row, end_row))
-            own.append(_map_tensors(take_rows, batch))
+            own.append(rows_of(batch, first_row, end_row))
         offset += count
     return own
 

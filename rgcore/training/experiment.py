@@ -12,14 +12,22 @@ from ..analysis.pipeline import Pipeline
 from ..analysis.sampling import Cadence, Sampling
 from ..base.errors import InputError
 from ..base.memory import check_memory
-from ..contracts.training import Dataset, Intervention, MatrixInfo, Model, Optimizer, Schedule
+from ..contracts.training import (
+    DataInfo,
+    Dataset,
+    Intervention,
+    MatrixInfo,
+    Model,
+    Optimizer,
+    Schedule,
+)
 from ..contracts.weights import Factors, MatrixRef, View, Whole, dtype_name
 from ..kernels.threads import core_count
 from ..plugin.options import Component
 from ..spec.sections import MAX_STEPS, Spec
 from ..spec.structure import unstructure
 from ..store.manifest import digest
-from ..writing.capture_plan import CapturePlan
+from ..writing.capture_plan import FILE_OVERHEAD, CapturePlan, tensor_names
 from .device import seed_everything
 from .rates import describe_groups
 from .sizing import build_within_memory
@@ -74,7 +82,25 @@ class Experiment:
     def capture_bytes(self) -> int:
         """An estimate of what the whole run's captures will take on disk."""
         sizes = {name: parameter.numel() for name, parameter in self.parameters.items()}
-        return self.plan.estimate(self.steps, sizes)
+        return self.plan.estimate(self.steps, sizes) + self._state_bytes()
+
+    def exactly_captured(self) -> list[str]:
+        """The parameters that are captured as matrices, or their factors, with all their bits."""
+        names = tensor_names(self.plan.captured)
+        return [name for name in names if self.parameters[name].dtype == self.plan.dtype]
+
+    def _state_bytes(self) -> int:
+        """What `capture.state` adds. The optimizer is taken to have two buffers, as Adam has."""
+        if not self.spec.capture.state:
+            return 0
+        module = self.model.module
+        captured = set(self.exactly_captured())
+        tensors = [each for name, each in module.named_parameters() if name not in captured]
+        tensors += module.buffers()
+        for parameter in self.model.parameters().values():
+            tensors += [parameter, parameter]
+        step_bytes = sum(each.numel() * max(each.itemsize, 4) + FILE_OVERHEAD for each in tensors)
+        return step_bytes * len({0, self.steps, *self.plan.sampling.cadence.steps(self.steps)})
 
     def spare_cores(self) -> int:
         """How many cores training leaves to the analysis and the writer.
@@ -100,13 +126,7 @@ class Experiment:
         }
 
     def _build_model(self) -> tuple[Model, list[Intervention]]:
-        """Build on the CPU, so that every device starts from the same weights."""
-        seed_everything(self.spec.seed)
-        model = self.spec.model.build(self.dataset.info)
-        if not model.matrices:
-            model.infer_matrices(self.dataset.info)
-        interventions = [chosen.build(model) for chosen in self.spec.interventions]
-        return model, interventions
+        return build_model(self.spec, self.dataset.info)
 
     def _check_size(self, built: tuple[Model, list[Intervention]]) -> None:
         """Refuse a model that is too large to analyse or to train. It may have only shapes."""
@@ -174,6 +194,16 @@ class Experiment:
             if asked_for and matrices.keys().isdisjoint(asked_for):
                 raise InputError(f'analysis.matrices: "{glob}" is {asked_for[0]}, but {COMPLEX}.')
         return matrices
+
+
+def build_model(spec: Spec, data: DataInfo) -> tuple[Model, list[Intervention]]:
+    """The model at step 0. It is on the CPU, so that every device starts from the same weights."""
+    seed_everything(spec.seed)
+    model = spec.model.build(data)
+    if not model.matrices:
+        model.infer_matrices(data)
+    interventions = [chosen.build(model) for chosen in spec.interventions]
+    return model, interventions
 
 
 def _matrix_ref(name: str, info: MatrixInfo, parameters: dict[str, nn.Parameter]) -> MatrixRef:

@@ -24,6 +24,7 @@ from .device import configured
 from .experiment import Experiment
 from .follower import call_followers
 from .loop import Trainer
+from .probing.stored import StoredModel
 from .ranks import Ranks
 from .resume import ResumeCheck, data_record, training_code
 from .stopping import stop_on_signals
@@ -176,7 +177,8 @@ def _resume(stored: ResumeCheck, trainer: Trainer, new: Manifest) -> None:
         # The manifest describes the old analysis until the new one is whole.
         new.spec = new.spec | {"analysis": old.spec["analysis"]}
         writer.rewind(new, state["log"])
-        replace_analysis(writer, allow_gaps=True)
+        model = StoredModel(folder, writer.registry, is_trusted=True)  # the user has the same spec
+        replace_analysis(writer, allow_gaps=True, model=model)
 
     if not experiment.plan.sampling.samples(step):  # it was sampled only for having been the last
         writer.results.forget_after(step - 1)

@@ -107,7 +107,8 @@ class Trainer:
             for name, reason in self.experiment.skipped.items():
                 note(f"Skipped {name}: {reason}.")
                 log.add("skipped", {"step": 0, "tensor": name, "reason": reason})
-            self.writer.observe(self.observation.observer, 0)
+            self.learner.rates.apply(1)  # so that a probe sees the rates of the first step
+            self.observation.observe_start()
 
         if self.learner.lost_state:
             message = (

@@ -1,16 +1,21 @@
 """What the analysis gets from training: the weights, and the tensors that plugins publish."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from ..analysis.probed import model_spectra
 from ..base.errors import InputError, PluginError
 from ..contracts.analysis import Spectrum
 from ..contracts.step import Step
 from ..contracts.weights import GRADIENT, StoredTensor
+from ..kernels.threads import reserved_cores
 from ..writing.observer import Observer
 from ..writing.writer import RunWriter
 from .experiment import Experiment
 from .preserving import preserved
+from .probing.stored import live_subject, state_to_capture
 
 
 class Observation:
@@ -41,7 +46,24 @@ class Observation:
 
         published = self._published
         self._published = {}
-        self.writer.observe(self.observer, step.number, published, failures)
+        self._hand_over(step.number, published, failures)
+
+    def observe_start(self) -> None:
+        """Capture and analyse the initial weights."""
+        self._hand_over(0, {}, {})
+
+    def _hand_over(self, step: int, others: dict[str, Tensor], failures: dict[str, str]) -> None:
+        """Probe the model and copy its state, if they are due, and give the step to the writer."""
+        experiment = self._experiment
+        if experiment.plan.sampling.samples(step) and model_spectra(experiment.pipeline):
+            with self.writer.stopwatch.phase("analysis"), reserved_cores(0):
+                open_probe = functools.partial(live_subject(experiment).probe, step)
+                for error in self.observer.probe(step, open_probe):
+                    self._announce_once(step, error)
+        if experiment.plan.stores_state(step):
+            with self.writer.stopwatch.phase("capture"):
+                others = others | state_to_capture(experiment, step)
+        self.writer.observe(self.observer, step, others, failures)
 
     def publish(self, name: str, values: Tensor) -> None:
         """Keep a copy of a tensor until this step is observed."""
@@ -73,10 +95,10 @@ class Observation:
                     chosen.call(spectrum.publish, step)
             except PluginError as error:  # it costs that spectrum's rows, and not the run
                 failures[spectrum.reads] = str(error)
-                self._announce_once(step, str(error))
+                self._announce_once(step.number, str(error))
         return failures
 
-    def _announce_once(self, step: Step, message: str) -> None:
+    def _announce_once(self, step: int, message: str) -> None:
         if message not in self._announced_errors:
             self._announced_errors.add(message)
-            step.announce("error", message)
+            self.log.announce(step, "error", message)

@@ -127,6 +127,7 @@ def start(
 def _revisit(stored: ResumeCheck, spec: Spec, registry: Registry) -> list[Row]:
     """Resume a run that has ended. Only its analysis can be left to do."""
     from ..writing.replay import analyze_run
+    from .probing.stored import StoredModel
 
     folder = stored.folder
     asked = unstructure(spec.analysis)
@@ -134,7 +135,8 @@ def _revisit(stored: ResumeCheck, spec: Spec, registry: Registry) -> list[Row]:
 
     pending = stored.pending_analysis(spec, registry)
     if pending:
-        return analyze_run(folder, pending, registry, asked=asked)
+        model = StoredModel(folder, registry, is_trusted=True)  # the user has the same spec
+        return analyze_run(folder, pending, registry, asked=asked, model=model)
     note(
         f"{folder.path} has already ended as {stored.manifest.status}; there is nothing to resume."
     )

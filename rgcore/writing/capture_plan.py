@@ -73,12 +73,17 @@ class CapturePlan:
         """Whether this step is captured."""
         if not self.captured:
             return False
-        if step in (0, self.sampling.last):
+        if step in (0, self.sampling.last) or self.stores_state(step):
             return True
         every = self.settings.every
         if every != "analysis" and step % every == 0:
             return True
         return self.sampling.needs(step)
+
+    def stores_state(self, step: int) -> bool:
+        """Whether the model's and the optimizer's whole state is captured at this step."""
+        is_on_cadence = step in (0, self.sampling.last) or self.sampling.cadence.due(step)
+        return bool(self.settings.state) and is_on_cadence
 
     def count(self, last: int) -> int:
         """How many steps are captured in a run that ends at step `last`."""
@@ -87,6 +92,8 @@ class CapturePlan:
 
         lags = {0} | {lag for lag in self.sampling.lags.values() if isinstance(lag, int)}
         needed = {0, last}
+        if self.settings.state:
+            needed.update(self.sampling.cadence.steps(last))
         # A sample past the end counts too, since the run may be extended.
         for sampled in self.sampling.steps(last + max(lags)):
             needed.update(sampled - lag for lag in lags if 0 <= sampled - lag <= last)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..analysis.pipeline import Pipeline
 from ..analysis.pool import Job
+from ..analysis.probed import OpenProbe, errors_of, probed_samples
 from ..analysis.rows import Sample
 from ..analysis.sampling import Sampling
 from ..contracts.analysis import Sink, Unavailable
@@ -40,6 +41,7 @@ class Observer:
         self.matrices: Sequence[MatrixRef] = plan.analysed  # a rank may be given fewer
         self.kept: dict[int, Snapshot] = {}  # by step
         self._tensors = tensors
+        self._probed: list[Sample] = []  # of the step that is being observed
 
     @classmethod
     def for_spec(
@@ -130,19 +132,39 @@ class Observer:
 
     # Analysing.
 
+    def probe(self, step: int, open_probe: OpenProbe) -> list[str]:
+        """Measure the spectra that need the live model now. The step's analysis then has them.
+
+        Returns the reasons of any that have failed.
+        """
+        self._probed = probed_samples(self.pipeline, step, self.plan.analysed, open_probe)
+        return errors_of(self._probed)
+
     def jobs(self, step: int, failures: Mapping[str, str]) -> list[Job]:
         """The analysis of a kept step, one job for each matrix, to be run at any later time.
 
         `failures` has the error of each kind of tensor, such as "momentum", whose publisher raised.
         """
-        return [
+        jobs = [
             Job(measurement.matrix.entries, functools.partial(_samples, measurement, failures))
             for measurement in self._measurements(step)
         ]
+        probed = self._take_probed()
+        if probed:
+            jobs.append(Job(0, lambda device: probed))
+        return jobs
 
     def analyse(self, step: int, home: torch.device) -> Analysed:
         """Analyse a kept step now, in the memory that a job on the device `home` leaves free."""
-        return analyse_within_headroom(self._measurements(step), self.pipeline, step, home)
+        analysed = analyse_within_headroom(self._measurements(step), self.pipeline, step, home)
+        for sample in self._take_probed():
+            analysed.results.append((sample, self.pipeline.fit(sample)))
+        return analysed
+
+    def _take_probed(self) -> list[Sample]:
+        probed = self._probed
+        self._probed = []
+        return probed
 
     def _measurements(self, step: int) -> list[Measurement]:
         kept = dict(self.kept)  # a job may run after its steps have been forgotten here

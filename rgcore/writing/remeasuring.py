@@ -6,22 +6,30 @@ Each row, which is one spectrum of one matrix at one step, comes from the first 
 2. The captured weights, which are measured again.
 3. A stored spectrum that the new settings would make too.
 4. Nothing. The row is left out where a gap is to be expected, and otherwise the whole is refused.
+
+A spectrum that needs the model is costly, and its code may need the user's trust. So a stored one
+is always used, if it is sound. Otherwise it is measured on the captured state.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import attrs
 import torch
 from torch import Tensor
 
 from ..analysis.limits import analysed_matrices
-from ..analysis.pool import Job
+from ..analysis.pool import CPU, Job
+from ..analysis.probed import Place, ProbeError, model_spectra, places, probed_samples
 from ..analysis.rows import Sample
 from ..analysis.sampling import Sampling
 from ..base.console import note, progress
 from ..base.errors import DamagedError, InputError
-from ..contracts.analysis import Unavailable
+from ..contracts.analysis import Sink, Unavailable
+from ..contracts.probes import Probe
 from ..sources.captured import Captured
 from ..sources.source import Measurement, measurements
 from ..spec.sections import CADENCE_KEYS
@@ -31,10 +39,24 @@ from .stored_samples import EarlierAnalysis, StoredSample
 from .writer import RunWriter
 
 
+class ModelOfRun(Protocol):
+    """Rebuilds a stored run's model from the state in its captures."""
+
+    def is_among(self, names: set[str]) -> bool:
+        """Whether the captures of a step, which have these names, hold the state."""
+
+    def probe(self, step: int, sink: Sink, device: torch.device) -> AbstractContextManager[Probe]:
+        """The model as it was at that step."""
+
+
 class Remeasuring:
     """Reads the run in `writer`'s folder, for the analysis in `writer`'s spec."""
 
-    def __init__(self, writer: RunWriter, skip_damaged: bool, allow_gaps: bool) -> None:
+    def __init__(
+        self, writer: RunWriter, skip_damaged: bool, allow_gaps: bool, model: ModelOfRun | None
+    ) -> None:
+        self._model = model
+        self._device = writer.gpus[0] if writer.gpus else CPU
         self._folder = writer.folder
         self._manifest = writer.manifest
         self._pipeline = writer.pipeline
@@ -47,7 +69,8 @@ class Remeasuring:
         analysis = writer.spec.analysis
         code = code_of(*analysis.spectra, *analysis.nulls, *analysis.metrics)
         wanted = self._record.settings
-        self._earlier = [EarlierAnalysis(each, wanted, code) for each in stored]
+        probed = [chosen.label for chosen, _ in model_spectra(self._pipeline)]
+        self._earlier = [EarlierAnalysis(each, wanted, code, probed) for each in stored]
         self._current = self._folder.analysis(self._manifest.analysis)
         analysed_steps = {line["step"] for each in stored for line in each.journal}
 
@@ -62,6 +85,7 @@ class Remeasuring:
         captures: dict[int, set[str]] = {}  # the names at each step
         if self._sink:
             captures = {step: set(names) for step, names in self._sink.contents().items()}
+        self._captures = captures
         known_steps = analysed_steps | captures.keys()
         last_step = max(known_steps, default=0)
         self._captured_until = last_step
@@ -137,6 +161,56 @@ class Remeasuring:
                 stored[sample.row.matrix, sample.row.spectrum] = sample
         for measurement in measurements(self._source, self._pipeline, step):
             yield self._job(measurement, stored)
+        probed = self._probed(step, stored)
+        if probed:
+            yield Job(0, lambda device: probed)
+
+    def _probed(self, step: int, stored: dict[Place, StoredSample]) -> list[Sample]:
+        """The step's samples of the spectra that need the model."""
+        wanted = places(self._pipeline, self._source.analysed)
+        names = self._captures.get(step, set())
+        has_state = self._model is not None and self._model.is_among(names)
+
+        samples = {}
+        for place in wanted:
+            found = stored.get(place)
+            is_sound = found and not found.stale_code and found.row.fit.status != "error"
+            if found and (is_sound or not has_state):
+                samples[place] = found.load(self._record.settings)
+                self._stale_code |= found.stale_code
+            elif not has_state:
+                self._lack_state(step, label=place[1])
+        if has_state:
+            for sample in self._probe_state(step, skip=samples):
+                samples[sample.matrix, sample.spectrum] = sample
+        return [samples[place] for place in wanted if place in samples]
+
+    def _probe_state(self, step: int, skip: Container[Place]) -> list[Sample]:
+        @contextlib.contextmanager
+        def open_probe() -> Iterator[Probe]:
+            assert self._model
+            assert self._sink
+            try:
+                with self._model.probe(step, self._sink, self._device) as probe:
+                    yield probe
+            except DamagedError as error:
+                raise ProbeError(self._damage(error)) from error
+
+        return probed_samples(self._pipeline, step, self._source.analysed, open_probe, skip)
+
+    def _lack_state(self, step: int, label: str) -> None:
+        """Count a model spectrum's row as a gap, or refuse the analysis."""
+        was_recorded = self._manifest.may_skip_steps and self._is_unchanged(label)
+        if self._allow_gaps or was_recorded or step > self._captured_until:
+            self._gaps += 1
+            return
+        advice = "Train with capture.state = true, or with this spectrum in analysis.spectra."
+        if self._manifest.kind != "training":
+            advice = "Ask for it where the model is live: the recorder and inspect take probe=."
+        raise InputError(
+            f"{label} needs the whole model as it was at step {step}, which {self._folder.path} "
+            f"did not capture. {advice} The earlier results stand."
+        )
 
     def _job(self, measurement: Measurement, stored: dict[tuple[str, str], StoredSample]) -> Job:
         """Sort the matrix's spectra into those to measure, those to reuse, and gaps."""
@@ -188,6 +262,10 @@ class Remeasuring:
             return False
         if measurement.step == self._manifest.steps:  # the end may come unannounced
             return True
+        return self._is_unchanged(label)
+
+    def _is_unchanged(self, label: str) -> bool:
+        """Whether the current analysis has this spectrum, with the same options."""
         recorded = self._current.record.settings["spectra"]
         unchanged = [each for each in self._record.settings["spectra"] if each in recorded]
         return label in map(label_of, unchanged)
@@ -206,13 +284,17 @@ class Remeasuring:
         try:
             return measurement.samples(device)
         except DamagedError as error:
-            if not self._skip_damaged:
-                advice = "The earlier results stand. --skip-damaged analyses the rest."
-                raise DamagedError(f"{error} {advice}") from error
-            damage = Unavailable("damaged", str(error))
+            damage = self._damage(error)
             step = measurement.step
             name = measurement.matrix.name
             return [
                 Sample(step, name, label, measurement.columns(label), damage)
                 for label in measurement.earlier
             ]
+
+    def _damage(self, error: DamagedError) -> Unavailable:
+        """What a row says of a damaged capture. Unless those are skipped, it raises."""
+        if not self._skip_damaged:
+            advice = "The earlier results stand. --skip-damaged analyses the rest."
+            raise DamagedError(f"{error} {advice}") from error
+        return Unavailable("damaged", str(error))

@@ -19,7 +19,7 @@ from ..store.analyses import StoredAnalysis
 from ..store.folder import RunFolder
 from ..store.recipe import analysis_behind, makes_same_spectra
 from .publish import publish
-from .remeasuring import Remeasuring
+from .remeasuring import ModelOfRun, Remeasuring
 from .writer import RunWriter
 
 
@@ -31,21 +31,27 @@ def analyze_run(
     *,
     skip_damaged: bool = False,
     asked: Table | None = None,
+    model: ModelOfRun | None = None,
 ) -> list[Row]:
     """Analyse the run again, write its tables, and return the summary.
 
-    `asked` is the [analysis] table of the `rg run` that wants this, if one does.
+    `asked` is the [analysis] table of the `rg run` that wants this, if one does. `model` serves
+    the spectra that need one.
     """
     run.check_records_present()
     writer = RunWriter.at(run.path, attrs.evolve(spec, trackers=()), registry)
     try:
-        return _analyze_in_place(writer, skip_damaged, asked)
+        return _analyze_in_place(writer, skip_damaged, asked, model)
     except BusyError:
-        return _analyze_live_run(writer, skip_damaged)
+        return _analyze_live_run(writer, skip_damaged, model)
 
 
 def replace_analysis(
-    writer: RunWriter, *, skip_damaged: bool = False, allow_gaps: bool = False
+    writer: RunWriter,
+    *,
+    skip_damaged: bool = False,
+    allow_gaps: bool = False,
+    model: ModelOfRun | None = None,
 ) -> None:
     """Make the writer's own analysis the run's current one. The writer has claimed the folder.
 
@@ -57,7 +63,7 @@ def replace_analysis(
 
     number = manifest.analysis + 1
     try:
-        Remeasuring(writer, skip_damaged, allow_gaps).write(writer, number)
+        Remeasuring(writer, skip_damaged, allow_gaps, model).write(writer, number)
     except BaseException:
         folder.remove_analysis(number)
         raise
@@ -76,22 +82,24 @@ def replace_analysis(
                 folder.remove_analysis(old_number)
 
 
-def _analyze_in_place(writer: RunWriter, skip_damaged: bool, asked: Table | None) -> list[Row]:
+def _analyze_in_place(
+    writer: RunWriter, skip_damaged: bool, asked: Table | None, model: ModelOfRun | None
+) -> list[Row]:
     with writer.claimed():
         writer.manifest = writer.folder.manifest()
         if asked:
             writer.manifest.launch_analysis = asked
-        replace_analysis(writer, skip_damaged=skip_damaged)
+        replace_analysis(writer, skip_damaged=skip_damaged, model=model)
         return publish(writer.folder, writer.registry)
 
 
-def _analyze_live_run(writer: RunWriter, skip_damaged: bool) -> list[Row]:
+def _analyze_live_run(writer: RunWriter, skip_damaged: bool, model: ModelOfRun | None) -> list[Row]:
     """The run has another writer, so the analysis is built elsewhere, and only published here."""
     writer.manifest = writer.folder.manifest()
     with tempfile.TemporaryDirectory() as scratch:
         beside = RunWriter(RunFolder(scratch), writer.spec, writer.pipeline, writer.registry)
         with beside.claimed():
-            Remeasuring(writer, skip_damaged, allow_gaps=False).write(beside, 1)
+            Remeasuring(writer, skip_damaged, allow_gaps=False, model=model).write(beside, 1)
         summary = publish(writer.folder, writer.registry, beside.results)
     note("The run is still going. When it ends, its own analysis will replace this one.")
     return summary

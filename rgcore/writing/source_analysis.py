@@ -8,6 +8,7 @@ own. A later launch takes its samples from there, and removes that analysis when
 import functools
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..analysis.pool import CPU, Job
@@ -83,7 +84,8 @@ class SourceAnalysis:
             try:
                 with writer.stopwatch.phase("analysis"):
                     for step, planned in left.items():
-                        writer.pool.submit(step, map(job, planned))
+                        probed = self._source.probed(step, writer.pipeline)
+                        writer.pool.submit(step, [*map(job, planned), Job(0, _giving(probed))])
                     writer.pool.drain()
             except KeyboardInterrupt:
                 saved.save()
@@ -94,6 +96,10 @@ class SourceAnalysis:
         """The measurements of that step for which the source can give any spectrum."""
         planned = measurements(self._source, self._writer.pipeline, step)
         return [measurement for measurement in planned if measurement.earlier]
+
+
+def _giving(samples: list[Sample]) -> Callable[[object], list[Sample]]:
+    return lambda device: samples
 
 
 def _work(measurement: Measurement) -> int:

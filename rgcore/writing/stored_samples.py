@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import attrs
 
+from ..analysis.probed import OWN_NULL
 from ..analysis.rows import FitRow, Sample
 from ..spec.structure import Table
 from ..store.analyses import StoredAnalysis
@@ -26,7 +27,10 @@ class StoredSample:
         spectra = self.spectra()
         sample = spectra.sample(self.row)
         count = settings["null_draws"]
-        for null in map(label_of, settings["nulls"]):
+        nulls = [label_of(null) for null in settings["nulls"]]
+        if OWN_NULL in sample.columns:
+            nulls = [sample.columns[OWN_NULL]]
+        for null in nulls:
             draws = spectra.draws(self.row, null)
             if draws:
                 sample.draws[null] = draws if count == "auto" else draws[:count]
@@ -52,9 +56,15 @@ class EarlierAnalysis:
     Its journal is read once from start to end, so steps must be asked for in rising order.
     """
 
-    def __init__(self, stored: StoredAnalysis, wanted: Table, code: dict[str, str]) -> None:
+    def __init__(
+        self, stored: StoredAnalysis, wanted: Table, code: dict[str, str], probed: Container[str]
+    ) -> None:
+        """`probed` has the labels of the model spectra, which no null or metric bears on."""
+        old = stored.record.settings
+        unchanged = [label_of(each) for each in wanted["spectra"] if each in old["spectra"]]
         self._stored = stored
-        self._labels = _reusable_spectra(stored.record.settings, wanted)
+        self._labels = _reusable_spectra(old, wanted)
+        self._labels.update(label for label in unchanged if label in probed)
         self._stale_code = stored.record.edited(code)
         self._lines = stored.by_step()
         self._step: float = -1  # of the line that was read last

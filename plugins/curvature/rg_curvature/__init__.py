@@ -1,0 +1,78 @@
+"""Spectra of the loss's curvature: the Hessian and the Gauss-Newton matrix on a fixed batch."""
+
+from typing import ClassVar, Literal
+
+import attrs
+
+import rgcore
+from rgcore import Spectrum, option
+
+RG_API_VERSION = (1, 3)
+
+
+@attrs.frozen(kw_only=True)
+class Curvature:
+    """The options that all four spectra have."""
+
+    is_gauss_newton: ClassVar[bool] = False
+    is_preconditioned: ClassVar[bool] = False
+
+    top: int = option(10, "How many of the largest eigenvalues to find.", ge=1, le=1000)
+    scope: Literal["model", "matrices", "both"] = option(
+        "both", 'All parameters together, as the matrix "(all)"; each analysed matrix; or both.'
+    )
+    examples: int | None = option(
+        None,
+        "How many of the training probe to take; by default 1,024, or enough for 1,024 tokens.",
+        ge=1,
+    )
+    least: bool = option(True, "Also find the least eigenvalue.")
+    trace_draws: int = option(16, "Random vectors that estimate the trace; 0 leaves it out.", ge=0)
+    tolerance: float = option(
+        1e-3, "The largest relative error of a top value; the least may have 10 times this.", gt=0
+    )
+    max_products: int | None = option(
+        None, "Give up after this many matrix-vector products; by default 250 + 5 x top.", ge=1
+    )
+
+    def build(self) -> Spectrum:
+        from .spectrum import CurvatureSpectrum  # torch loads here, not at discovery
+
+        return CurvatureSpectrum(self)
+
+
+@attrs.frozen(kw_only=True)
+class Hessian(Curvature):
+    """The largest eigenvalues of the loss's Hessian H, with its least one and its trace."""
+
+
+@attrs.frozen(kw_only=True)
+class GaussNewton(Curvature):
+    """The same for the Gauss-Newton matrix G: H without the network's own second derivatives."""
+
+    is_gauss_newton = True
+
+
+@attrs.frozen(kw_only=True)
+class PreconditionedHessian(Curvature):
+    """The same for P^-1 H, where P is the diagonal matrix of Adam's denominators."""
+
+    is_preconditioned = True
+
+
+@attrs.frozen(kw_only=True)
+class PreconditionedGaussNewton(Curvature):
+    """The same for P^-1 G, where P is the diagonal matrix of Adam's denominators."""
+
+    is_gauss_newton = True
+    is_preconditioned = True
+
+
+@rgcore.hookimpl
+def rg_spectra() -> dict[str, type]:
+    return {
+        "hessian": Hessian,
+        "gauss-newton": GaussNewton,
+        "preconditioned-hessian": PreconditionedHessian,
+        "preconditioned-gauss-newton": PreconditionedGaussNewton,
+    }
