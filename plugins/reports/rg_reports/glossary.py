@@ -76,7 +76,7 @@ _TAILS = (
     ),
     Term(
         "Hill exponent",
-        "A steadier estimate of alpha, from a fixed share of the largest values. Lower is heavier.",
+        "A steadier estimate of alpha, from the largest quarter of the values. Lower is heavier.",
         words=("Hill",),
     ),
     Term("tail size", "How many of the spectrum's values the power law was fitted to."),
@@ -157,6 +157,12 @@ _SIZES = (
     Term(
         "effective rank",
         "The exponential of the entropy of the singular values. It is r for r equal ones.",
+    ),
+    Term(
+        "peers",
+        "The matrices of one type and shape in this model. A matrix is unusual if one of its "
+        "figures lies far from their median, and the table gives the ratio to that median.",
+        headings=("unusual",),
     ),
     Term("gradient norm", "The norm of the gradient.", words=("grad norm",)),
     Term("update ratio", "The norm of a step's change to the weights, over that of the weights."),

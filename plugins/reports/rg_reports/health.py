@@ -77,7 +77,7 @@ def health_sections(run: Run, has_fits: bool) -> list[Section]:
     alert_headings = {key: key for key in ("where", "step", "kind", "message")}
     sections = [Section("Alerts", rows=alerts, headings=alert_headings)]
     if len(readings.steps) > 1:
-        sections.append(_by_step_section(readings, alerts))
+        sections += _by_step_sections(readings, alerts)
     elif readings.layers and not has_fits:  # the fits' own sections have the same figures
         sections += _by_depth_sections(readings)
     return sections
@@ -139,7 +139,7 @@ def _is_log(figure: Column, values: np.ndarray) -> bool:
 # A job, or a series of checkpoints.
 
 
-def _by_step_section(readings: Readings, alerts: Sequence[Row]) -> Section:
+def _by_step_sections(readings: Readings, alerts: Sequence[Row]) -> list[Section]:
     alert_steps = sorted({alert["step"] for alert in alerts})
     panels = [_by_step(readings, figure, alert_steps) for figure in readings.values]
     losses = np.asarray(readings.loss.y)
@@ -147,18 +147,20 @@ def _by_step_section(readings: Readings, alerts: Sequence[Row]) -> Section:
         log = is_log(_LOSS, losses)
         panels.insert(0, Panel(_LOSS.title, [readings.loss], log_y=log, alerts=alert_steps))
 
-    text = (
-        f"The table has each layer's latest figures, up to step {readings.steps[-1]:,}. Choose a "
-        "row to see its history. In the plots by type, a line is the median of a layer type, and "
-        "its band spans all of that type's layers."
-    )
-    return Section(
-        "Health",
-        text,
-        rows=_table(readings),
-        health=_viewer_data(readings, alerts),
-        browser_panels=panels,
-    )
+    return [
+        Section(
+            "Health",
+            "A line is the median of a layer type, and its band spans all of that type's layers.",
+            browser_panels=panels,
+        ),
+        Section(
+            "Health by layer",
+            f"Each layer's latest figures, up to step {readings.steps[-1]:,}. Choose a row to see "
+            "its history.",
+            rows=_table(readings),
+            health=_viewer_data(readings, alerts),
+        ),
+    ]
 
 
 def _by_step(readings: Readings, figure: Column, alert_steps: Sequence[int]) -> Panel:
@@ -212,19 +214,10 @@ def _is_about(alert: Row, name: str) -> bool:
 
 
 def _by_depth_sections(readings: Readings) -> list[Section]:
-    by_type: dict[str, Row] = {}
-    for figure, values in readings.values.items():
-        for name, members in readings.groups(figure).items():
-            row = by_type.setdefault(name, {"type": name, "matrices": len(members)})
-            row[figure.title] = float(medians(values[members, 0]))
-    has_shared_types = len(by_type) < len(readings.layers)
-
     panels = [_by_depth(readings, figure) for figure in readings.values]
     return [
         Section(
-            "Layer types",
-            "Medians over each type's matrices.",
-            rows=list(by_type.values()) if has_shared_types else (),
+            "By depth",
             panels=[panel for panel in panels if panel.cells],
             browser_panels=[panel for panel in panels if panel.series],
         ),

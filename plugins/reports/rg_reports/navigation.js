@@ -8,6 +8,10 @@ const ROWS_SEARCHED_FOR_TERMS = 500;
 
 const otherPages = new Map(dataOf(document.getElementById("links")));
 
+function tableIn(sectionId) {
+  return tables.get(document.getElementById(sectionId));
+}
+
 // The table to which a name of this column leads: one with a viewer, or else the longest.
 function homeOf(heading) {
   const candidates = [...tables.values()].filter((table) => table.headings.includes(heading));
@@ -38,8 +42,17 @@ function findTargets() {
   const lastPart = (type) => type.split(/[. ]/).at(-1);
   add(matrices, "block", (block) => [[`block ${block}`, block], [`Block ${block}`, block]]);
   add(matrices, "type", (type) => [[lastPart(type), lastPart(type)], [type, type]]);
-  add(matrices, "matrix", (name) => [[name.replace(/\.weight$/, ""), name], [name, name]]);
-  add(tables.get(document.getElementById("runs")), "arm", (arm) => [[arm, arm]]);
+
+  // A name leads to its health if it has no spectrum, or if an alert is about it. A later target
+  // replaces an earlier one.
+  const spellings = (name) => [[name.replace(/\.weight$/, ""), name], [name, name]];
+  const health = tableIn("health-by-layer");
+  const alerted = new Set(tableIn("alerts")?.rows.flat());
+  add(health, "matrix", spellings);
+  add(matrices, "matrix", spellings);
+  add(health, "matrix", (name) => (alerted.has(name) ? spellings(name) : []));
+
+  add(tableIn("runs"), "arm", (arm) => [[arm, arm]]);
   targets.delete("");
   return targets;
 }
@@ -131,7 +144,10 @@ function showAddress() {
 }
 
 for (const table of tables.values()) {
-  table.linkFor = (text) => nameLink(text, table);
+  // In a table with a viewer, a click anywhere in a row chooses that row.
+  if (!table.onchoose) {
+    table.linkFor = (text) => nameLink(text, table);
+  }
 }
 for (const link of document.querySelectorAll("nav a")) {
   pointAt(link, { section: link.hash.slice(1) });

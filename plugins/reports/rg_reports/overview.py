@@ -10,10 +10,13 @@ from rgcore.base.console import Row
 from . import wording
 from .depth import MAX_LINES
 from .figures import Panel
-from .fits import ALPHA, EFFECT, HILL, NULL_ALPHA, OWN_COLUMNS, SIZES
+from .fits import ALPHA, EFFECT, HILL, NULL_ALPHA, OWN_COLUMNS, SIZES, TAIL_EXCESS
 from .history import History
 from .layer_panels import LayerPanels
 from .page import Section
+
+# Each plot takes time to draw, so the reader's browser draws those of these columns.
+_IN_BROWSER = (TAIL_EXCESS, *SIZES)
 
 
 class Overview:
@@ -30,9 +33,8 @@ class Overview:
         self.panels = LayerPanels(history)
         self.by_matrix = {row["matrix"]: row for row in summary if row["spectrum"] == self.spectrum}
         self.rows = list(self.by_matrix.values())
-        # Each plot takes time to draw, so the reader's browser draws those of the norms.
-        self._sizes = [column for column in plugin_columns if column in SIZES]
-        self._plugin_columns = [column for column in plugin_columns if column not in SIZES]
+        self._browser_columns = [each for each in plugin_columns if each in _IN_BROWSER]
+        self._plugin_columns = [each for each in plugin_columns if each not in _IN_BROWSER]
         self._columns = [*OWN_COLUMNS, *self._plugin_columns]
 
         # An embedding or a head is no match for a type that has a matrix in every block.
@@ -56,7 +58,9 @@ class Overview:
 
     def section(self) -> Section:
         """Every plot that has something in it."""
+        in_browser = self._browser_panels()
         panels = [
+            *(each for each in in_browser if each.cells),  # the browser draws no maps
             *self.by_depth.values(),
             *self._type_panels(),
             *self.by_step.values(),
@@ -71,12 +75,12 @@ class Overview:
             self.spectrum,
             text,
             panels=[each for each in panels if each.has_content],
-            browser_panels=[each for each in self._size_panels() if each.series],
+            browser_panels=[each for each in in_browser if each.series],
         )
 
-    def _size_panels(self) -> list[Panel]:
+    def _browser_panels(self) -> list[Panel]:
         panels = []
-        for column in self._sizes:
+        for column in self._browser_columns:
             if self.panels.deep_types:
                 panels.append(self.panels.by_depth(column, self.final(column)))
             if self._is_series:

@@ -20,7 +20,7 @@ from .drawing import draw
 from .figures import Panel
 from .glossary import TERMS
 
-MAX_FINDINGS = 5
+MAX_FINDINGS = 6  # they fill rows of two or of three
 ROWS_IN_HTML = 50  # for readers without scripts; the script has every row
 # They are joined into the page's one script. Each uses those before it.
 _SCRIPTS = ("common", "terms", "filters", "tables", "saving", "plots", "viewer", "navigation")
@@ -118,7 +118,7 @@ def render(
     links: Mapping[str, str] | None = None,
     parent: str | None = None,
 ) -> Page:
-    """The page opens with five findings, and folds away any others.
+    """The page opens with six findings, and folds away any others.
 
     `notes` stand above them: what a reader must know first, such as that runs are missing.
     `links` has the relative addresses of other pages, by the names that stand for them in findings

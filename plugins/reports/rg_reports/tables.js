@@ -51,7 +51,7 @@ class Table {
     this.matching = []; // those of them that pass the filter
     this.chosen = null;
     this.onchoose = null;
-    this.linkFor = () => null; // from a cell's text and its heading; navigation.js sets it
+    this.linkFor = () => null; // from a cell's text; navigation.js sets it
 
     this.body = root.querySelector("tbody");
     this.scroller = root.querySelector(".scroll");
@@ -182,8 +182,8 @@ class Table {
   rowElement(index) {
     const cells = this.rows[index].map((text, column) => this.cellElement(text, column));
     const row = element("tr", { ariaCurrent: index === this.chosen }, ...cells);
-    row.onclick = (event) => {
-      if (this.onchoose && !event.target.closest("a")) {
+    row.onclick = () => {
+      if (this.onchoose) {
         this.choose(index);
         this.saveState();
       }
@@ -192,11 +192,12 @@ class Table {
   }
 
   cellElement(text, column) {
-    const link = this.numeric[column] ? null : this.linkFor(text, this.headings[column]);
+    const link = this.numeric[column] ? null : this.linkFor(text);
     const cell = element("td", {}, link ?? text);
     cell.classList.toggle("number", this.numeric[column]);
     cell.classList.toggle("name", column === this.nameColumn);
     cell.classList.toggle("prose", this.headings[column] === "message");
+    cell.classList.toggle("unusual", this.headings[column] === "unusual" && text !== "");
     cell.classList.toggle("fault", FAULTS.has(text));
     return cell;
   }

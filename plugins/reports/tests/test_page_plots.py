@@ -33,9 +33,9 @@ def run_with_health(steps):
 def test_health_is_plotted_by_type_and_step_with_its_alerts():
     run = run_with_health([10, 20, 30])
     run.write_table("alerts", [{"step": 20, "kind": "k", "where": "h.1", "message": "m"}])
-    alerts, health = health_sections(run, has_fits=True)
+    alerts, health, layers = health_sections(run, has_fits=True)
     assert [row["message"] for row in alerts.rows] == ["m"]
-    assert [row["spectral norm"] for row in health.rows] == [30, 30, 60, 60, 90, 90]
+    assert [row["spectral norm"] for row in layers.rows] == [30, 30, 60, 60, 90, 90]
 
     (plot,) = map(plot_data, health.browser_panels)
     assert plot["alerts"] == [20]
@@ -43,15 +43,14 @@ def test_health_is_plotted_by_type_and_step_with_its_alerts():
     line = plot["series"][0]
     assert (line["low"], line["y"], line["high"]) == ([10, 20, 30], [20, 40, 60], [30, 60, 90])
 
-    entries = health.health["entries"]
+    entries = layers.health["entries"]
     assert [entry["alerts"] for entry in entries] == [[], [], [20], [20], [], []]
     assert entries[-1]["lines"] == [[30, 60, 90]]
 
 
 def test_one_reading_without_fits_is_plotted_by_depth():
-    _, types, matrices = health_sections(run_with_health([1]), has_fits=False)
-    assert [row["spectral norm"] for row in types.rows] == [2, 2]
-    assert list(types.browser_panels[0].series[0].y) == [1, 2, 3]
+    _, by_depth, matrices = health_sections(run_with_health([1]), has_fits=False)
+    assert list(by_depth.browser_panels[0].series[0].y) == [1, 2, 3]
     assert len(matrices.rows) == 6
 
 
