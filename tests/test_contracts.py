@@ -26,6 +26,7 @@ FIRST_PARTY = [
 WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb", "qk-clip", "transformers")
 # The first three need options that suit each other, and their plugins test the others.
 TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor", "tracker")
+TESTED_APART += ("rule",)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def new_plugin(kind: str, name: str) -> None:
     """Write a plugin package, with a spec and tests, in a new folder NAME.
 
     KIND is spectrum, optimizer, null, fitter, metric, intervention, retraction, schedule, model,
-    dataset, sink, reader, layout, executor, tracker or command.
+    dataset, sink, reader, layout, executor, tracker, rule or command.
     """
     from .package import write_plugin
 

@@ -1,0 +1,166 @@
+"""Rules for the curves of the whole job: the loss, the gradient norm and the validation loss.
+
+A rise must be far beyond the curve's own noise, and also large enough to matter. Either test alone
+gives false alarms: the first on a smooth curve, and the second on small batches.
+"""
+
+import collections
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..contract import Reading, Rule, Symptom
+from .memory import Point, figure
+
+WINDOW = 50  # readings
+FEWEST_POINTS = 5
+DEVIATIONS = 6.0
+LOSS_RISE = 0.1  # as a share of the usual loss
+LOSS_FLOOR = 0.05  # as a share of the first loss, since one near zero doubles for no reason
+GRADIENT_RISE = 10.0  # as a factor
+FEW_RISES = 3  # in a row
+MANY_RISES = 6  # noise makes so many once in 5,040 evaluations
+
+
+class _Curve:
+    """The latest values of one figure, and how far the next may lie above them."""
+
+    def __init__(self) -> None:
+        self.points: collections.deque[Point] = collections.deque(maxlen=WINDOW)
+        self.first = 0.0
+
+    def add(self, step: int, value: float) -> None:
+        if not self.points:
+            self.first = value
+        self.points.append(Point(step, value))
+
+    def level(self) -> float:
+        """The lowest median of three values in a row, so that a slow climb does not raise it."""
+        values = self._values()
+        threes = np.stack([values[:-2], values[1:-1], values[2:]])
+        return float(np.sort(threes, axis=0)[1].min())
+
+    def scatter(self) -> float:
+        """How far above its level noise may take the curve.
+
+        Second differences are blind to a trend. Those of Gaussian noise have a median size of 1.65
+        standard deviations. A few values give a poor estimate, so they get a wider margin.
+        """
+        values = self._values()
+        deviation = np.median(np.abs(np.diff(values, 2))) / 1.65
+        return float(DEVIATIONS * deviation * (1 + 2 * FEWEST_POINTS / len(values)))
+
+    def largest_jump(self) -> float:
+        """Noise with a heavy tail shows in the jumps that the curve has made before."""
+        return float(np.diff(self._values()).max())
+
+    def last_step_below(self, bound: float) -> int:
+        return max(point.step for point in self.points if point.value <= bound)
+
+    def _values(self) -> np.ndarray:
+        return np.array([point.value for point in self.points])
+
+
+class LossSpike(Rule):
+    """A training loss that has jumped or climbed far above its level."""
+
+    order = 70
+
+    def __init__(self) -> None:
+        # The mean shows a lasting rise among noisy batches, and the largest a single bad step.
+        self._means = _Curve()
+        self._peaks = _Curve()
+
+    def check(self, reading: Reading) -> list[Symptom]:
+        job = reading.job
+        symptoms = [
+            *self._follow(self._means, reading.step, job.loss, "mean loss"),
+            *self._follow(self._peaks, reading.step, job.max_loss, "largest loss"),
+        ]
+        return symptoms[:1]
+
+    def _follow(self, curve: _Curve, step: int, loss: float | None, what: str) -> Iterator[Symptom]:
+        if loss is None or not math.isfinite(loss):
+            return
+        if len(curve.points) >= FEWEST_POINTS:
+            usual = curve.level()
+            noise = max(curve.scatter(), 3 * curve.largest_jump())
+            margin = max(noise, LOSS_RISE * abs(usual), LOSS_FLOOR * abs(curve.first))
+            if loss > usual + margin:
+                yield Symptom(
+                    since=curve.last_step_below(usual + margin / 2),
+                    finding=(
+                        f"the {what} since the last reading is {figure(loss)}, "
+                        f"against a usual {figure(usual)}"
+                    ),
+                    advice="check those batches, and go back with a lower rate if it stays high",
+                )
+        curve.add(step, loss)
+
+
+class GradientSpike(Rule):
+    """A gradient norm that is over ten times its level."""
+
+    order = 75
+
+    def __init__(self) -> None:
+        self._curve = _Curve()  # of logarithms, since the norm's noise is in proportion to it
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        job = reading.job
+        norm = job.max_grad_norm or job.grad_norm
+        if not norm or job.is_skipped:
+            return
+        curve = self._curve
+        if len(curve.points) >= FEWEST_POINTS:
+            level = curve.level()
+            margin = max(curve.scatter(), 3 * curve.largest_jump(), math.log(GRADIENT_RISE))
+            if math.log(norm) > level + margin:
+                yield Symptom(
+                    since=curve.last_step_below(level + margin / 2),
+                    finding=(
+                        f"the gradient norm has reached {figure(norm)}, "
+                        f"against a usual {figure(math.exp(level))}"
+                    ),
+                    advice="clip the gradients, or lower the rate",
+                )
+        curve.add(reading.step, math.log(norm))
+
+
+class RisingValidation(Rule):
+    """A validation loss that keeps rising, and is well above its best."""
+
+    order = 80
+
+    def __init__(self) -> None:
+        self._curve = _Curve()
+        self._best = Point(0, math.inf)
+        self._rises = 0
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        loss = reading.job.val_loss
+        if loss is None:
+            return
+        curve = self._curve
+        has_risen = bool(curve.points) and loss > curve.points[-1].value
+        self._rises = self._rises + 1 if has_risen else 0
+        curve.add(reading.step, loss)
+        if loss < self._best.value:
+            self._best = Point(reading.step, loss)
+        if len(curve.points) < FEWEST_POINTS:
+            return
+
+        best = self._best
+        margin = max(LOSS_RISE * abs(best.value), LOSS_FLOOR * abs(curve.first))
+        is_large = loss > best.value + margin
+        is_beyond_noise = self._rises >= FEW_RISES and loss > curve.level() + curve.scatter()
+        if is_large and (is_beyond_noise or self._rises >= MANY_RISES):
+            yield Symptom(
+                since=best.step,
+                finding=(
+                    f"the validation loss has risen {self._rises} times in a row to "
+                    f"{figure(loss)}, against its best of {figure(best.value)}"
+                ),
+                advice="stop and keep the best checkpoint, or add data or regularisation",
+            )

@@ -1,0 +1,136 @@
+"""Rules for layers, and for units within them, that do not learn."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from ..contract import LayerHealth, Reading, Rule, Symptom
+from .memory import Onsets, Point, Reference
+
+IDLE_READINGS = 5
+DEAD_READINGS = 3
+DEAD_RISE = 0.5  # in the share of a matrix's rows
+
+
+@attrs.define
+class _Activity:
+    """How one matrix has trained so far."""
+
+    last_good_step: int
+    has_trained: bool = False
+    idle_readings: int = 0
+    longest_pause: int = 0  # in readings, among the pauses that have ended
+
+    def add(self, step: int, is_training: bool) -> None:
+        if not is_training:
+            self.idle_readings += 1
+            return
+        if self.has_trained:
+            self.longest_pause = max(self.longest_pause, self.idle_readings)
+        self.last_good_step = step
+        self.has_trained = True
+        self.idle_readings = 0
+
+    @property
+    def has_stopped(self) -> bool:
+        """A layer that pauses by design, as under layer dropout, is given much longer."""
+        return self.idle_readings >= IDLE_READINGS * (1 + 4 * self.longest_pause)
+
+
+class NotTraining(Rule):
+    """A matrix that requires a gradient and does not learn, while the others do."""
+
+    order = 20
+    follows = ("non-finite", "dead-units", "attention-logits", "attention-collapse")
+
+    def __init__(self) -> None:
+        self._activity: dict[str, _Activity] = {}
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        matrices = list(reading.matrices.values())
+        self._activity = {
+            each.name: self._activity.get(each.name) or _Activity(reading.step) for each in matrices
+        }
+        training = [each for each in matrices if _is_training(each)]
+        if reading.job.is_skipped or not training:
+            return
+
+        # An optimizer that holds only a small part of a model was meant to, as for a new head.
+        left_out = sum(each.in_optimizer is False for each in matrices)
+        is_partial_on_purpose = left_out > len(matrices) / 2
+        training_types = {each.type for each in training if each.block is not None}
+        for matrix in matrices:
+            is_frozen = matrix.lr == 0 or (matrix.in_optimizer is False and is_partial_on_purpose)
+            is_unrouted = matrix.role == "expert" and not matrix.grad_norm
+            if is_frozen or is_unrouted or matrix.update_ratio is None:
+                continue
+            activity = self._activity[matrix.name]
+            activity.add(reading.step, _is_training(matrix))
+            # Many models have a head that the job never uses. It has no like that trains.
+            is_in_use = matrix.grad_norm or activity.has_trained or matrix.type in training_types
+            if activity.has_stopped and is_in_use:
+                yield _stopped(matrix, activity, len(training))
+
+
+def _is_training(matrix: LayerHealth) -> bool:
+    """Weight decay and momentum move a matrix that has no gradient, so it needs both."""
+    return bool(matrix.grad_norm and matrix.update_ratio)
+
+
+def _stopped(matrix: LayerHealth, activity: _Activity, training: int) -> Symptom:
+    if matrix.grad_norm is None:
+        state = "has had no gradient"
+        advice = "look for a detach() or a branch that skips it, or else freeze it"
+    elif matrix.grad_norm == 0:
+        state = "has had a gradient of zero"
+        advice = "look for a zero that multiplies it, such as an adapter's other factor"
+    elif matrix.in_optimizer is False:
+        state = "is not in the optimizer, and has not moved"
+        advice = "give it to the optimizer, or else freeze it"
+    else:
+        state = "has a gradient, but has not moved"
+        advice = "check that it is in the optimizer, and that its updates are not lost to rounding"
+    others = "1 other matrix trains" if training == 1 else f"{training:,} other matrices train"
+    finding = f"{matrix.name} {state} at the last {activity.idle_readings} readings, while {others}"
+    since = activity.last_good_step
+    return Symptom(where=matrix.name, since=since, finding=finding, advice=advice)
+
+
+class DeadUnits(Rule):
+    """Far more of a matrix's rows get no gradient than used to."""
+
+    order = 10
+    follows = ("non-finite", "attention-logits", "attention-collapse")
+
+    def __init__(self) -> None:
+        self._reference = Reference()
+        self._onsets = Onsets()
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        if reading.job.is_skipped:
+            return
+        # Which rows of a table or of the experts get a gradient depends on the batch alone.
+        shares = {
+            name: matrix.dead_rows
+            for name, matrix in reading.matrices.items()
+            if matrix.dead_rows is not None and matrix.role not in ("embedding", "expert")
+        }
+        self._reference.update(reading.step, shares)
+        for name, share in shares.items():
+            usual = self._reference[name]
+            rise = share - usual.value
+            point = Point(reading.step, share)
+            is_good = rise < DEAD_RISE / 2
+            is_bad = rise > DEAD_RISE
+            if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < DEAD_READINGS:
+                continue
+            yield Symptom(
+                where=name,
+                since=self._onsets.last_good[name].step,
+                finding=(
+                    f"{share:.0%} of the units of {name} get no gradient, "
+                    f"against {usual.value:.0%} at step {usual.step:,}"
+                ),
+                advice="lower the rate, or use an activation that cannot die, such as GELU",
+                severity=rise,
+            )

@@ -1,0 +1,147 @@
+"""Rules that compare a matrix with its like: the matrices of its type in the other blocks.
+
+Pretrained models have layers that are far from their like from the start, and in a healthy job
+all layers may grow many times over. So a layer must both stand out and have moved to get there.
+"""
+
+import collections
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ..contract import Reading, Rule, Symptom
+from .memory import Onsets, Point, Reference, figure
+
+FEWEST_ALIKE = 3  # counting the matrix itself; of two, neither is the odd one
+GROWTH = 4.0
+COLLAPSE = 4.0
+MOVED = 3.0  # how far it must have moved from its like, as a factor
+STILL_GOOD = 1.5
+READINGS = 2
+NEARLY_ONE = 1.1  # the stable rank at which one direction has nine tenths of the squared norm
+
+
+class _Standing(NamedTuple):
+    """Where a matrix's figure stands among its like."""
+
+    median: float  # of the others
+    ratio: float  # its figure over that median
+    moved: float  # that ratio over what it used to be
+
+
+class _Comparison:
+    """Follows one figure of each matrix beside that of its like."""
+
+    def __init__(self) -> None:
+        self._reference = Reference()
+
+    def standings(self, reading: Reading, values: Mapping[str, float]) -> dict[str, _Standing]:
+        """Of those matrices that have enough of their like. The values must be positive."""
+        by_type = collections.defaultdict(list)
+        for name in values:
+            matrix = reading.matrices[name]
+            if matrix.type is not None and matrix.block is not None:
+                by_type[matrix.type].append(name)
+
+        medians = {}
+        for names in by_type.values():
+            if len(names) >= FEWEST_ALIKE:
+                medians |= _medians_of_others({name: values[name] for name in names})
+        ratios = {name: values[name] / median for name, median in medians.items()}
+        self._reference.update(reading.step, ratios)
+        return {
+            name: _Standing(medians[name], ratio, ratio / self._reference[name].value)
+            for name, ratio in ratios.items()
+        }
+
+
+def _medians_of_others(values: Mapping[str, float]) -> dict[str, float]:
+    """Leaving out any of the lower half gives one median, so there are only three to work out."""
+    names = sorted(values, key=values.__getitem__)
+    ordered = [values[name] for name in names]
+    middle = (len(names) - 1) / 2
+    medians = {}
+    for place, name in enumerate(names):
+        if place == 0 or middle <= place <= middle + 1:
+            median = statistics.median(ordered[:place] + ordered[place + 1 :])
+        medians[name] = median
+    return medians
+
+
+class Outgrown(Rule):
+    """A matrix whose spectral norm has grown far beyond that of its like."""
+
+    order = 30
+    follows = ("non-finite", "attention-logits", "attention-collapse", "dead-units")
+
+    def __init__(self) -> None:
+        self._comparison = _Comparison()
+        self._onsets = Onsets()
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        norms = {
+            name: matrix.spectral_norm
+            for name, matrix in reading.matrices.items()
+            if matrix.spectral_norm
+        }
+        for name, standing in self._comparison.standings(reading, norms).items():
+            point = Point(reading.step, norms[name])
+            is_good = standing.moved < STILL_GOOD
+            is_bad = standing.ratio > GROWTH and standing.moved > MOVED
+            if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < READINGS:
+                continue
+            yield Symptom(
+                where=name,
+                since=self._onsets.last_good[name].step,
+                finding=(
+                    f"the spectral norm of {name} has grown to {figure(norms[name])}, "
+                    f"against a median of {figure(standing.median)} in the other blocks"
+                ),
+                advice="lower that layer's rate, or give it weight decay",
+                severity=standing.moved,
+            )
+
+
+class RankCollapse(Rule):
+    """A matrix whose stable rank has fallen far below that of its like, or nearly to one."""
+
+    order = 35
+    follows = (*Outgrown.follows, "outgrown")
+
+    def __init__(self) -> None:
+        self._comparison = _Comparison()
+        self._reference = Reference()
+        self._onsets = Onsets()
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        # An adapter has a low rank by design, and often needs only one of its directions.
+        ranks = {
+            name: matrix.stable_rank
+            for name, matrix in reading.matrices.items()
+            if matrix.stable_rank and matrix.role != "adapter"
+        }
+        self._reference.update(reading.step, ranks)
+        standings = self._comparison.standings(reading, ranks)
+        for name, rank in ranks.items():
+            earlier = self._reference[name]
+            fall = earlier.value / rank
+            is_good = fall < STILL_GOOD
+            is_bad = rank < NEARLY_ONE and fall > COLLAPSE
+            usual = f"{figure(earlier.value)} at step {earlier.step:,}"
+            standing = standings.get(name)
+            if standing and not is_bad:
+                is_good = standing.moved > 1 / STILL_GOOD
+                is_apart = standing.ratio < 1 / COLLAPSE and standing.moved < 1 / MOVED
+                is_bad = is_apart and fall > MOVED
+                usual = f"a median of {figure(standing.median)} in the other blocks"
+
+            point = Point(reading.step, rank)
+            if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < READINGS:
+                continue
+            yield Symptom(
+                where=name,
+                since=self._onsets.last_good[name].step,
+                finding=f"the stable rank of {name} has fallen to {figure(rank)}, against {usual}",
+                advice="lower the rate, or warm it up for longer",
+                severity=fall,
+            )
