@@ -37,7 +37,8 @@ def check_sink(chosen: Component) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run", "captures")
         folder.parent.mkdir()
-        sink, steps = chosen.build(folder), {step: step for step in (0, 1, 5, 2000)}
+        sink = chosen.build(folder)
+        steps = {step: step for step in (0, 1, 5, 2000)}
         expect(sink.contents() == {} and not folder.exists(), "Building it wrote something.")
         for step in steps:
             sink.append(step, _tensors(step))

@@ -23,8 +23,10 @@ STEPS = {"metrics": range(7), "fits": range(0, 7, 2)}
 
 def check_tracker(chosen: Component, read: Callable[[Path], Iterable[Point]] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := Path(scratch, "run")).mkdir()
-        (others := folder / "notes.txt").write_text("mine")
+        folder = Path(scratch, "run")
+        folder.mkdir()
+        others = folder / "notes.txt"
+        others.write_text("mine")
         generators = _generators()
 
         first = _opened(chosen, folder)

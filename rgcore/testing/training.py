@@ -41,25 +41,35 @@ def _take(batches: Any, count: int) -> list[Batch]:
 
 
 def check_dataset(chosen: Component) -> None:
-    data, twin = chosen.build(), chosen.build()
+    """A dataset's stream depends on the seed alone and resumes anywhere. Its probes are fixed."""
+    data = chosen.build()
+    twin = chosen.build()
     expect(data.batches_per_epoch(4) > 0, "An epoch must hold some batches.")
     expect(json.dumps(data.load()) == json.dumps(twin.load()), "Its identity changes at each load.")
-    random_state, stream = torch.get_rng_state(), _take(data.batches(1, 4, 0), 6)
+
+    random_state = torch.get_rng_state()
+    stream = _take(data.batches(1, 4, 0), 6)
     expect(torch.equal(random_state, torch.get_rng_state()), "It draws from torch's own generator.")
     expect(same_bits(stream, _take(twin.batches(1, 4, 0), 6)), "One seed gives two streams.")
     expect(not same_bits(stream, _take(data.batches(2, 4, 0), 6)), "The seed changes nothing.")
     for first in (3, math.ceil(data.batches_per_epoch(4)) - 1):
-        whole = _take(data.batches(1, 4, max(0, first - 2)), 5)[min(2, first) :][:3]
+        run_up = min(2, first)  # batches that the unbroken stream gives before `first`
+        whole = _take(data.batches(1, 4, first - run_up), 5)[run_up : run_up + 3]
         resumed = _take(twin.batches(1, 4, first), 3)
         expect(len(resumed) == 3, "The stream must go on past the end of an epoch.")
         expect(same_bits(whole, resumed), f"From batch {first}, a resumed stream differs.")
+
     probes = {split: _take(data.probe(split), 3) for split in ("train", "val", "test")}
     for split, probe in probes.items():
         expect(
             probe and same_bits(probe, _take(twin.probe(split), 3)), f"The {split} probe varies."
         )
     expect(not same_bits(probes["val"], probes["test"]), "The val and test probes are the same.")
-    for inputs, targets in (x for x in (*stream, *probes["test"]) if not isinstance(x, Mapping)):
+
+    for batch in (*stream, *probes["test"]):
+        if isinstance(batch, Mapping):
+            continue  # only the model knows what its keys mean
+        inputs, targets = batch
         expect(inputs[0].numel() == data.info.input_size, "Inputs differ from info.input_size.")
         expect(0 <= targets.min() <= targets.max() < data.info.classes, "A target is no class.")
 
@@ -74,7 +84,9 @@ def _seeded_model(config: Any, data: DataInfo) -> Model:
 
 
 def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
-    model, twin = _seeded_model(chosen, data), _seeded_model(chosen, data)
+    """A model is fixed by its seed, lists real matrices, and trains all of its parameters."""
+    model = _seeded_model(chosen, data)
+    twin = _seeded_model(chosen, data)
     expect(same_bits(model.parameters(), twin.parameters()), "One seed gives two sets of weights.")
     parameters = dict(model.module.named_parameters())
     expect(model.matrices, "It lists no matrix.")
@@ -83,6 +95,7 @@ def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
             set(info.factors or [name]) <= set(parameters), f"{name} is listed, but no parameter."
         )
         expect(info.factors or parameters[name].ndim > 1, f"{name} is listed, but no matrix.")
+
     numbers = gaussian(8, data.input_size)
     tokens = (numbers.abs() * 1e4).long() % data.classes
     batch = (tokens, tokens.roll(1)) if data.kind == "tokens" else (numbers, tokens[:, 0])
@@ -91,6 +104,7 @@ def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
     loss.backward()
     unused = [name for name, p in model.parameters().items() if p.grad is None]
     expect(not unused, f"No gradient reaches {', '.join(unused)}.")
+
     model.module.eval()
     with torch.no_grad():
         metrics = model.evaluate([batch])
@@ -103,10 +117,13 @@ def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
 
 
 def _descend(model: Model, optimizer: Optimizer, first: int, count: int, without: str = "") -> None:
+    """Take `count` steps from batch `first`. Names that begin with `without` get no gradient."""
+
     @torch.enable_grad()
     def backward(batch: Batch) -> Tensor:
         model.module.zero_grad()
-        (loss := model.loss(batch)).backward()
+        loss = model.loss(batch)
+        loss.backward()
         for name, parameter in model.parameters().items():
             if without and name.startswith(without):
                 parameter.grad = None
@@ -149,6 +166,8 @@ def _check_descent(model: Model, optimizer: Optimizer) -> None:
 
 
 def check_optimizer(chosen: Component) -> None:
+    """An optimizer descends, resumes exactly, skips missing gradients and obeys its rates."""
+
     def fresh() -> tuple[Model, Optimizer]:
         model = _seeded_model(toy.ToyModel(), toy.INFO)
         return model, chosen.build(model)
@@ -191,8 +210,10 @@ def check_optimizer(chosen: Component) -> None:
 
 
 def check_schedule(chosen: Component) -> None:
+    """A schedule has no state, and its rates lie between 0 and the peak."""
     for steps in (1, 2, 200):
-        schedule, twin = chosen.build(steps, 20.0), chosen.build(steps, 20.0)
+        schedule = chosen.build(steps, 20.0)
+        twin = chosen.build(steps, 20.0)
         rates = [schedule(update, 0.5, 0.1) for update in range(steps)]
         backwards = [twin(update, 0.5, 0.1) for update in reversed(range(steps))]
         expect(rates == backwards[::-1], "The rate must depend on the update's number alone.")
@@ -208,7 +229,8 @@ def check_intervention(chosen: Component, analysis: dict[str, Any] | None = None
     tables = {"analysis": {"every": 2, "nulls": []} | (analysis or {}), "train": {"steps": 12}}
     spec = attrs.evolve(Draft(table | tables, "").check(Spec, registry), interventions=(chosen,))
     with tempfile.TemporaryDirectory() as scratch:
-        whole, parts = Path(scratch, "whole"), Path(scratch, "parts")
+        whole = Path(scratch, "whole")
+        parts = Path(scratch, "parts")
         try:
             for out, steps in ((whole, 12), (parts, 5), (parts, 12)):
                 train = attrs.evolve(spec.train, max_steps=steps, device="cpu")
@@ -260,13 +282,16 @@ def check_publishing(chosen: Component, spec: dict[str, Any] | None = None) -> N
 
 
 def check_retraction(chosen: Component) -> None:
+    """A retraction gives orthonormal columns of the same span, or refuses the flawed factor."""
     retraction = chosen.build()
+    multipliers = getattr(retraction, "multipliers", None)
     for rows, rank in ((96, 16), (16, 16), (40, 1)):
         exact = torch.linalg.qr(gaussian(3, rows, rank).double()).Q.float()
         for ratio in (1, 1.05, 3, 1000):
             factors = exact * torch.logspace(0, -math.log10(ratio), rank)
             factors = factors @ torch.linalg.qr(gaussian(rank, rank)).Q
-            result = retraction(given := factors.clone())
+            given = factors.clone()
+            result = retraction(given)
             expect(same_bits(given, factors), "It changed its input.")
             expect(
                 (result.shape, result.dtype) == (factors.shape, factors.dtype),
@@ -274,26 +299,29 @@ def check_retraction(chosen: Component) -> None:
             )
             error = float(orthogonality_error(result).max())
             expect(error < 1e-6, f"At a spread of {ratio}:1 it leaves an error of {error:.3g}.")
-            if multipliers := getattr(retraction, "multipliers", None):
+            if multipliers:
                 found = multipliers(factors.mT @ factors)
                 agree = found is None or (factors @ found - result).abs().max() < 1e-5
                 expect(agree, f"At a spread of {ratio}:1 its multipliers give another result.")
             outside = factors - result @ (result.mT @ factors)
             expect(outside.abs().max() < 1e-5, "It changed the column space.")
         expect((retraction(exact) - exact).abs().max() < 1e-5, "It moved an orthonormal factor.")
+
     column = gaussian(96)
     flaws = {"a zero column": 0 * column, "a NaN": column * torch.nan, "a repeated column": column}
     for flaw, values in flaws.items():
         stack = torch.linalg.qr(gaussian(3, 96, 16)).Q
-        stack[1, :, 0], stack[1, :, 7] = column, values
+        stack[1, :, 0] = column
+        stack[1, :, 7] = values
         expect(
             _refused(retraction, stack) == 1, f"For {flaw} it must raise RetractionError(index)."
         )
-        if multipliers := getattr(retraction, "multipliers", None):
+        if multipliers:
             expect(multipliers(stack.mT @ stack) is None, f"For {flaw} multipliers must be None.")
 
 
 def _refused(retraction: Any, stack: Tensor) -> int | None:
+    """The index of the factor that the retraction refuses, if it refuses any."""
     try:
         retraction(stack)
     except RetractionError as error:
