@@ -102,10 +102,12 @@ def weightwatcher(weight, shuffled, fit):
         "entropy": stats.entropy(values[:rank]) / math.log(rank),
         "effective_rank": math.exp(stats.entropy(np.sqrt(values))),
         "detx_num": next((k for k in range(1, len(logs)) if logs[:k].sum() < 0), len(logs)),
-        "num_traps": int((shuffled > edge).sum()),
-        "mp_softrank": edge / values[0],
-        "rand_distance": jensenshannon(values[:rank], np.pad(shuffled[::-1], (0, rank))[:rank]),
     }
+    if shuffled is not None:
+        row["num_traps"] = int((shuffled > edge).sum())
+        row["mp_softrank"] = edge / values[0]
+        padded = np.pad(shuffled[::-1], (0, rank))[:rank]
+        row["rand_distance"] = jensenshannon(values[:rank], padded)
     if fit["alpha"]:
         row["alpha_weighted"] = fit["alpha"] * math.log10(values[0])
         row["log_alpha_norm"] = special.logsumexp(fit["alpha"] * np.log(values)) / math.log(10)

@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 from support import gaussian, rg, with_singular_values
 
 import rgcore
-from rgcore.analysis import factored
 
 WINDOW = 10
 # The columns that tell a table's rows apart.
@@ -102,14 +101,6 @@ def label(step, earlier, matrix, spectrum, weight):
     }
 
 
-def shuffled_factors(weights, matrix, step, seed):
-    """The spectrum of the random shuffle that traps are counted in, which the run does not keep."""
-    factors = [weights[matrix.replace("weight", part)] for part in "VsU"]
-    pair = rgcore.Pair(*factored.supported(factors, None), name=matrix, step=step, seed=seed)
-    drawn = rgcore.choose("null", "shuffled-weights").build().draw(pair, 0)
-    return np.sort(torch.linalg.svdvals(drawn.after.values).numpy() ** 2)
-
-
 def train_and_check(spec, folder):
     run = rgcore.run(spec, folder)
     replay, settings, fits = Replay(run, spec), spec["analysis"], []
@@ -121,8 +112,7 @@ def train_and_check(spec, folder):
             applied = settings
             if gradient is None:  # factors are analysed in a basis of their own column space
                 applied = settings | {"nulls": []}  # none holds for orthonormal factors
-                shuffled = shuffled_factors(replay.stored[step], matrix, step, spec["seed"])
-                stored[matrix, "weight-esd", "shuffled-weights", "0"] = shuffled
+                stored[matrix, "weight-esd", "shuffled-weights", "0"] = None  # so no traps
                 analysed = torch.linalg.svd(after).U[:, : replay.sct["rank"]].T @ after
             for spectrum in settings["spectra"] if step else ["weight-esd"]:
                 row = label(step, step - 1, matrix, spectrum, after)
