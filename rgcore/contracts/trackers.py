@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 
 class Tracker(ABC):
@@ -12,6 +12,9 @@ class Tracker(ABC):
     Fits take time, so they come after the metrics of later steps. Calls come one at a time, from
     the process that writes the folder. A call that raises costs a warning, and rg sends no more.
     """
+
+    # With this, it is sent a third table, "health", and the alerts of that table's steps.
+    takes_health: ClassVar[bool] = False
 
     @abstractmethod
     def open(self, folder: Path, spec: Mapping[str, Any], claim: Callable[[str], Path]) -> None:
@@ -34,7 +37,13 @@ class Tracker(ABC):
 
     @abstractmethod
     def add(self, table: str, step: int, values: Mapping[str, float]) -> None:
-        """Finite numbers: metrics by column, and fits as SPECTRUM.COLUMN/MATRIX."""
+        """Finite numbers: metrics by column, and fits as SPECTRUM.COLUMN/MATRIX.
+
+        Health is named health.COLUMN/LAYER.
+        """
+
+    def alert(self, step: int, kind: str, message: str) -> None:  # noqa: B027
+        """Something has gone wrong in the job. It comes just after that step's health."""
 
     def flush(self) -> None:  # noqa: B027
         """The run has committed: what was added should now survive a kill."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..base.console import Row, note
@@ -35,10 +35,16 @@ class Log:
         plain = {key: _plain(value) for key, value in row.items()}
         if table == "metrics":
             self._before_metrics(plain)
+        self.extend(table, [plain])
+
+    def extend(self, table: str, rows: Sequence[Row]) -> None:
+        """Append rows of Python's own values in one write. Metrics must go through `add`."""
+        if not rows:
+            return
         if table not in self._counts:
             self._folder.ledger.claim(f"log/{table}.jsonl")
-        self._folder.table(table).append(plain, sync=False)
-        self._counts[table] += 1
+        self._folder.table(table).append(*rows, sync=False)
+        self._counts[table] += len(rows)
 
     def announce(self, step: int, event: str, message: str) -> None:
         """Tell the user now, and keep the message among the run's events."""

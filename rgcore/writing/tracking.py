@@ -1,7 +1,7 @@
 """Feeds a run's trackers, so that they hold what its folder does and cannot harm it.
 
-The folder is the truth, and a tracker is a copy of its metrics and fits. The copies are in one of
-two states:
+The folder is the truth, and a tracker is a copy of its metrics, fits and health. The copies are in
+one of two states:
 
 - In step. Each new row is sent just before the folder gets it.
 - Behind: at the start, and after the folder has been rewound. Before the next row or commit, each
@@ -12,6 +12,7 @@ A tracker that raises is dropped with a warning, and the run goes on.
 
 import contextlib
 import copy
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -25,6 +26,7 @@ from ..contracts.trackers import Tracker
 from ..plugin.options import Component
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
+from .tracked_health import named_health
 
 FIGURES = ("alpha", "alpha_hill", "null_alpha", "ks", "n_tail", "decades")  # of every fit
 NOTHING = -1  # the last step of an empty table
@@ -82,6 +84,13 @@ class Tracking:
         if self._outlets and rows:
             self._add("fits", step, self._named(rows))
 
+    def add_health(self, step: int, rows: Sequence[Row], alerts: Sequence[Row]) -> None:
+        if not self._outlets:
+            return
+        if self._is_behind:
+            self._catch_up(self._last_steps())
+        self._send_health(step, rows, alerts)
+
     def forget_fits(self) -> None:
         """Another analysis has replaced the one that was sent."""
         if self._outlets:
@@ -112,28 +121,50 @@ class Tracking:
         if not values:
             return
         for outlet in list(self._outlets):  # a copy, since one that fails is removed
-            if step > outlet.held[table]:
+            if step > outlet.held.get(table, math.inf):
                 with self._guarding(outlet):
                     outlet.tracker.add(table, step, dict(values))
+
+    def _send_health(self, step: int, rows: Sequence[Row], alerts: Sequence[Row]) -> None:
+        wanting = [each for each in self._outlets if step > each.held.get("health", math.inf)]
+        if not wanting:
+            return
+        values = _numbers(named_health(rows))
+        values |= {f"alerts/{alert['kind']}": 1.0 for alert in alerts}
+        for outlet in wanting:
+            with self._guarding(outlet):
+                if values:
+                    outlet.tracker.add("health", step, dict(values))
+                for alert in alerts:
+                    outlet.tracker.alert(step, alert["kind"], alert["message"])
 
     def _catch_up(self, kept: dict[str, int]) -> None:
         """Have each tracker forget all after the steps in `kept`, and send it what it lacks."""
         self._is_behind = False
         for outlet in list(self._outlets):
             with self._guarding(outlet):
-                held = outlet.tracker.rewind(dict(kept))
-                outlet.held = {table: int(held[table]) for table in kept}
+                tables = dict(kept)
+                if not (outlet.tracker.takes_health and self._manifest.kind != "inspection"):
+                    del tables["health"]
+                held = outlet.tracker.rewind(dict(tables))
+                outlet.held = {table: int(held[table]) for table in tables}
         for row in self._folder.read_table("metrics"):
             self._send("metrics", row["step"], _numbers(row))
         for step, rows in self._folder.analysis(self._manifest.analysis).by_step():
             if any(step > outlet.held["fits"] for outlet in self._outlets):
                 self._send("fits", step, self._named(rows))
 
+        alerts = list(self._folder.read_table("alerts"))
+        health = self._folder.read_table("health")
+        for step, rows_of_step in itertools.groupby(health, key=lambda row: row["step"]):
+            self._send_health(step, list(rows_of_step), [a for a in alerts if a["step"] == step])
+
     def _last_steps(self) -> dict[str, int]:
         """The last step that the folder has of each table."""
         journals = {
             "metrics": self._folder.table("metrics"),
             "fits": self._folder.analysis(self._manifest.analysis).journal,
+            "health": self._folder.table("health"),
         }
         steps = {}
         for table, journal in journals.items():

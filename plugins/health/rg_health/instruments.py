@@ -22,7 +22,7 @@ from rgcore.kernels import stable_rank
 
 from .contract import JobHealth, LayerHealth, Reading
 from .matrices import Followed, followed_matrices, place_of
-from .passes import NonFinite, PassMeter, is_compiled, origin_among
+from .passes import NonFinite, PassMeter, is_compiled, is_compiler_in_use, origin_among
 from .weights import GradientFigures, WeightFigures, WeightMeter
 
 # The names under which jobs log each figure. The first that a row has is taken.
@@ -42,30 +42,32 @@ class Instruments:
         self._followed = followed_matrices(model, matrices)
         self._weights = WeightMeter()
         self._passes = PassMeter(model)
-        self._is_compiled: bool | None = None  # known once the model has run
-        self._is_armed = False
+        self._is_compiled = False
+        self._steps_prepared = 0
+        self.is_armed = False  # whether this step is to be read
         self._rates: dict[int, Any] = {}  # of the parameters that were stepped, by their id
         self._has_seen_optimizer = False
         self._metrics: dict[str, list[tuple[int, SupportsFloat]]] = {}  # since the last reading
 
-    def prepare(self, step: int, is_read: bool, has_run: bool = True) -> None:
-        """The job's next passes belong to `step`. Until the model `has_run`, they get no hook.
-
-        That is because only its first pass shows whether it is compiled.
-        """
-        if has_run and self._is_compiled is None:
+    def prepare(self, step: int, is_read: bool) -> None:
+        """The job's next passes belong to `step`."""
+        self._steps_prepared += 1
+        # Where torch.compile is in use, only the first step shows whether it runs this model.
+        if self._steps_prepared == 1 and not is_compiler_in_use():
+            self._passes.attach()
+        elif self._steps_prepared == 2:
             self._attach_unless_compiled()
-        if self._is_armed:
+        if self.is_armed:
             self._disarm()
         self._passes.step = step
         if is_read:
-            self._is_armed = True
-            self._passes.is_armed = True
+            self.is_armed = True
+            self._passes.is_armed = not self._is_compiled
             with _plain_arithmetic():
                 self._weights.before_update(self._trained())
 
     def see_optimizer(self, optimizer: Any) -> None:
-        if not self._is_armed:
+        if not self.is_armed:
             return
         rates = {}
         for group in optimizer.param_groups:
@@ -94,7 +96,7 @@ class Instruments:
         """If `prepare` has not announced this reading, it has no gradients or activations."""
         trained = self._trained()
         with _plain_arithmetic():
-            if self._is_armed and not self._rates:  # no optimizer of torch's has stepped
+            if self.is_armed and not self._rates:  # no optimizer of torch's has stepped
                 self._weights.see_gradients(trained)
             gradients = self._weights.read_gradients()
             weights = self._weights.read_weights(trained)
@@ -109,7 +111,7 @@ class Instruments:
         # A step that the job has thrown away may have overflowed in its forward pass too.
         attention = {} if is_skipped else self._attention()
         blocks = {} if is_skipped else self._blocks()
-        if self._is_armed and not is_skipped:
+        if self.is_armed and not is_skipped:
             self._note_gaps(bool(gradients), bool(attention), bool(blocks))
         self._disarm()
         return Reading(step=step, job=job, matrices=matrices, attention=attention, blocks=blocks)
@@ -127,7 +129,7 @@ class Instruments:
         try:
             yield
         finally:
-            self._passes.is_paused = False
+            self._passes.is_paused = self._is_compiled
 
     def close(self) -> None:
         self._passes.detach()
@@ -150,6 +152,7 @@ class Instruments:
 
     def _attach_unless_compiled(self) -> None:
         self._is_compiled = is_compiled(self._model)
+        self._passes.is_paused = self._is_compiled  # taking a hook away could recompile it too
         if not self._is_compiled:
             self._passes.attach()
         elif self._passes.blocks or self._passes.attention_layers:
@@ -159,7 +162,7 @@ class Instruments:
             )
 
     def _disarm(self) -> None:
-        self._is_armed = False
+        self.is_armed = False
         self._rates = {}
         self._weights.forget_step()
         self._passes.disarm()
@@ -233,7 +236,9 @@ class Instruments:
             loss=sum(values) / len(values) if values else None,
             max_loss=_largest(values),
             val_loss=val_losses[-1] if val_losses else None,
-            grad_norm=math.hypot(*(each.norm for each in gradients.values())) if gradients else None,
+            grad_norm=math.hypot(*(each.norm for each in gradients.values()))
+            if gradients
+            else None,
             max_grad_norm=_largest(norms),
             is_skipped=is_skipped,
             non_finite_step=non_finite.step if non_finite else None,
@@ -258,7 +263,7 @@ class Instruments:
                 "The job's health has no figures of gradients, since no optimizer of torch's was "
                 "seen to step. Count each step before the gradients are cleared."
             )
-        if self._is_compiled is not False:
+        if self._is_compiled or self._steps_prepared < 2:
             return
         if passes.failure:
             self.gaps["passes"] = (

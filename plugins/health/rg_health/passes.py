@@ -11,6 +11,7 @@ would switch off the fused evaluation of nn.TransformerEncoderLayer.
 import contextlib
 import math
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -191,6 +192,13 @@ def origin_among(is_finite: Mapping[str, bool]) -> str | None:
     if not broken or len(broken) == len(is_finite) > 1:
         return None
     return broken[-1]
+
+
+def is_compiler_in_use() -> bool:
+    """Whether anything in this process has been handed to torch.compile."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    backends = getattr(eval_frame, "cached_backends", {})
+    return any(backends.values())
 
 
 def is_compiled(model: nn.Module) -> bool:

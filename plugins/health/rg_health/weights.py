@@ -71,7 +71,9 @@ class WeightMeter:
 
     def read_gradients(self) -> dict[str, GradientFigures]:
         rows = to_lists(list(self._gradients.values()))
-        return {name: GradientFigures(*row) for name, row in zip(self._gradients, rows, strict=True)}
+        return {
+            name: GradientFigures(*row) for name, row in zip(self._gradients, rows, strict=True)
+        }
 
     def read_weights(self, matrices: Sequence[Followed]) -> dict[str, WeightFigures]:
         figures = {}

@@ -21,6 +21,9 @@ from typing import Any, TypeVar, cast
 import attrs
 import torch
 
+from rg_health.contract import Alert
+from rg_health.log import Checkup, HealthLog
+from rg_health.triage import installed_rules
 from rgcore.base.console import note
 from rgcore.base.errors import describe, explain
 from rgcore.base.journal import Journal
@@ -40,7 +43,7 @@ from .retention import Retention
 from .sampler import Findings
 from .weights import device_of
 
-Method = TypeVar("Method", bound=Callable[..., None])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 SECONDS_BETWEEN_COMMITS = 30
 _LOGS = ("log/metrics.jsonl", "log/skipped.jsonl", "log/events.jsonl")
@@ -61,9 +64,9 @@ def _writes(method: Method) -> Method:
     """Marks a method whose failure may leave the files torn."""
 
     @functools.wraps(method)
-    def guarded(self: "RecordingFolder", *args: Any, **kwargs: Any) -> None:
+    def guarded(self: "RecordingFolder", *args: Any, **kwargs: Any) -> Any:
         try:
-            method(self, *args, **kwargs)
+            return method(self, *args, **kwargs)
         except Exception:
             self.may_be_torn = True
             raise
@@ -98,6 +101,8 @@ class RecordingFolder:
         self._digests = Journal(self._run.path / DIGESTS)
         self._retention = Retention(self.writer)
         self._notices = Notices(self.writer, options.model)
+        self._rules = installed_rules(plan.registry, options.watch.ignore)
+        self._health: HealthLog | None = None  # from the first reading after any rewind
         self._held = contextlib.ExitStack()  # the lease, and the open files
 
         self.is_open = False
@@ -244,6 +249,7 @@ class RecordingFolder:
     @_writes
     def rewind(self, last: int) -> None:
         """Forget all that is later than step `last`."""
+        self._health = None
         self._metrics.forget_after(last)
         counts = {table: self._count_rows_to_keep(table, last) for table in self._run.tables()}
         self._digests.forget_after(last)
@@ -298,6 +304,16 @@ class RecordingFolder:
     @_writes
     def log(self, step: int, metrics: Metrics) -> None:
         self._metrics.add(step, metrics)
+
+    @_writes
+    def judge(self, checkup: Checkup) -> list[Alert]:
+        """Add a reading of the job's health. Its alerts are put on disk before the job acts."""
+        if self._health is None:
+            self._health = HealthLog(self.writer, self._rules, self._options.watch.every)
+        alerts = self._health.add(self.step, checkup)
+        if alerts:
+            self.commit()
+        return alerts
 
     @_writes
     def announce_once(self, step: int, event: str, message: str) -> None:

@@ -39,6 +39,10 @@ class _FromGpu:
     value: Tensor
     arrival: torch.cuda.Event
 
+    def __float__(self) -> float:
+        self.arrival.synchronize()
+        return float(self.value.item())
+
 
 def checked_metrics(metrics: Mapping[str, Any]) -> Metrics:
     return {key: _metric(key, value) for key, value in metrics.items()}

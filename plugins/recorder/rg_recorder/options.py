@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 from torch import nn
 
+from rg_health.settings import Watch
 from rgcore.seams.specs import Trackers
 
 from .optimizers import JobOptimizers
@@ -29,4 +30,5 @@ class Options:
     seed: int
     layouts: Mapping[str, str] | None
     split: bool
+    watch: Watch
     analysis: Mapping[str, Any]  # the keys of [analysis]

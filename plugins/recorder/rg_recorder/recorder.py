@@ -4,11 +4,13 @@ import contextlib
 import math
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from torch import distributed, nn
 
+from rg_health.contract import Alert
+from rg_health.settings import watch_settings
 from rgcore import Run
 from rgcore.base.console import note
 from rgcore.base.errors import InputError, describe
@@ -26,6 +28,7 @@ from .ranks.session import DistributedSession
 from .ranks.weights import shard_holders
 from .sampler import Sampler
 from .session import Session
+from .watching import Watcher
 
 
 class Recorder:
@@ -39,6 +42,9 @@ class Recorder:
     job's optimizers, which the recorder otherwise finds itself, for their float32 masters and
     evaluated weights. `capture` is a [capture] table, or "none". `layouts` and `split` are as for
     `inspect`. Other keywords are those of [analysis].
+
+    `watch` is the number of steps between readings of the job's health, or a [watch] table; 0 is
+    off. `on_alert` is called with each `Alert`, on every rank, at the end of that call to `step`.
     """
 
     def __init__(
@@ -57,6 +63,8 @@ class Recorder:
         seed: int = 1337,
         layouts: Mapping[str, str] | None = None,
         split: bool = False,
+        watch: int | Mapping[str, Any] = 10,
+        on_alert: Callable[[Alert], object] | None = None,
         **analysis: Any,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -64,6 +72,13 @@ class Recorder:
         self._path = user_path(out)
         start = None if start is None else _step_number("start", start)
         last_step = None if last_step is None else _step_number("last_step", last_step)
+        settings = watch_settings(watch)
+        if on_alert is not None and not callable(on_alert):
+            raise InputError(f"on_alert must be a function, not a {type(on_alert).__name__}.")
+        if on_alert is not None and not settings.every:
+            raise InputError("on_alert would never be called, since watch=0 turns alerts off.")
+        self._on_alert = on_alert
+        self._watcher: Watcher | None = None
         self._optimizers = JobOptimizers(optimizer)
         options = Options(
             model=model,
@@ -79,6 +94,7 @@ class Recorder:
             seed=seed,
             layouts=layouts,
             split=split,
+            watch=settings,
             analysis=analysis,
         )
         self._steps = options.start or 0
@@ -92,6 +108,8 @@ class Recorder:
             if self._session:
                 self._session.open()
                 self._steps = self._session.position.step
+                if settings.every:
+                    self._watcher = Watcher(options, self._session)
 
     @property
     def steps(self) -> int:
@@ -115,6 +133,7 @@ class Recorder:
         session = self._session
         if session is None:
             return
+        alerts: list[Alert] = []
         with self._contained():
             if session.position.needs_seek(number):
                 with default_settings():
@@ -123,9 +142,8 @@ class Recorder:
                     self._steps = session.position.step + 1
 
             session.advance(self._steps, row)
-            if session.position.needs_weights:
-                with default_settings():
-                    session.observe()
+            alerts = self._watch_and_observe(session, row)
+        self._tell_job(alerts)
 
     def log(self, **metrics: Any) -> None:
         """Add columns, such as val_loss, to the latest step's row. Rank 0 may call it alone."""
@@ -136,6 +154,8 @@ class Recorder:
         if self._session:
             with self._contained():
                 self._session.log(row)
+                if self._watcher:
+                    self._watcher.see_metrics(self._steps, row)
 
     def commit(self) -> None:
         """Put all metrics on disk, as before a checkpoint. Rank 0 may call it alone."""
@@ -149,6 +169,7 @@ class Recorder:
         With the `error` that has ended the job, it samples nothing and waits for no other rank.
         """
         self._is_closed = True
+        alerts = self._last_alerts(error)
         if error is not None:
             self._abandon(error, is_jobs_error=True)
         elif self._session:
@@ -157,6 +178,8 @@ class Recorder:
                 self._has_written = self._session.position.has_written
                 self._session = None
         self._optimizers.close()
+        if error is None:
+            self._tell_job(alerts)
 
         if self._error and not self._has_written:
             return MissingRun(self._path, self._error)
@@ -180,6 +203,44 @@ class Recorder:
 
         plan = plan_recording(options)
         return Session(options, plan, Sampler(options.model, plan))
+
+    def _watch_and_observe(
+        self, session: Session | DistributedSession, row: Metrics
+    ) -> list[Alert]:
+        """Read the health and sample the weights, as far as either is due. Returns the alerts."""
+        watcher = self._watcher
+        alerts = watcher.after_step(self._steps, row) if watcher else []
+        if watcher and not session.position.is_sampled and watcher.wants_sample(alerts):
+            session.position.is_sampled = True
+            session.position.needs_weights = True
+
+        if session.position.needs_weights:
+            with default_settings(), watcher.paused() if watcher else contextlib.nullcontext():
+                session.observe()
+        if watcher:
+            watcher.prepare()
+        return alerts
+
+    def _last_alerts(self, error: BaseException | None) -> list[Alert]:
+        """End the watch. A job may have stopped for a NaN that no reading has met yet."""
+        alerts = []
+        other_ranks_may_be_gone = error is not None and not isinstance(self._session, Session)
+        if self._watcher and not other_ranks_may_be_gone:
+            with self._contained():
+                alerts = self._watcher.finish()
+        self._stop_watching()
+        return alerts
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+            self._watcher = None
+
+    def _tell_job(self, alerts: list[Alert]) -> None:
+        """What `on_alert` raises is the job's own way to stop, so it is not contained."""
+        if self._on_alert:
+            for alert in alerts:
+                self._on_alert(alert)
 
     def _checked(self, metrics: Mapping[str, Any]) -> Metrics:
         if self._is_closed:
@@ -205,6 +266,7 @@ class Recorder:
 
     def _abandon(self, error: BaseException, is_jobs_error: bool) -> None:
         self._optimizers.close()
+        self._stop_watching()
         session = self._session
         if session is None:
             return

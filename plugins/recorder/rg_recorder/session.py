@@ -20,6 +20,8 @@ import functools
 
 import attrs
 
+from rg_health.contract import Alert
+from rg_health.log import Checkup
 from rgcore.seams.writer import GRADIENT, Snapshot
 
 from .fingerprints import Fingerprint
@@ -49,9 +51,12 @@ class _Opening:
 class Session:
     """Passes a job's steps from a sampler to a folder. Any failure is raised."""
 
+    is_leader = True  # it is the one that writes
+
     def __init__(self, options: Options, plan: Plan, sampler: Sampler, ranks: int = 1) -> None:
         self.position = Position()
         self.notices: dict[str, str] = {}  # by event; announced once the folder is this job's
+        self.matrices = list(plan.found.matrices.values())
         self._options = options
         self._capture_plan = plan.observer.plan
         self._weights = plan.weights
@@ -115,6 +120,10 @@ class Session:
             with_gradients=is_sampled and GRADIENT in self._capture_plan.published,
         )
         self._record("current", copies, is_sampled)
+
+    def judge(self, checkup: Checkup) -> list[Alert]:
+        """Store a reading of the latest step's health, and return its alerts."""
+        return self._folder.judge(checkup)
 
     def log(self, metrics: Metrics) -> None:
         """Add to the latest step's row."""

@@ -13,7 +13,8 @@ from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import rgcore
@@ -25,6 +26,7 @@ _STAGED = "tensorboard.partial"  # a name that TensorBoard passes over
 class EventFile(rgcore.Tracker):
     """Writes an event for each row. The `node_name` of its first value names the row's table."""
 
+    takes_health = True
     _records: Any = None  # the open file's RecordWriter, from the first rewind on
 
     def open(self, folder: Path, spec: Mapping[str, Any], claim: Callable[[str], Path]) -> None:
@@ -55,6 +57,17 @@ class EventFile(rgcore.Tracker):
         points = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         points[0].node_name = table
         self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=points)))
+        self._records.flush()
+
+    def alert(self, step: int, kind: str, message: str) -> None:
+        """Add it to the Text tab, where an indented line is shown as it is and not as Markdown."""
+        line = "    " + " ".join(message.split())
+        text = TensorProto(dtype="DT_STRING", string_val=[line.encode()])
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        point = Summary.Value(
+            tag=f"alerts/{kind}/text", node_name="health", tensor=text, metadata=metadata
+        )
+        self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=[point])))
         self._records.flush()
 
     def close(self, status: str) -> None:

@@ -32,7 +32,8 @@ import rgcore
 from . import Wandb
 from .offline_log import history
 
-AXES = {"metrics": "step", "fits": "fit_step"}  # the name of each table's axis
+# The name of each table's axis.
+AXES = {"metrics": "step", "fits": "fit_step", "health": "health_step"}
 EXIT_CODES = {"complete": 0, "interrupted": 255}  # which W&B shows as finished and killed
 _STARTED_HERE: set[Any] = set()  # the open W&B runs that rg started, and so are not the job's
 # By run folder, the latest tracker that waits for the end of the job's W&B run.
@@ -41,6 +42,8 @@ _JOINED: dict[Path, "WandbRun"] = {}
 
 class WandbRun(rgcore.Tracker):
     """Queues rows, and logs them as soon as that cannot disturb the user's job."""
+
+    takes_health = True
 
     def __init__(self, config: Wandb) -> None:
         self._config = config
@@ -73,10 +76,10 @@ class WandbRun(rgcore.Tracker):
             self._connect()
 
     def rewind(self, kept: Mapping[str, int]) -> Mapping[str, int]:
-        self._kept = dict(kept)
+        self._kept |= kept
         for waiting in self._waiting.values():
             waiting.clear()
-        return dict(self._sent)
+        return {table: self._sent[table] for table in kept}
 
     def add(self, table: str, step: int, values: Mapping[str, float]) -> None:
         # `rewind` may have been answered before we had connected, and knew what W&B holds.
@@ -92,8 +95,13 @@ class WandbRun(rgcore.Tracker):
 
         if not self._shares_rows:
             self._log_all()
-        elif table == "fits":  # not for every row, since asking for the job's step takes a while
+        elif table != "metrics":  # not for every row, since asking for the job's step is slow
             self._log_into_jobs_row()
+
+    def alert(self, step: int, kind: str, message: str) -> None:
+        """Raise one of W&B's own alerts, unless an earlier launch has had the chance to."""
+        if self._run is not None and step > self._kept["health"]:
+            self._run.alert(title=f"rg: {kind}"[:64], text=message, level="WARN", wait_duration=0)
 
     def flush(self) -> None:
         if self._run is None:
@@ -193,7 +201,7 @@ class WandbRun(rgcore.Tracker):
         for row in rows:
             for table, axis in AXES.items():
                 held[table] = max(held.get(table, -1), int(row.get(self._prefix + axis, -1)))
-        return held or {table: int(self._earlier["sent"][table]) for table in AXES}
+        return held or {table: int(self._earlier["sent"].get(table, -1)) for table in AXES}
 
     def _offline_rows(self) -> Iterator[Mapping[str, Any]]:
         """The rows in the logs of this offline run's earlier starts."""

@@ -1,6 +1,6 @@
 """A recording on several ranks: the ordinary `Session` runs on rank 0, and the others serve it.
 
-Most steps need no weights, and then no rank sends anything. Whatever does need them is a *meeting*:
+At most steps no rank sends anything. A sample of the weights or a reading of health is a *meeting*:
 
 1. All ranks come to a barrier, which checks that they are there for the same purpose.
 2. Rank 0 runs the session's method. The others answer the calls of its sampler.
@@ -14,6 +14,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rg_health.contract import Alert
+from rg_health.log import Checkup
+from rgcore import MatrixRef
 from rgcore.base.errors import InputError, RgError
 from rgcore.seams.specs import unstructure
 from rgcore.seams.writer import CapturePlan, deciding, digest
@@ -39,12 +42,14 @@ class DistributedSession:
     """Has the methods of `Session`. All ranks call them alike, but for `log` and `commit`."""
 
     _capture_plan: CapturePlan  # once it is open
+    matrices: list[MatrixRef]  # likewise
 
     def __init__(
         self, options: Options, group: Group, on_failure: Callable[[RgError], None]
     ) -> None:
         """`on_failure` is told of a failure that cannot be raised until the next meeting."""
         self.position = Position()
+        self.is_leader = group.rank == 0
         self._options = options
         self._group = group
         self._on_failure = on_failure
@@ -65,6 +70,7 @@ class DistributedSession:
             plan = plan_recording(self._options, functools.partial(GatheredWeights, self._group))
             assert isinstance(plan.weights, GatheredWeights)
             self._weights = plan.weights
+            self.matrices = list(plan.found.matrices.values())
             replica_digest = plan.weights.replica_digest()
             settings_digest = _settings_digest(self._options, plan)
         except Exception as error:
@@ -96,6 +102,13 @@ class DistributedSession:
 
     def observe(self) -> None:
         self._meet(f"step {self.position.step}", Session.observe)
+
+    def judge(self, checkup: Checkup) -> list[Alert]:
+        """Every rank gets the alerts of rank 0's reading."""
+        alerts: list[Alert] = []
+        purpose = f"the reading of step {self.position.step}"
+        self._meet(purpose, lambda session: alerts.extend(session.judge(checkup)))
+        return self._group.broadcast(alerts)
 
     def log(self, metrics: Metrics) -> None:
         if self._session:
@@ -182,4 +195,6 @@ def _settings_digest(options: Options, plan: Plan) -> str:
     spec = plan.settings.spec
     shapes = [(matrix.name, matrix.shape) for matrix in plan.found.matrices.values()]
     tables = [deciding(unstructure(spec.analysis)), unstructure(spec.capture)]
-    return digest([shapes, tables, spec.seed, options.start, options.last_step])
+    return digest(
+        [shapes, tables, spec.seed, options.start, options.last_step, options.watch.every]
+    )
