@@ -159,7 +159,12 @@ def test_a_run_with_every_spectrum_and_null(digits):
     spec["analysis"] |= {"drop_largest": 2, "metrics": ["weightwatcher", "traps", "overlap"]}
     tables = train_and_check(spec | perceptron(digits), "run")
     check_compared_alone(spec, tables)
-    assert {row["n_steps"] for row in tables["verdicts"]} == {1, 3, 10}
+    # Each window is the last quarter of the run up to its end. A change of state cuts some again.
+    whole = {(0, 0), (1, 1), (2, 2), (3, 3), (4, 5), (6, 8), (9, 12), (13, 17), (18, 23)}
+    spans = {(row["first_step"], row["last_step"]) for row in tables["verdicts"]}
+    assert whole < spans
+    for first, last in spans:
+        assert any(start <= first <= last <= end for start, end in whole)
     assert 0 < tables["metrics"][-1]["clip_fraction"] < 1
     assert max(present(tables["fits"], "alpha")) > 10
     for column in ("verdict", "spectrum_verdict"):
