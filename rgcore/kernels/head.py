@@ -16,8 +16,12 @@ from torch.overrides import handle_torch_function, has_torch_function
 from .products import times_transpose
 from .threads import core_count, map_over_cores
 
-CPU_LOGITS, GPU_LOGITS = 2**22, 2**27  # entries at a time, on the route that takes whole rows
-WORDS, TILE_BYTES = 1024, 2**20  # a tile on the CPU, which stays in a core's own cache
+# How many logits exist at a time, on the route that takes whole rows.
+CPU_LOGITS = 2**22
+GPU_LOGITS = 2**27
+# The size of a tile on the CPU, which stays in a core's own cache.
+WORDS = 1024
+TILE_BYTES = 2**20
 ALIGNMENT = 64  # of the vocabulary; an odd size would keep a GPU off its fast kernels
 LOG2_E = math.log2(math.e)
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -39,21 +43,33 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 @torch.no_grad()
 def head_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[2, rows]: each row's loss, and whether its likeliest token was the target."""
-    dtype, size, scores = _product_dtype(weight), _rows_at_a_time(weight), []
-    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    dtype = _product_dtype(weight)
+    size = _rows_at_a_time(weight)
+    hidden = hidden.to(dtype)
+    weight = weight.to(dtype)
+    scores = []
     for rows, wanted in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-        logits = times_transpose(rows, weight).float()
-        top, chosen = logits.amax(1, keepdim=True), logits.gather(1, wanted)
-        right = chosen == top
-        if not rows.is_cpu:
-            right &= logits.argmax(1, keepdim=True) == wanted
-        elif len(leading := right[:, 0].nonzero()[:, 0]):  # argmax is slow, and only breaks ties
-            right[leading] = (
-                torch.from_numpy(logits[leading].numpy().argmax(1))[:, None] == wanted[leading]
-            )
-        loss = logits.sub_(top).mul_(LOG2_E).exp2_().sum(1, keepdim=True).log_() + top - chosen
-        scores.append(torch.cat([loss, right], dim=1))
+        logits = times_transpose(rows, weight).float()  # [rows, vocabulary]
+        top = logits.amax(1, keepdim=True)
+        chosen = logits.gather(1, wanted)
+        is_right = _is_likeliest(logits, wanted, ties_for_top=chosen == top)
+        # In place, and in base 2, whose exponential is quicker.
+        log_sum = logits.sub_(top).mul_(LOG2_E).exp2_().sum(1, keepdim=True).log_()
+        scores.append(torch.cat([log_sum + top - chosen, is_right], dim=1))
     return torch.cat(scores).T
+
+
+def _is_likeliest(logits: Tensor, wanted: Tensor, ties_for_top: Tensor) -> Tensor:
+    """[rows, 1]: whether argmax gives the wanted token, which must at least tie for the top."""
+    if not logits.is_cpu:
+        return ties_for_top & (logits.argmax(1, keepdim=True) == wanted)
+    # On the CPU argmax is slow, so it is asked only of the rows where there may be a tie to break.
+    is_right = ties_for_top.clone()
+    leading = ties_for_top[:, 0].nonzero()[:, 0]
+    if len(leading) > 0:
+        likeliest = torch.from_numpy(logits[leading].numpy().argmax(1))
+        is_right[leading] = likeliest[:, None] == wanted[leading]
+    return is_right
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -145,12 +161,16 @@ def _less_targets(
 
 
 def _by_rows(hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Gradients:
-    size, count = _rows_at_a_time(weight), len(weight)
+    """The route for any device: the logits of a few whole rows at a time."""
+    size = _rows_at_a_time(weight)
+    count = len(weight)
     words = pad(weight.to(dtype), (0, 0, 0, -count % ALIGNMENT))
-    losses, of_hidden, of_weight = [], [], weight.new_zeros(words.shape)
+    losses = []
+    of_hidden = []
+    of_weight = weight.new_zeros(words.shape)
     for rows, wanted in zip(hidden.to(dtype).split(size), targets.split(size), strict=True):
         logits = times_transpose(rows, words)
-        logits[:, count:].fill_(-math.inf)
+        logits[:, count:].fill_(-math.inf)  # the padding gets no share
         shares = logits.softmax(1)
         # The target's own share may have underflowed; the largest cannot.
         top, leader = shares.max(1)
@@ -170,19 +190,23 @@ def _by_tiles(
     Logits are taken relative to the target's, not to the largest. That is known beforehand, so a
     tile is exponentiated as soon as it is made, and the loss is just the log of the sum.
     """
-    cores, of_weight = core_count(), torch.zeros_like(weight)
+    cores = core_count()
+    of_weight = torch.zeros_like(weight)
     size = TILE_BYTES // (WORDS * dtype.itemsize)
     kind = _InPlaceTile if dtype == weight.dtype and not _HAS_AVX512 else _Tile
     pieces = zip(weight.to(dtype).split(WORDS), of_weight.split(WORDS), strict=True)
     tiles = [kind(words, gradient) for words, gradient in pieces]
     shares = [tiles[core::cores] for core in range(min(cores, len(tiles)))]
     shifts = (hidden * weight[targets]).sum(1) * -LOG2_E
-    sums, of_hidden = [], []
+
+    sums = []
+    of_hidden = []
     for rows, shift in zip(hidden.split(size), shifts.to(dtype).split(size), strict=True):
         scaled = (rows * LOG2_E).to(dtype)
 
         def exponentiate(share: Any, scaled: Tensor = scaled, shift: Tensor = shift) -> Any:
-            total, mixed = weight.new_zeros(len(scaled)), weight.new_zeros(scaled.shape[::-1])
+            total = weight.new_zeros(len(scaled))
+            mixed = weight.new_zeros(scaled.shape[::-1])  # [width, rows]
             for tile in share:
                 total += tile.exponentiate(scaled, shift, mixed).sum(0)
             return total, mixed
@@ -209,7 +233,9 @@ class _Tile:
     """Some words of the vocabulary, with their gradient and the exponentials of their logits."""
 
     def __init__(self, words: Tensor, gradient: Tensor) -> None:
-        self.words, self.gradient, self.powers = words, gradient, words.new_empty(0)
+        self.words = words
+        self.gradient = gradient
+        self.powers = words.new_empty(0)
 
     def exponentiate(self, rows: Tensor, shift: Tensor, mixed: Tensor) -> Tensor:
         """Gives [words, rows], and adds the words that it weights to `mixed`, [width, rows]."""
