@@ -17,7 +17,6 @@ from .rows import NullTest, Sample
 MAX_DRAWS = 8
 WORK_FOR_DRAWS = 2**27  # in multiply-adds
 MIN_BLOCKS = 1.5  # a lower count of groups is that of a dense matrix
-NULL_OF_FACTORS = "random-signs"  # the only one that randomises an adapter's factors themselves
 
 Compute = Callable[[Spectrum, Pair], np.ndarray | Unavailable]
 
@@ -39,7 +38,8 @@ def applies(chosen: Component, null: Null, spectrum: Spectrum, pair: Pair) -> bo
         # A published tensor may be anything, such as a Gram matrix, whose signs are not free.
         return name in spectrum.nulls
     if isinstance(pair, FactoredPair):
-        return name == NULL_OF_FACTORS and pair.is_adapter
+        # A null need not derive from `Null`, so it may lack the attribute.
+        return getattr(null, "redraws_factors", False) and pair.is_adapter
     return True
 
 

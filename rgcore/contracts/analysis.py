@@ -149,6 +149,7 @@ class Null(ABC):
     """Makes randomised copies of a pair, whose spectra show what chance alone gives."""
 
     subjects: tuple[Subject, ...]  # the spectra that it applies to
+    redraws_factors: bool = False  # whether it holds for an adapter, by using `pair.redrawn`
 
     @abstractmethod
     def draw(self, pair: Pair, index: int) -> Pair:

@@ -57,6 +57,7 @@ class RandomSigns(Null):
     # It is no null for a gradient, which is a product of a layer's inputs and its errors, and so
     # has correlated entries even if both are noise.
     subjects = ("weights", "update")
+    redraws_factors = True
 
     def draw(self, pair: Pair, index: int) -> Pair:
         """Uneven rows and columns, heavy entries and zeros are no correlation, so they stay."""
