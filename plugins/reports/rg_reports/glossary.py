@@ -41,9 +41,21 @@ _SPECTRA = (
     ),
     Term(
         "Hessian",
-        "The second derivatives of the loss. Its top eigenvalue is the loss's sharpest curvature. "
-        "The Gauss-Newton matrix is the part of it that leaves out the model's own curvature.",
+        "The second derivatives of the loss. The Gauss-Newton matrix is the part of it that "
+        "leaves out the curvature of the model's outputs.",
         words=("gauss-newton",),
+    ),
+    Term("sharpness", "The top eigenvalue: the loss's curvature along its most curved direction."),
+    Term(
+        "edge of stability",
+        "The sharpness above which the optimizer's steps overshoot and grow. For gradient descent "
+        "it is 2 over the learning rate.",
+    ),
+    Term("least eigenvalue", "If it is negative, the loss curves downwards in some direction."),
+    Term(
+        "Hessian's trace",
+        "The sum of all eigenvalues, estimated from random directions.",
+        headings=("trace",),
     ),
     Term("block", "One of a model's repeated layers, counted from 0.", words=("blocks", "depth")),
     Term(
@@ -176,6 +188,7 @@ _SIZES = (
         "rank_90",
         "The fewest directions that hold 90% of a change's squared norm. If it is far under the "
         "matrix's size, the change is of low rank.",
+        words=("rank that holds 90%",),
     ),
     Term(
         "intruders",

@@ -10,13 +10,13 @@ from rgcore.base.console import Row
 from . import wording
 from .depth import MAX_LINES
 from .figures import Panel
-from .fits import ALPHA, EFFECT, HILL, NULL_ALPHA, OWN_COLUMNS, SIZES, TAIL_EXCESS
+from .fits import ALPHA, EFFECT, HILL, KS, NULL_ALPHA, OWN_COLUMNS, SIZES, TAIL_EXCESS, TAIL_SIZE
 from .history import History
 from .layer_panels import LayerPanels
 from .page import Section
 
 # Each plot takes time to draw, so the reader's browser draws those of these columns.
-_IN_BROWSER = (TAIL_EXCESS, *SIZES)
+_IN_BROWSER = (TAIL_EXCESS, *SIZES, TAIL_SIZE, KS)
 
 
 class Overview:
@@ -33,9 +33,10 @@ class Overview:
         self.panels = LayerPanels(history)
         self.by_matrix = {row["matrix"]: row for row in summary if row["spectrum"] == self.spectrum}
         self.rows = list(self.by_matrix.values())
-        self._browser_columns = [each for each in plugin_columns if each in _IN_BROWSER]
+        columns = [*OWN_COLUMNS, *plugin_columns]
+        self._browser_columns = [each for each in _IN_BROWSER if each in columns]
         self._plugin_columns = [each for each in plugin_columns if each not in _IN_BROWSER]
-        self._columns = [*OWN_COLUMNS, *self._plugin_columns]
+        self._columns = [each for each in columns if each not in _IN_BROWSER]
 
         # An embedding or a head is no match for a type that has a matrix in every block.
         self.comparable_types = list(self.panels.types)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -10,6 +11,7 @@ from typing import Any
 
 import attrs
 import jinja2
+import numpy as np
 
 from rgcore.base.console import Row, cell, used_columns
 from rgcore.base.files import safe_name, write_bytes
@@ -88,15 +90,16 @@ class _Gallery:
 
     def __init__(self) -> None:
         self.plots: dict[str, bytes] = {}  # by path within the folder
-        self._paths: dict[int, str] = {}  # by the panel's id
+        self._paths: dict[str, str] = {}  # by the panel's content
 
     def data_url(self, panel: Panel) -> str:
         """The picture as the source of an image, so that the page needs no other file."""
-        if id(panel) not in self._paths:
+        content = json.dumps(attrs.asdict(panel), default=lambda array: np.asarray(array).tolist())
+        if content not in self._paths:
             path = self._free_path(panel.title)
-            self._paths[id(panel)] = path
+            self._paths[content] = path
             self.plots[path] = draw(panel)
-        picture = self.plots[self._paths[id(panel)]]
+        picture = self.plots[self._paths[content]]
         return f"data:image/svg+xml;base64,{_base64(picture)}"
 
     def _free_path(self, title: str) -> str:
