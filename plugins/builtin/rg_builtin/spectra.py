@@ -52,7 +52,6 @@ class WeightEsd(Spectrum):
 
     def describe(self, pair: Pair) -> dict[str, float]:
         columns = _sizes(pair.after)
-        columns.pop("stable_rank", None)
         # The entries of a stand-in for factors depend on its basis, so its windows mean nothing.
         if not pair.is_factored:
             excess = tail_excess(pair.after.stored, pair.seed, pair.name)

@@ -3,7 +3,7 @@
 from .depth import MAX_LINES, DepthLine, depth_panel
 from .figures import GREY, Cells, Panel, Series, colour
 from .findings.claim import COLUMNS as FINDING_COLUMNS
-from .findings.claim import LEVEL, Claim, or_nothing
+from .findings.claim import LEVEL, NOTHING, Claim, or_nothing
 from .findings.estimates import Estimate, decimals, pooled
 from .findings.tails import tail_change
 from .findings.training import about_alerts
@@ -20,6 +20,7 @@ __all__ = [
     "HILL",
     "LEVEL",
     "MAX_LINES",
+    "NOTHING",
     "TAIL_EXCESS",
     "WEIGHTS",
     "Cells",

@@ -4,7 +4,7 @@ import math
 import sys
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,15 +13,22 @@ from rgcore.base.console import printable
 from rgcore.base.links import refuse_links, refuse_links_in
 from rgcore.seams.commands import (
     PATH,
+    all_option,
     changed_code_option,
     json_option,
     large_option,
     registry,
     set_option,
+    wants_all,
 )
 from rgcore.seams.specs import Draft
 
 from .arms import arms_of
+
+if TYPE_CHECKING:
+    from .compare.output import Output
+
+MAX_SHORT_ROWS = 10
 
 
 def _executor(_: object, __: object, text: str) -> Component | None:
@@ -100,6 +107,7 @@ def sweep(
     help="Also give the steps and seconds to reach this validation loss, and the speed-ups.",
 )
 @changed_code_option
+@all_option
 @json_option
 def compare(
     folders: tuple[Path, ...],
@@ -143,11 +151,25 @@ def compare(
     if as_json:
         print_json(output.to_json())
     else:
-        _print_findings(output.sentences)
-        for title, rows in output.printed.items():
-            print_table(rows, title=title)
+        _print_comparison(output)
     note(f"Report: {out / 'report.html'}")
     sys.exit(output.is_empty)
+
+
+def _print_comparison(output: "Output") -> None:
+    """With --all, every table comes first, so that the findings are what stays on the screen."""
+    from rg_reports.api import print_findings
+
+    from .compare.phrases import cut_title
+
+    if wants_all():
+        for title, rows in output.printed.items():
+            print_table(rows, title=title)
+    print_findings(output.sentences)
+    if not wants_all():
+        rows = output.printed[output.short_table]
+        title = cut_title(output.short_table, MAX_SHORT_ROWS, len(rows), "rows")
+        print_table(rows[:MAX_SHORT_ROWS], title=f"{title}. --all prints every table.")
 
 
 def _print_findings(sentences: list[str]) -> None:

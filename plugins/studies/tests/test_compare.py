@@ -301,5 +301,5 @@ def test_empty_tables_can_be_read():
     rg("compare", "sw/sgd", "--out", "one")
     tables = {file.stem: pd.read_csv(file) for file in Path("one").glob("*.csv")}
     empty = {name for name, table in tables.items() if table.empty}
-    assert len(tables) == 9 and empty == {"blocks", "contrasts", "differences", "winners"}
+    assert len(tables) == 10 and empty == {"blocks", "contrasts", "differences", "winners"}
     assert all({"arm", "family"} & {*table} for table in tables.values())

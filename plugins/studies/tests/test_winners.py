@@ -141,7 +141,7 @@ def test_the_findings_of_a_tuned_study():
     standing, race, tuning, spectrum, caveats = json.loads(
         Path("sw/comparison/comparison.json").read_text()
     )["findings"]
-    assert printed.startswith(f"1. {standing}")
+    assert printed.startswith(f"- {standing}")
     assert standing.startswith("fast,lr=0.1 has a detectably lower best validation loss than slow")
     assert "Holm's p" in standing and "its family's runner-up, fast,lr=0.01" in standing
     assert re.match(

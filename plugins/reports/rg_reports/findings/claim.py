@@ -26,6 +26,7 @@ class Claim:
     where: str  # the matrices, layer types or arms that it is about; empty for the whole
     text: str  # one or two sentences, with the size of the effect
     panel: Panel | None = None
+    detail: str = ""  # for a contest of arms: what its other tests have shown
 
     def row(self) -> Row:
         """As in findings.csv."""

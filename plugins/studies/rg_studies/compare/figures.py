@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from rg_reports.api import ALPHA, HILL
+from rg_reports.api import ALPHA, HILL, WEIGHTS
 from rgcore import Column
 
-WEIGHTS = "weight-esd"  # the spectrum that a finding is about, if there is a choice
+__all__ = ["WEIGHTS", "with_exponents"]
 
 
 def with_exponents(columns: Iterable[Column]) -> list[Column]:

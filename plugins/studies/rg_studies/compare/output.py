@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import attrs
 
-from rg_reports.api import Finding, Section, render
+from rg_reports.api import FINDING_COLUMNS, Claim, Finding, Section, render
 from rgcore import InputError
 from rgcore.base.console import Row
 from rgcore.base.files import user_path, write_csv, write_json
@@ -19,6 +19,7 @@ from .recognition import files_of_comparison
 
 # With the columns that say what a row is about, so that an empty table has a header too.
 TABLES = {
+    "findings": FINDING_COLUMNS,
     "runs": ("arm", "seed"),
     "differences": ("key", "arm"),
     "arms": ("arm", "checkpoint", "metric"),
@@ -46,18 +47,21 @@ class Output:
 
     title: str
     subtitle: str
-    findings: Sequence[Finding]  # at most four, since the caveats make a fifth
+    findings: Sequence[Claim]  # those that passed their tests, or else one of the kind "nothing"
+    remarks: Sequence[str] = ()  # the outcomes of the tests that did not pass
     caveats: Sequence[str]
     tables: Mapping[str, list[Row]]
     sections: Sequence[Section]
     printed: Mapping[str, list[Row]]  # the terminal's tables, by title
+    short_table: str  # the title of the one that is printed without --all
     more: Mapping[str, Any] = attrs.Factory(dict)  # for comparison.json
     is_empty: bool = False  # nothing could be compared
 
     @property
     def sentences(self) -> list[str]:
-        """The findings as text."""
+        """The findings, the remarks and the caveats as text."""
         told = [f"{finding.text} {finding.detail}".strip() for finding in self.findings]
+        told += self.remarks
         if self.caveats:
             told.append(" ".join(self.caveats))
         return told
@@ -71,13 +75,16 @@ class Output:
         """Also removes the tables of an earlier comparison that this one lacks."""
         runs, links = _links_to_runs(self.tables, user_path(out))
         sections = [*self.sections, runs]
-        page = render(self.title, self.subtitle, self.findings, sections, self.caveats, links)
+        findings = [Finding(each.text, each.panel, each.detail) for each in self.findings]
+        notes = [*self.caveats, *self.remarks]
+        page = render(self.title, self.subtitle, findings, sections, notes, links)
+        tables = {"findings": [each.row() for each in self.findings], **self.tables}
         ledger = check_out(out)
-        ledger.claim("comparison.json", "report.html", *(f"{name}.csv" for name in self.tables))
-        ledger.remove(*(f"{name}.csv" for name in TABLES if name not in self.tables))
+        ledger.claim("comparison.json", "report.html", *(f"{name}.csv" for name in tables))
+        ledger.remove(*(f"{name}.csv" for name in TABLES if name not in tables))
 
         write_json(ledger.folder / "comparison.json", self.to_json())
-        for name, rows in self.tables.items():
+        for name, rows in tables.items():
             write_csv(ledger.folder / f"{name}.csv", rows, TABLES[name])
         page.write(ledger)
 

@@ -24,6 +24,7 @@ def files_of_comparison(folder: Path) -> Iterator[str]:
     tables = keys - {"findings", "seeds"}
     for file in folder.glob("*.csv"):
         is_curves = file.stem == "curves" and holds(file, b"arm,spectrum,type,figure,step")
-        if file.stem in tables or is_curves:
+        is_findings = file.stem == "findings" and holds(file, b"kind,where,text")
+        if file.stem in tables or is_curves or is_findings:
             yield file.name
     yield from files_of_report(folder)

@@ -1,164 +1,140 @@
 """The findings and caveats of a comparison of models."""
 
+import math
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from rg_reports.api import ALPHA, HILL, Finding, Panel
-from rgcore import Column
-from rgcore.base.console import cell
+from rg_reports.api import (
+    TAIL_EXCESS,
+    WEIGHTS,
+    Claim,
+    Estimate,
+    about_alerts,
+    decimals,
+    or_nothing,
+    pooled,
+    tail_change,
+)
 from rgcore.seams.runs import recipes
 from rgcore.seams.specs import flatten
 
 from ..phrases import some
 from .changes import LayerChange, LayerComparison, Unmatched, grouped
-from .panels import Measured, by_depth, change_panel
+from .panels import Measured, change_panel
 from .snapshots import Snapshot
 
-MAX_FINDINGS = 4
-MAX_MODELS_TOLD = 3  # in one finding, or in the caveats
+MAX_MODELS_TOLD = 3  # in the findings, or in the caveats
+NOTABLE_DISTANCE = 0.05
+# The spectra of two matrices of noise lie about 2 or 3 apart, over the root of their entries.
+CHANCE_DISTANCE = 12
 
 
-def findings(comparison: LayerComparison, spectrum: str) -> list[Finding]:
-    """What is wrong, how far one spectrum has moved, and how its figures have changed."""
-    models = comparison.models
+def findings(comparison: LayerComparison, spectrum: str) -> list[Claim]:
+    """What is wrong, which spectra have moved, and whose tails are heavier."""
+    claims: list[Claim | None] = []
+    # The first and the last step of a series are two models of one run.
+    for model in {model.run.path: model for model in comparison.models}.values():
+        claims += about_alerts(model.run.rows("alerts")[:1], owner=model.name)
+    claims.append(_about_non_finite(comparison.models))
+
+    base, *others = comparison.models
     layers = [layer for layer in comparison.layers if layer.spectrum == spectrum]
-    if layers:
-        found = _distance_findings(layers)
-        for column in _figures_to_tell(layers, comparison.columns):
-            found.append(_figure_finding(layers, column))
-        if not found:
-            found = [Finding("The matched layers have no figure in common.")]
-    else:
-        text = "No layer could be matched, so the models are only set side by side."
-        found = [Finding(text, by_depth(models, spectrum, ALPHA), _median_alphas(models, spectrum))]
-    return [*_non_finite(models), *found][:MAX_FINDINGS]
+    by_model = grouped(layers, lambda layer: layer.model)
+    for model in others[:MAX_MODELS_TOLD]:
+        own = by_model.get(model.name, [])
+        # An update or a flow scatters far more, by an amount that is not known.
+        if spectrum == WEIGHTS:
+            claims += [_about_distances(own, model), _about_tails(own, model, base)]
+    told = [layer for model in others[:MAX_MODELS_TOLD] for layer in by_model.get(model.name, [])]
+    return or_nothing(claims, _nothing_in_words(told))
 
 
-def _non_finite(models: Sequence[Snapshot]) -> list[Finding]:
-    """This comes first, since the other findings are only of the layers that are still finite."""
+def _about_non_finite(models: Sequence[Snapshot]) -> Claim | None:
+    """The other findings are only of the layers that are still finite."""
     unsound = {model.name: model.non_finite for model in models if model.non_finite}
     if not unsound:
-        return []
-    text = f"{some(unsound)} went non-finite, so only finite layers can be compared."
-    detail = " ".join(f"{name}: {found.sentence}" for name, found in unsound.items())
-    return [Finding(text, None, detail)]
+        return None
+    causes = " ".join(f"{name}: {found.sentence}" for name, found in unsound.items())
+    return Claim("non-finite", ", ".join(unsound), f"{some(unsound)} went non-finite. {causes}")
 
 
-def _median(measured: Iterable[Measured]) -> float:
-    return float(median(each.value for each in measured))
+def _distances(layers: Iterable[LayerChange]) -> list[Measured]:
+    return [Measured(layer, layer.distance) for layer in layers if layer.distance is not None]
 
 
-def _by_model(measured: Iterable[Measured]) -> list[list[Measured]]:
-    """The layers of each model. The model that is furthest from the base comes first."""
-    groups = grouped(measured, lambda each: each.layer.model)
-    return sorted(groups.values(), key=lambda own: -abs(_median(own)))
+def _about_distances(layers: Sequence[LayerChange], model: Snapshot) -> Claim | None:
+    """That some spectra lie further from the base's than two draws of noise would."""
+    entries = {matrix.name: matrix.entries for matrix in model.run.matrices}
+    measured = _distances(layers)
+    moved = []
+    for each in measured:
+        by_chance = CHANCE_DISTANCE / math.sqrt(entries.get(each.layer.matrix, 1))
+        if each.value > max(NOTABLE_DISTANCE, by_chance):
+            moved.append(each)
+    if not moved:
+        return None
 
-
-def _finding(sentences: Sequence[str], panel: Panel) -> Finding:
-    headline, *details = sentences
-    return Finding(headline, panel, " ".join(details))
-
-
-def _distance_findings(layers: Sequence[LayerChange]) -> list[Finding]:
-    models = _by_model(
-        Measured(layer, layer.distance) for layer in layers if layer.distance is not None
+    layer, largest = max(moved, key=lambda each: each.value)
+    text = (
+        f"The {layer.spectrum} of {layer.model} lies clearly apart from that of {layer.versus} in "
+        f"{len(moved):,} of {len(measured):,} matched layers. Furthest is {layer.matrix}, at "
+        f"{_percent(largest)}."
     )
-    if not models:
-        return []
-    sentences = []
-    for measured in models[:MAX_MODELS_TOLD]:
-        sentences += _describe_distances(measured)
-    return [_finding(sentences, change_panel(models[0], "distance", "distance"))]
+    return Claim("distance", layer.matrix, text, change_panel(measured, "distance", "distance"))
 
 
-def _describe_distances(measured: Sequence[Measured]) -> list[str]:
-    layer, largest = max(measured, key=lambda each: each.value)
-    count = len(measured)
-    if largest == 0:
-        return [
-            f"{layer.model} has the same {layer.spectrum} as {layer.versus} in all {count} "
+def _about_tails(layers: Sequence[LayerChange], model: Snapshot, base: Snapshot) -> Claim | None:
+    """That the matched layers have more tail excess than the base's, or less."""
+    before = []
+    after = []
+    measured = []
+    for layer in layers:
+        ours = model.fits[layer.spectrum][layer.matrix].columns
+        theirs = base.fits[layer.spectrum][layer.versus_matrix].columns
+        new = Estimate.of_row(ours, TAIL_EXCESS.name)
+        old = Estimate.of_row(theirs, TAIL_EXCESS.name)
+        if new and old and ours["tail_window"] == theirs["tail_window"]:
+            before.append(old)
+            after.append(new)
+            measured.append(Measured(layer, new.value - old.value))
+
+    change = tail_change(before, after)
+    if change is None:
+        return None
+    side = "heavier" if change.value > 0 else "lighter"
+    text = (
+        f"{model.name} has {side} tails than {base.name}. Over the matched layers, the median tail "
+        f"excess is {decimals(pooled(after).value)} against {decimals(pooled(before).value)}."
+    )
+    panel = change_panel(measured, "change in tail excess", "change")
+    return Claim("tails", model.name, text, panel)
+
+
+def _nothing_in_words(layers: Sequence[LayerChange]) -> str:
+    if not layers:
+        return "No layer could be matched, so the models are only set side by side."
+    first = layers[0]
+    names = some(dict.fromkeys(layer.model for layer in layers))
+    distances = [each.value for each in _distances(layers)]
+    if not distances:
+        return f"No difference between {names} and {first.versus} has passed a test."
+    if max(distances) == 0:
+        return (
+            f"{names} has the same {first.spectrum} as {first.versus} in all {len(distances):,} "
             "matched layers."
-        ]
-
-    sentences = [
-        f"Over {count} matched layers, the {layer.spectrum} of {layer.model} lies a median of "
-        f"{_percent(_median(measured))} from that of {layer.versus}.",
-        f"Furthest is {layer.matrix}, at {_percent(largest)}.",
-    ]
-    unchanged = sum(each.value == 0 for each in measured)
-    if unchanged:
-        sentences.append(f"{unchanged} layers have the very same spectrum.")
-    return sentences
+        )
+    return (
+        f"No difference has passed a test. The {first.spectrum} of {names} lies a median of "
+        f"{_percent(median(distances))} from that of {first.versus}, and at most "
+        f"{_percent(max(distances))}."
+    )
 
 
 def _percent(share: float) -> str:
     """To two significant digits, and without an exponent for 100% or more."""
     rounded = float(f"{100 * share:.2g}")
     return f"{rounded:g}%"
-
-
-def _figures_to_tell(layers: Sequence[LayerChange], columns: Sequence[Column]) -> list[Column]:
-    """The exponents, and of the plugins' figures the one whose changes most agree in sign."""
-    exponents = []
-    agreement = {}
-    for column in columns:
-        changes = [layer.change(column.name) for layer in layers if layer.has(column.name)]
-        if not any(changes):
-            continue
-        if column in (ALPHA, HILL):
-            exponents.append(column)
-        else:
-            higher = sum(change > 0 for change in changes)
-            lower = sum(change < 0 for change in changes)
-            agreement[column] = abs(higher - lower)
-
-    if not agreement:
-        return exponents
-    return [*exponents, max(agreement, key=lambda column: agreement[column])]
-
-
-def _figure_finding(layers: Sequence[LayerChange], column: Column) -> Finding:
-    figure = column.name
-    models = _by_model(
-        Measured(layer, layer.change(figure)) for layer in layers if layer.has(figure)
-    )
-    sentences = []
-    for measured in models[:MAX_MODELS_TOLD]:
-        sentences += _describe_changes(measured, column)
-    panel = change_panel(models[0], f"change in {column.title}", f"{figure}_change")
-    return _finding(sentences, panel)
-
-
-def _describe_changes(measured: Sequence[Measured], column: Column) -> list[str]:
-    layer, _ = max(measured, key=lambda each: abs(each.value))
-    lower = sum(each.value < 0 for each in measured)
-    higher = sum(each.value > 0 for each in measured)
-    sentences = [
-        f"The {column.title} of {layer.model} is lower than that of {layer.versus} in {lower} of "
-        f"{len(measured)} layers and higher in {higher}, with a median change of "
-        f"{_median(measured):+.2g}."
-    ]
-
-    typed = [each for each in measured if each.layer.type]
-    by_type = grouped(typed, lambda each: each.layer.type)
-    if len(by_type) > 1:
-        kind = max(by_type, key=lambda kind: abs(_median(by_type[kind])))
-        sentences.append(f"By type it changes most in {kind}: {_median(by_type[kind]):+.2g}.")
-
-    before = cell(layer.versus_figures[column.name])
-    after = cell(layer.figures[column.name])
-    sentences.append(f"The largest change is in {layer.matrix}, from {before} to {after}.")
-    return sentences
-
-
-def _median_alphas(models: Sequence[Snapshot], spectrum: str) -> str:
-    medians = []
-    for model in models:
-        alphas = [row.fit.alpha for row in model.fits.get(spectrum, {}).values() if row.fit.alpha]
-        if alphas:
-            medians.append(f"{cell(median(alphas))} in {model.name}")
-    return f"The median alpha of {spectrum} is {some(medians)}." if medians else ""
 
 
 def caveats(comparison: LayerComparison, spectra: Sequence[str]) -> list[str]:

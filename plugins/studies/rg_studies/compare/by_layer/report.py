@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from rg_reports.api import ALPHA, HILL, MAX_LINES, Section
+from rg_reports.api import ALPHA, HILL, MAX_LINES, TAIL_EXCESS, Section
 from rgcore import Column
 from rgcore.base.console import Row
 
@@ -12,6 +12,8 @@ from ..phrases import some
 from .changes import OTHER, LayerComparison, TypeChange, Unmatched
 from .findings import caveats, findings
 from .panels import by_depth, by_step
+
+TAILS_BY_TYPE = "Tail excess by layer type"
 
 
 def report_models(comparison: LayerComparison) -> Output:
@@ -24,12 +26,13 @@ def report_models(comparison: LayerComparison) -> Output:
     sections = [*_plot_sections(comparison, spectrum), *_table_sections(comparison, tables)]
     return Output(
         title=f"{some([model.name for model in others], 3)} against {base.name}",
-        subtitle="Layer by layer. There is one model on each side, so no difference is tested.",
+        subtitle="Layer by layer, with one model on each side",
         findings=findings(comparison, spectrum),
         caveats=caveats(comparison, spectra),
         tables=tables,
         sections=[shortened(section) for section in sections],
         printed=_printed(comparison, spectrum, spectra),
+        short_table=TAILS_BY_TYPE,
     )
 
 
@@ -51,10 +54,12 @@ def _plot_sections(comparison: LayerComparison, spectrum: str) -> Iterator[Secti
         for name, row in model.fits.get(spectrum, {}).items():
             if row.columns.get("block") is not None:
                 layer_types.append(model.types.get(name))
-    by_type = [by_depth(models, spectrum, ALPHA, kind) for kind in dict.fromkeys(layer_types)]
-    yield Section(
-        "Alpha by depth, for each type", cut, panels=[panel for panel in by_type if panel]
-    )
+    by_type = []
+    for kind in dict.fromkeys(layer_types):
+        # Only weights have a tail excess, and only from release 0.4.0 on.
+        fair = by_depth(models, spectrum, TAIL_EXCESS, kind)
+        by_type.append(fair or by_depth(models, spectrum, ALPHA, kind))
+    yield Section("By depth, for each type", cut, panels=[panel for panel in by_type if panel])
 
     yield Section(
         "By step",
@@ -99,9 +104,14 @@ def _printed(
         for each in comparison.types
         if each.spectrum == spectrum and each.figure in (ALPHA.name, HILL.name)
     ]
+    tails = [each for each in comparison.types if each.figure == TAIL_EXCESS.name]
+    tail_rows = _type_table(tails, comparison.columns)
+    for row in tail_rows:
+        del row["spectrum"], row["figure"]
     unmatched = [each for each in comparison.unmatched if each.spectrum in spectra]
     return {
         "Models": models,
+        TAILS_BY_TYPE: tail_rows,
         **printed_table(f"{spectrum} by layer type", _type_table(exponents, comparison.columns)),
         **printed_table("Not matched", _unmatched_table(unmatched)),
     }

@@ -83,7 +83,8 @@ class Comparison:
             arm: read_trajectories(self.complete[arm], columns[arm]) for arm in self.followed
         }
         self.curves = mean_curves(trajectories)
-        self.spectral_contrasts = spectral_contrasts(trajectories)
+        self.shapes = {arm: _shapes_of(self.complete[arm][0]) for arm in self.followed}
+        self.spectral_contrasts = spectral_contrasts(trajectories, self.shapes)
 
     def _outcomes_of(self, arm: str) -> dict[Seed, Outcomes]:
         return {run.seed: outcomes_of(run, self.evaluations.of(run)) for run in self.complete[arm]}
@@ -165,6 +166,11 @@ class Comparison:
             return self.columns
         note(f"The runs of {arm} differ in analysis.drop_largest, so it has no trimmed alpha.")
         return [column for column in self.columns if column.name != TRIMMED_ALPHA.name]
+
+
+def _shapes_of(member: Trained) -> frozenset[tuple[int, int]]:
+    """The shapes that its matrices have."""
+    return frozenset(matrix.sides for matrix in member.run.matrices)
 
 
 def _plugin_columns(runs: list[Trained]) -> list[Column]:

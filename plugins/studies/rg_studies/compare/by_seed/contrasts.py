@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from rg_reports.api import FigureKey
+from rg_reports.api import TAIL_EXCESS, FigureKey
 from rgcore.base.console import Row
 
 from ...stats.families import Seed
@@ -74,13 +74,18 @@ def outcome_contrasts(
     return _test(samples, unlisted)
 
 
-def spectral_contrasts(arms: ArmTrajectories) -> list[Contrast]:
-    """For each pair of arms, a contrast at the end of each figure's curve."""
+def spectral_contrasts(arms: ArmTrajectories, shapes: Mapping[str, object]) -> list[Contrast]:
+    """For each pair of arms, a contrast at the end of each figure's curve.
+
+    Where two arms' `shapes` differ, noise would differ in every figure but the tail excess.
+    """
     keys = figure_keys(arms)
     listed, _ = pairs(list(arms))  # so few arms are followed that none is unlisted
     samples = []
     for arm, versus in listed:
         for key in keys:
+            if shapes[arm] != shapes[versus] and key.figure != TAIL_EXCESS.name:
+                continue
             differences = _final_differences(arms[arm], arms[versus], key)
             if differences:
                 metric = ":".join(part for part in key if part)

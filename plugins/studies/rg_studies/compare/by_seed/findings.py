@@ -5,50 +5,109 @@ from collections.abc import Sequence
 
 import attrs
 
-from rg_reports.api import HILL, FigureKey, Finding, Panel
+from rg_reports.api import ALPHA, LEVEL, NOTHING, TAIL_EXCESS, Claim, FigureKey, Panel, about_alerts
 from rgcore.base.console import cell
 
-from ...stats.multiplicity import holm_verdicts
+from ...stats.families import LOSS
+from ...stats.multiplicity import holm
 from ..figures import WEIGHTS, with_exponents
-from ..members import CODE
-from ..phrases import holm_text, interval_text, some
+from ..members import CODE, trained
+from ..phrases import interval_text, some
 from . import sentences
 from .comparison import Comparison
 from .contrasts import Contrast
 from .evaluations import unequal_lengths
 from .panels import Panels
-from .spectral import Curve
+
+LEVEL_AFTER_A_WINNER = 0.05
+MAX_RUNS_WITH_ALERTS = 2
+DIVERGED = "diverged"  # a kind of finding
 
 
-def findings(comparison: Comparison, panels: Panels) -> list[Finding]:
-    """At most four: the loss, the time to a target, the tuning and the spectra."""
+@attrs.frozen
+class Answer:
+    """What one question came to. It is a finding only if its test has passed."""
+
+    claim: Claim
+    has_passed: bool
+
+
+def findings(comparison: Comparison, panels: Panels) -> tuple[list[Claim], list[str]]:
+    """The findings, and remarks on the questions whose tests did not pass.
+
+    Alerts come first, and then the loss, the time to a target, the tuning and the spectra.
+    """
+    alerts = _alerts(comparison)
     if not comparison.ranking:
-        return [Finding("No run is complete, so there is nothing to compare.")]
+        text = "No run is complete, so there is nothing to compare."
+        return (alerts, [text]) if alerts else ([Claim(NOTHING, "", text)], [])
+
+    answers = _contest_answers(comparison, panels)
+    has_winner = any(each.has_passed and each.claim.kind != DIVERGED for each in answers)
+    passed = [*alerts, *(answer.claim for answer in answers if answer.has_passed)]
+    others = [answer.claim for answer in answers if not answer.has_passed]
+
+    # The contest has used up nearly all of the chance of a false finding that a report may take.
+    # But once it has shown that the arms differ, a further finding no longer adds to that chance.
+    spectral = _spectral_claim(comparison, panels, LEVEL_AFTER_A_WINNER if has_winner else LEVEL)
+    if spectral:
+        passed.append(spectral)
+    if not passed:
+        passed.append(attrs.evolve(others.pop(0), kind=NOTHING, where=""))
+    return passed, [f"{claim.text} {claim.detail}".strip() for claim in others]
+
+
+def _alerts(comparison: Comparison) -> list[Claim]:
+    """The first alert of each run that has any. The last claim names the runs that are left."""
+    firsts = {}
+    for arm, members in comparison.members.items():
+        for member in trained(members):
+            name = f"{arm} seed {member.seed}"
+            for claim in about_alerts(member.run.rows("alerts")[:1], owner=name):
+                firsts[name] = claim
+
+    claims = list(firsts.values())[:MAX_RUNS_WITH_ALERTS]
+    others = list(firsts)[MAX_RUNS_WITH_ALERTS:]
+    if others:
+        claims.append(Claim("alert", "", f"There are alerts in {some(others, 4)} too."))
+    return claims
+
+
+def _contest_answers(comparison: Comparison, panels: Panels) -> list[Answer]:
     contest = comparison.contest
+    leader = contest.entered_arms[0]
 
     standing = sentences.standing(contest)
     lengths = unequal_lengths(comparison.complete)
     if lengths:
         uneven = f"The arms trained for different lengths, so this is no even contest: {lengths}."
         standing.insert(0, uneven)
-    found = [_finding(standing, panels.standing())]
+    has_winner = any(result.verdict.is_significant for result in contest.on(LOSS))
+    divergences = sentences.divergences_of([entrant.best for entrant in contest.entrants])
+    if divergences and not has_winner:  # that needs no test, and explains why nobody has won
+        standing = list(dict.fromkeys([*divergences, *standing]))
+        answers = [Answer(_claim(DIVERGED, "", standing, panels.standing()), has_passed=True)]
+    else:
+        answers = [Answer(_claim("winner", leader, standing, panels.standing()), has_winner)]
 
     if comparison.target is not None:
         race = sentences.race(contest, comparison.target) + _unlike_clocks(comparison)
-        found.append(_finding(race, panels.race(comparison.target)))
+        races = [*contest.on("steps"), *contest.on("seconds")]
+        is_decided = any(result.speedup.verdict.is_significant for result in races)
+        answers.append(Answer(_claim("race", "", race, panels.race(comparison.target)), is_decided))
 
     tuning = sentences.tuning(contest)
     if tuning:
-        found.append(_finding(tuning, panels.tuning()))
+        # Among settings that are all alike, chance decides whether the best one is at an edge.
+        has_lead = any(tuned.lead and tuned.lead.is_significant for tuned in contest.tuned)
+        claim = _claim("tuning", "", tuning, panels.tuning())
+        answers.append(Answer(claim, has_winner or has_lead))
+    return answers
 
-    if comparison.curves:
-        found.append(_spectral_finding(comparison, panels))
-    return found
 
-
-def _finding(told: Sequence[str], panel: Panel | None) -> Finding:
+def _claim(kind: str, where: str, told: Sequence[str], panel: Panel | None) -> Claim:
     headline, *details = told
-    return Finding(headline, panel, " ".join(details))
+    return Claim(kind, where, headline, panel, " ".join(details))
 
 
 def _unlike_clocks(comparison: Comparison) -> list[str]:
@@ -63,87 +122,48 @@ def _unlike_clocks(comparison: Comparison) -> list[str]:
     return told
 
 
-def _spectral_finding(comparison: Comparison, panels: Panels) -> Finding:
-    """The spectral figure in which the entrants differ most clearly, and how it moved."""
-    titles = {column.name: column.title for column in with_exponents(comparison.columns)}
-
-    def describe(key: FigureKey) -> str:
-        return f"{titles[key.figure]} of {key.spectrum}"
-
-    tested = _corrected_over_all_figures(comparison)
-    detected = [pair for pair in tested if pair[1].verdict.is_significant]
-    detected.sort(key=lambda pair: pair[1].test.p or 0.0)
-
-    opening = []
-    closing = []
-    if detected:
-        # The weights' own spectrum says what was learnt, and the others how.
-        key, contrast = min(detected, key=lambda pair: pair[0].spectrum != WEIGHTS)
-        opening.append(
-            f"{contrast.arm} ends with a detectably {contrast.verdict.reading} {describe(key)} "
-            f"than {contrast.versus}. The difference is {interval_text(contrast.test)}: "
-            f"{holm_text([contrast.verdict])}."
-        )
-        others = dict.fromkeys(describe(other) for other, _ in detected)
-        del others[describe(key)]
-        also = f", among them the {some(others, 4)}" if others else ""
-        closing.append(
-            f"{len(detected)} of {len(tested)} spectral contrasts pass the correction{also}."
-        )
-    else:
-        key = _default_figure(comparison.curves)
-        if tested:
-            opening.append(
-                "No spectral figure ends detectably apart between the arms, after Holm's "
-                f"correction over {len(tested)} contrasts."
-            )
-
-    curves = [curve for curve in comparison.curves if curve.key == key]
-    entered = [curve for curve in curves if curve.arm in comparison.contest.entered_arms]
-    movement = _movement(entered or curves, describe(key))
-    return _finding([*opening, movement, *closing], panels.spectral_curve(key))
-
-
-def _corrected_over_all_figures(comparison: Comparison) -> list[tuple[FigureKey, Contrast]]:
-    """The finding picks one figure from all, so its correction must be over them all."""
+def _spectral_claim(comparison: Comparison, panels: Panels, level: float) -> Claim | None:
+    """That two entrants end apart in the weights' tail excess, or else in another figure."""
     entered = set(comparison.contest.entered_arms)
-    tested = []
+    leading = []
+    others = []
     for contrast in comparison.spectral_contrasts:
         key = contrast.figure
-        if key is None or key.type is not None or contrast.test.p is None:
+        # Alpha is too unsteady to lead, and most tails are too short for it to mean much.
+        if key is None or key.type is not None or key.figure == ALPHA.name:
             continue
-        if {contrast.arm, contrast.versus} <= entered:
-            tested.append((key, contrast))
+        if contrast.test.p is not None and {contrast.arm, contrast.versus} <= entered:
+            is_leading = key == FigureKey(WEIGHTS, None, TAIL_EXCESS.name)
+            (leading if is_leading else others).append(contrast)
 
-    verdicts = holm_verdicts([contrast.test for _, contrast in tested])
-    return [
-        (key, attrs.evolve(contrast, verdict=verdict))
-        for (key, contrast), verdict in zip(tested, verdicts, strict=True)
-    ]
+    contrast = _clearest(leading, level / 2) or _clearest(others, level / 2)
+    if contrast is None or contrast.figure is None:
+        return None
+
+    key = contrast.figure
+    titles = {column.name: column.title for column in with_exponents(comparison.columns)}
+    ends = {curve.arm: cell(curve.last.mean) for curve in comparison.curves if curve.key == key}
+    side = "higher" if contrast.test.mean > 0 else "lower"
+    text = (
+        f"{contrast.arm} ends with a {side} {titles[key.figure]} of {key.spectrum} than "
+        f"{contrast.versus}: {ends[contrast.arm]} against {ends[contrast.versus]}. Seed by seed, "
+        f"the difference is {interval_text(contrast.test)}."
+    )
+    where = f"{contrast.arm}, {contrast.versus}"
+    return Claim("spectra", where, text, panels.spectral_curve(key))
 
 
-def _default_figure(curves: Sequence[Curve]) -> FigureKey:
-    """What to show if no contrast is detected. The Hill exponent is far steadier than alpha."""
-    keys = [curve.key for curve in curves if curve.key.type is None]
-    first = min(keys, key=lambda key: key.spectrum != WEIGHTS)
-    hill = FigureKey(first.spectrum, None, HILL.name)
-    return hill if hill in keys else first
+def _clearest(contrasts: Sequence[Contrast], level: float) -> Contrast | None:
+    """The finding picks one contrast from all, so its correction must be over them all."""
+    corrected = holm([contrast.test.p or 0.0 for contrast in contrasts])
+    passed = [each for each, p in zip(contrasts, corrected, strict=True) if p < level]
 
+    def rank(contrast: Contrast) -> tuple[bool, float]:
+        # The weights' own spectrum says what was learnt, and the others how.
+        is_of_weights = contrast.figure is not None and contrast.figure.spectrum == WEIGHTS
+        return not is_of_weights, contrast.test.p or 0.0
 
-def _movement(curves: Sequence[Curve], subject: str) -> str:
-    """Where one figure starts and ends in each arm."""
-    start = min(curve.steps[0] for curve in curves)
-    end = max(curve.steps[-1] for curve in curves)
-    if start == end:
-        values = [f"{cell(curve.last.mean)} under {curve.arm}" for curve in curves]
-        return f"At step {end:,}, the mean {subject} is {some(values, sentences.MAX_RIVALS)}."
-
-    moves = [
-        f"from {cell(curve.first.mean)} to {cell(curve.last.mean)} under {curve.arm}"
-        for curve in curves
-    ]
-    told = some(moves, sentences.MAX_RIVALS)
-    return f"Between steps {start:,} and {end:,}, the mean {subject} goes {told}."
+    return min(passed, key=rank, default=None)
 
 
 def caveats(comparison: Comparison) -> list[str]:
@@ -183,6 +203,12 @@ def _confounders(comparison: Comparison) -> list[str]:
         told.append(f"The arms differ in the {some(edited)}.")
     if any(key.startswith("analysis.fitter") for key in comparison.differences):
         told.append("The arms were fitted in different ways, so their alphas may differ by that.")
+
+    if len(set(comparison.shapes.values())) > 1:
+        told.append(
+            "Arms whose matrices differ in shape are contrasted in tail excess alone, since every "
+            "other figure of a spectrum depends on the shape."
+        )
 
     # A run that was resumed under changed code has its digests joined by "+".
     resumed = []

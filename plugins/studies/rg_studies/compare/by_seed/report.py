@@ -17,6 +17,7 @@ from .outcomes import BEST_LOSS
 from .panels import Panels
 
 MAX_TYPE_PANELS = 14  # alpha and the Hill exponent, for the seven types of a Llama
+STANDING = "Means over the seeds, with 95% intervals"
 _INTERVALS = "Intervals are 95% Student-t, and are not corrected."
 
 
@@ -31,14 +32,17 @@ def report_arms(comparison: Comparison) -> Output:
         *_spectral_sections(comparison, panels),
         *_detail_sections(comparison, panels),
     ]
+    claims, remarks = findings(comparison, panels)
     return Output(
         title=f"Comparison of {some(families)}" if families else "Comparison",
         subtitle=f"{arm_count} arms · seeds {seeds}",
-        findings=findings(comparison, panels),
+        findings=claims,
+        remarks=remarks,
         caveats=caveats(comparison),
         tables=file_tables(comparison),
         sections=[shortened(section) for section in sections],
         printed=_printed(comparison),
+        short_table=STANDING,
         more={"seeds": comparison.seeds},
         is_empty=not comparison.ranking,
     )
@@ -160,6 +164,7 @@ def _printed(comparison: Comparison) -> dict[str, list[Row]]:
         results = sorted(results, key=lambda result: result.match.family.name != leader)
 
     return {
+        STANDING: tables.standing_table(comparison),
         "Each family at its best": tables.tuned_table(contest.tuned),
         "What differs between the specs": differences,
         "Outcomes": tables.outcome_table(comparison, followed, validation_only=has_many_arms),

@@ -28,7 +28,7 @@ _RACE_READINGS = {
 def standing(contest: Contest) -> list[str]:
     """Who has the lowest loss."""
     leader, *others = (entrant.best for entrant in contest.entrants)
-    divergences = _divergences([leader, *others])
+    divergences = divergences_of([leader, *others])
     if len(leader.fresh) < 2:
         which = "seed that took no part in choosing it" if leader.chosen_on else "seed"
         opening = f"No arm has more than one {which}, so there is no interval and no winner."
@@ -96,7 +96,8 @@ def _rivals_with_gaps(results: Sequence[Result]) -> str:
     return some(rivals, MAX_RIVALS)
 
 
-def _divergences(settings: Sequence[Setting]) -> list[str]:
+def divergences_of(settings: Sequence[Setting]) -> list[str]:
+    """One sentence on those of the settings that diverged in some run, if any did."""
     counts = [
         f"{setting.arm} diverged in {setting.diverged} of its {setting.runs} runs"
         for setting in settings

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from rg_reports.api import TAIL_EXCESS, WEIGHTS, FigureKey
 from rgcore import Column
 from rgcore.base.console import Row
 
@@ -14,9 +15,11 @@ from ..figures import with_exponents
 from ..phrases import interval_text, speedup_text
 from .comparison import Comparison
 from .contrasts import Contrast
+from .outcomes import BEST_LOSS, Quantity
 from .pooled import PooledSummary
 
 MAX_ARMS_AS_COLUMNS = 6
+_BEST_PERPLEXITY = Quantity("best", "val_perplexity_ratio")  # the best loss in other units
 
 
 class _Cell(NamedTuple):
@@ -36,6 +39,25 @@ def _side_by_side(cells: Sequence[_Cell]) -> list[Row]:
         column = cell.arm if arms_are_columns else cell.label
         rows.setdefault(row, {"": row})[column] = cell.text
     return list(rows.values())
+
+
+def standing_table(comparison: Comparison) -> list[Row]:
+    """A row for each arm: each family's best setting first, and then the others by their loss."""
+    losses = {
+        each.arm: each.interval for each in comparison.estimates if each.quantity == BEST_LOSS
+    }
+    key = FigureKey(WEIGHTS, None, TAIL_EXCESS.name)
+    tails = {curve.arm: curve.last for curve in comparison.curves if curve.key == key}
+    entered = comparison.contest.entered_arms if comparison.ranking else []
+    return [
+        {
+            "arm": arm,
+            "runs": len(comparison.complete[arm]),
+            "best val_loss": interval_text(losses.get(arm)),
+            "tail excess": interval_text(tails.get(arm)),
+        }
+        for arm in dict.fromkeys([*entered, *comparison.ranking])
+    ]
 
 
 def outcome_table(
@@ -124,19 +146,23 @@ def target_table(comparison: Comparison, arms: Container[str]) -> list[Row]:
 
 
 def contrast_table(contrasts: Iterable[Contrast]) -> list[Row]:
-    return [
-        {
+    rows = []
+    for contrast in contrasts:
+        row: Row = {
             "arm": contrast.arm,
             "minus": contrast.versus,
             "in": f"{contrast.quantity.checkpoint} {contrast.quantity.metric}",
             "difference": interval_text(contrast.test),
             "seeds": contrast.test.n,
-            "p": contrast.test.p,
-            "Holm's p": contrast.verdict.p_holm,
-            "reading": contrast.verdict.reading.value,
         }
-        for contrast in contrasts
-    ]
+        # The contest tests this loss with a correction of its own. A second p would confuse.
+        is_contested = contrast.quantity in (BEST_LOSS, _BEST_PERPLEXITY)
+        if not is_contested:
+            row["p"] = contrast.test.p
+            row["Holm's p"] = contrast.verdict.p_holm
+            row["reading"] = contrast.verdict.reading.value
+        rows.append(row)
+    return rows
 
 
 def spectrum_table(summaries: Iterable[PooledSummary], columns: Sequence[Column]) -> list[Row]:
