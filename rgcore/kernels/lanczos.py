@@ -3,17 +3,32 @@
 The Lanczos method builds an orthonormal basis of v, (W^T W) v, (W^T W)^2 v, ... and takes the unit
 vector in its span that W stretches most. The estimate is never too large. Each step costs two
 products with a vector. A few steps are enough if v is the answer for a nearby matrix, such as the
-same weights a few updates ago.
+same weights a few updates ago. That is how `top_singular` follows a job.
+
+A checkpoint has no such start, and from a random one noise needs some forty steps, since its top
+values crowd. So `matrix_norms` starts from a block of vectors. That takes half of the steps, and
+a step costs little more, because its time goes into reading the matrix.
 """
 
 import math
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
 from torch import Tensor
 
-STEPS_PER_ROUND = 24
-MAX_ROUNDS = 20
+from .devices import cpu_has_bfloat16
+from .matrices import Matrix
+from .products import times_transpose
+from .singular import unit_gram
+
+BLOCK = 8  # vectors that are multiplied at once
+MAX_BLOCK_STEPS = 64
+LEAST_GAIN = 1e-4  # a step that raises the estimate by a smaller share is the last
+MAX_EXACT_SIDE = 256  # up to here, the eigenvalues of W W^T cost less than a search does
+_WIDENED_ENTRIES = 2**17
+_MULTIPLIED_ENTRIES = 2**21
+_ENTRIES_ON_A_GPU = 2**26
 
 
 @attrs.frozen
@@ -25,26 +40,27 @@ class MatrixNorms:
     stable_rank: float  # (norm / spectral_norm)^2, or 0 for a matrix of zeros
 
 
-def matrix_norms(matrix: Tensor, tolerance: float = 1e-4) -> MatrixNorms:
+def matrix_norms(matrix: Tensor) -> MatrixNorms:
     """The sizes of a tensor [out, ...], whose further axes are flattened.
 
-    Lanczos is restarted from its best vector until a round adds less than `tolerance`, as a share.
+    The spectral norm is good to 0.1%. A large matrix is never copied or widened whole.
     """
-    stack = at_least_float32(matrix.detach().flatten(1))[None]
-    norm = frobenius_norms(stack).item()
-    if not math.isfinite(norm):
-        return MatrixNorms(math.nan, math.nan, math.nan)
-    if norm == 0:
-        return MatrixNorms(0.0, 0.0, 0.0)
+    flat = matrix.detach().flatten(1)
+    if min(flat.shape) <= MAX_EXACT_SIDE:
+        return _exact_norms(flat)
 
-    vectors = starting_vectors(stack)
-    largest = 0.0
-    for _ in range(MAX_ROUNDS):
-        earlier = largest
-        values, vectors = top_singular(stack, vectors, STEPS_PER_ROUND)
-        largest = values.item()
-        if largest - earlier <= tolerance * largest:
-            break
+    if flat.stride(0) == 1:  # a transpose has the same sizes, and its rows lie along memory
+        flat = flat.T
+    norm = _combined_norm(at_least_float32(part) for part in _parts(flat, _WIDENED_ENTRIES))
+    if not 1e-12 < norm < 1e12:  # zero, not finite, or too far from 1 for powers in float32
+        return _exact_norms(flat)
+
+    # The search may round to 16 bits. The stretch of its answer does not, and errs only in
+    # proportion to the square of the vector's error.
+    vector = _most_stretched(flat, norm)
+    largest = _combined_norm(
+        vector[None] @ part.float().T for part in _parts(flat, _WIDENED_ENTRIES)
+    )
     return MatrixNorms(norm, largest, stable_rank(norm, largest))
 
 
@@ -115,3 +131,72 @@ def _unit(vectors: Tensor) -> Tensor:
     """Each vector scaled to length 1. A zero stays a zero."""
     length = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
     return vectors / length.clamp_min(torch.finfo(vectors.dtype).tiny)
+
+
+def _exact_norms(flat: Tensor) -> MatrixNorms:
+    matrix = Matrix(flat, flat.dtype)
+    if not math.isfinite(matrix.norm):
+        return MatrixNorms(math.nan, math.nan, math.nan)
+    largest_share = torch.linalg.eigvalsh(unit_gram(matrix, torch.float64))[-1].item()
+    largest = math.sqrt(largest_share) * matrix.norm
+    return MatrixNorms(matrix.norm, largest, stable_rank(matrix.norm, largest))
+
+
+def _parts(flat: Tensor, entries_on_cpu: int) -> Sequence[Tensor]:
+    """Blocks of rows. On a CPU they are small enough to stay in a cache between two uses."""
+    entries = entries_on_cpu if flat.is_cpu else _ENTRIES_ON_A_GPU
+    return flat.split(max(BLOCK, entries // flat.shape[1]))
+
+
+def _combined_norm(parts: Iterable[Tensor]) -> float:
+    """The Frobenius norm of some matrices together."""
+    norms = torch.cat([frobenius_norms(part[None]) for part in parts])
+    return float(torch.linalg.vector_norm(norms))
+
+
+def _most_stretched(flat: Tensor, norm: float) -> Tensor:
+    """Nearly the top right singular vector, in float32, by the block Lanczos method."""
+    columns = flat.shape[1]
+    steps = min(MAX_BLOCK_STEPS, columns // BLOCK)
+    generator = torch.Generator().manual_seed(0)
+    block = torch.randn(BLOCK, columns, generator=generator, device="cpu", dtype=torch.float32)
+    block = block.to(flat.device)
+    basis = block.new_empty(steps * BLOCK, columns)  # a vector to a row
+    # W^T W / norm^2 within the span. Only its lower triangle is filled, and read.
+    projected = block.new_zeros(steps * BLOCK, steps * BLOCK)
+
+    largest = 0.0
+    for step in range(steps):
+        start = step * BLOCK
+        stop = start + BLOCK
+        basis[start:stop] = _orthonormal(block, basis[:start])
+        block = _times_gram(basis[start:stop], flat) / norm**2
+        projected[start:stop, :stop] = times_transpose(block, basis[:stop])
+
+        earlier = largest
+        largest = torch.linalg.eigvalsh(projected[:stop, :stop])[-1].sqrt().item()
+        if largest - earlier <= LEAST_GAIN * largest:
+            break
+
+    _, directions = torch.linalg.eigh(projected[:stop, :stop])
+    return _unit(directions[:, -1] @ basis[:stop])
+
+
+def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
+    """Orthonormal rows that span what `block` adds to the rows of `basis`."""
+    for _ in range(2):  # the second pass removes what rounding has left of the first
+        block = block - times_transpose(block, basis) @ basis
+        block = torch.linalg.qr(block.T).Q.T
+    return block.contiguous()
+
+
+def _times_gram(block: Tensor, flat: Tensor) -> Tensor:
+    """block W^T W, in float32. Each part of W is read from memory once, for both products."""
+    is_quick_in_16_bits = flat.dtype == torch.bfloat16 and flat.is_cpu and cpu_has_bfloat16()
+    dtype = torch.bfloat16 if is_quick_in_16_bits else torch.float32
+    vectors = block.to(dtype)
+    total = torch.zeros_like(block)
+    for part in _parts(flat, _MULTIPLIED_ENTRIES):
+        part = part.to(dtype)
+        total += times_transpose(vectors, part) @ part
+    return total
