@@ -1,0 +1,167 @@
+"""What a fine-tune changed: how far the weights moved, where most, and at what rank.
+
+Two models that are equal, unrelated or without a matrix in common have no such change. The claim
+that says so has the kind `NOTHING`.
+"""
+
+from collections.abc import Sequence
+from statistics import median, median_low
+
+from ..changes import Changes, Move, intruder_panel, movement_panel
+from ..wording import listed, number
+from .claim import NOTHING, Claim
+
+CHANGE = "change"
+NOTABLE = 1.2  # the least factor over the median for which a matrix is named as having moved most
+# Shares of the change that the error of storing the weights is expected to make up.
+ALL_ROUNDING = 0.6  # the expected error is for Gaussian weights, and real ones err a little more
+HIDES_THE_RANK = 0.2
+_FLOATS = ("bfloat16", "float16", "float32", "float64")  # the coarsest first
+
+
+def about_change(changes: Changes) -> list[Claim]:
+    """The claims about the last two checkpoints of an inspection. Other runs have none."""
+    if not changes.steps:
+        return []
+    if not changes.n_matched:
+        text = f"{_both(changes)} have no matrix in common, so no change can be measured."
+        return [Claim(NOTHING, "", text)]
+    if not changes.moves:
+        return []
+
+    moved = changes.moved
+    unrelated = [move for move in moved if move.is_unrelated]
+    if 2 * len(unrelated) > len(changes.moves):
+        return [_about_unrelated(changes, unrelated)]
+
+    related = [move for move in moved if not move.is_unrelated]
+    claims: list[Claim | None] = []
+    if related:
+        claims += [_about_movement(changes, related), _about_intruders(related)]
+    else:
+        claims.append(_about_equal(changes, len(changes.moves) - len(unrelated)))
+    claims.append(_about_other_matrices(changes, unrelated))
+    return [claim for claim in claims if claim is not None]
+
+
+def _both(changes: Changes) -> str:
+    if len(changes.steps) == 2:
+        return "The two models"
+    return f"The checkpoints of steps {changes.steps[-2]:,} and {changes.steps[-1]:,}"
+
+
+def _about_equal(changes: Changes, n_equal: int) -> Claim:
+    text = f"{_both(changes)} are equal in {n_equal:,} of their {changes.n_matched:,} shared matrices."
+    if n_equal == changes.n_matched:
+        text = f"{_both(changes)} are equal in every matrix that they share ({n_equal:,})."
+    return Claim(NOTHING, "", text)
+
+
+def _about_unrelated(changes: Changes, unrelated: Sequence[Move]) -> Claim:
+    cosine = median(abs(move.cosine or 0) for move in unrelated)
+    text = (
+        f"{_both(changes)} differ as separately made models do: {len(unrelated):,} of their "
+        f"{changes.n_matched:,} shared matrices have next to nothing in common "
+        f"(median cosine {cosine:.3f})."
+    )
+    return Claim(NOTHING, "", text)
+
+
+def _about_movement(changes: Changes, moves: Sequence[Move]) -> Claim:
+    """`moves` has the largest first."""
+    most = moves[0]
+    typical = median(move.ratio for move in moves)
+    if len(moves) == 1:
+        text = f"{most.matrix} moved by {_percent(typical)} of its norm"
+        if changes.n_matched > 1:
+            text = f"Of {changes.n_matched:,} matrices, {text}"
+    else:
+        subject = f"{len(moves):,} of {changes.n_matched:,} matrices"
+        if len(moves) == changes.n_matched:
+            subject = f"All {len(moves):,} matrices"
+        text = f"{subject} moved, by a median of {_percent(typical)} of their norm"
+        if most.ratio >= NOTABLE * typical:
+            text += f", and most in {most.matrix} ({_percent(most.ratio)})"
+        else:
+            text += f" and by at most {_percent(most.ratio)}"
+    if len(changes.steps) > 2:
+        text += f", between steps {changes.steps[-2]:,} and {changes.steps[-1]:,}"
+
+    where = most.matrix if len(moves) == 1 or most.ratio >= NOTABLE * typical else ""
+    return Claim(CHANGE, where, f"{text}. {_kind_of_change(moves)}".strip(), movement_panel(moves))
+
+
+def _kind_of_change(moves: Sequence[Move]) -> str:
+    """That it is only the error of storage, or else its rank, if that is known."""
+    rounding_share = _rounding_share(moves)
+    if rounding_share >= ALL_ROUNDING:
+        return f"{_storage_error(moves)} is enough to explain that."
+    ranked = [move for move in moves if move.rank_90 is not None]
+    if not ranked:
+        return ""
+    if rounding_share > HIDES_THE_RANK:
+        return f"{_storage_error(moves)} makes up too much of that to tell its rank."
+
+    rank = median_low(move.rank_90 or 0 for move in ranked)
+    noise_rank = median_low(move.noise_rank for move in ranked)
+    subject = "Rank" if len(ranked) == 1 else "A median rank of"
+    text = f"{subject} {rank:,} holds 90% of the change, where noise would need {noise_rank:,}"
+    if all(move.intruders == 0 for move in ranked):
+        text += ", and no intruder direction has appeared"
+    return f"{text}."
+
+
+def _rounding_share(moves: Sequence[Move]) -> float:
+    return median(move.rounding_share for move in moves)
+
+
+def _storage_error(moves: Sequence[Move]) -> str:
+    """Such as "The error of quantising to Q4_K and Q6_K"."""
+    dtypes = {dtype for move in moves for dtype in move.dtypes}
+    encodings = sorted(dtypes - set(_FLOATS))
+    if encodings:
+        return f"The error of quantising to {listed(encodings)}"
+    coarsest = min(dtypes, key=_FLOATS.index)
+    if coarsest in ("bfloat16", "float16"):
+        return f"The error of rounding to {coarsest}"
+    return "The rounding of the stored numbers"  # which may have fewer bits than their type
+
+
+def _about_intruders(moves: Sequence[Move]) -> Claim | None:
+    """Noise also mixes singular vectors whose values lie close, so only a low-rank change counts."""
+    if _rounding_share(moves) > HIDES_THE_RANK:
+        return None
+    gained = [move for move in moves if move.intruders and 2 * (move.rank_90 or 0) < move.noise_rank]
+    if not gained:
+        return None
+
+    most = max(gained, key=lambda move: move.intruders or 0)
+    meaning = "top singular vectors that resemble none of the earlier matrix's"
+    if len(gained) == 1:
+        text = f"{most.matrix} gained intruder directions, which are {meaning}. It has "
+    else:
+        text = (
+            f"{len(gained):,} matrices gained intruder directions from a change of low rank; these "
+            f"are {meaning}. {most.matrix} has most: "
+        )
+    text += f"{most.intruders} among its top {min(10, most.sides[0])}."
+    return Claim(CHANGE, most.matrix, text, intruder_panel(moves))
+
+
+def _about_other_matrices(changes: Changes, unrelated: Sequence[Move]) -> Claim | None:
+    """Those that did not merely move, such as a task's head."""
+    names_by_event = {
+        "adds": changes.added,
+        "drops": changes.removed,
+        "resizes": changes.reshaped,
+        "has unrelated weights in": [move.matrix for move in unrelated],
+    }
+    clauses = [f"{event} {listed(names)}" for event, names in names_by_event.items() if names]
+    if not clauses:
+        return None
+    subject = "The second model" if len(changes.steps) == 2 else "The last checkpoint"
+    return Claim(CHANGE, "", f"{subject} {'; it '.join(clauses)}.")
+
+
+def _percent(share: float) -> str:
+    return f"{number(100 * share, digits=2)}%"
