@@ -142,6 +142,11 @@ def _rank_90_of_noise(short: int, long: int) -> int:
     return math.ceil(short * counts[is_held].sum() / counts.sum())
 
 
+def change_rows(moves: Iterable[Move]) -> list[Row]:
+    """A row for each matrix."""
+    return [{"matrix": move.matrix, "block": move.block, **_figures(move)} for move in moves]
+
+
 def change_table(moves: Iterable[Move]) -> list[Row]:
     """Medians over each type's matrices, with the type that moved most first."""
     rows = []
@@ -162,10 +167,7 @@ def change_section(changes: Changes, matches: Iterable[Row]) -> Section:
         return Section("What changed")
 
     stored_as = {row["matrix"]: row["stored_as"] for row in matches}
-    rows = []
-    for move in moved:
-        row = {"matrix": move.matrix, "block": move.block, **_figures(move)}
-        rows.append(row | {"stored_as": stored_as.get(move.matrix)})
+    rows = [row | {"stored_as": stored_as.get(row["matrix"])} for row in change_rows(moved)]
 
     text = "Each matrix that differs between the last two checkpoints, the largest change first."
     panels = []

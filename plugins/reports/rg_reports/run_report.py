@@ -9,6 +9,7 @@ from rgcore.base.console import Row
 from rgcore.seams.runs import DIVERGED, ledger_of
 
 from . import wording
+from .changes import change_section
 from .findings import Claim, Evidence, findings_of, write_tables
 from .findings.unusual import find_outliers
 from .fits import OWN_COLUMNS, WEIGHTS
@@ -59,6 +60,7 @@ def render_run(evidence: Evidence, claims: Sequence[Claim]) -> Page:
 
     # The page leaves out a section that is empty.
     sections = [
+        change_section(evidence.changes, run.rows("matches")),
         _types_section(evidence),
         _matrices_section(evidence, histories),
         *health_sections(run, has_fits=bool(summary)),

@@ -12,6 +12,7 @@ from rgcore.base.console import Row, printable
 from rgcore.seams.commands import wants_all
 
 from . import wording
+from .changes import CHANGE_HEADINGS, change_rows, change_table
 from .findings import Evidence, findings_of
 from .layer_types import TYPE_HEADINGS, type_table
 from .weight_table import WEIGHT_HEADINGS, weight_table
@@ -68,7 +69,9 @@ def print_findings(texts: Iterable[str]) -> None:
 def _print_short_table(evidence: Evidence) -> None:
     """A row for each spectrum if they are few, and otherwise for each type of layer."""
     summary = evidence.summary
-    if 0 < len(summary) <= MAX_ROWS:
+    if len(evidence.changes.steps) == 2 and evidence.changes.moved:
+        _print_first(change_table(evidence.changes.moved), CHANGE_HEADINGS)
+    elif 0 < len(summary) <= MAX_ROWS:
         title = f"{wording.scope(summary)}. --all prints more columns."
         print_table(_with_problems(summary), _SPECTRUM_HEADINGS, title)
     elif evidence.weights:
@@ -95,6 +98,8 @@ def _print_first(rows: Sequence[Row], headings: dict[str, str]) -> None:
 
 def _print_everything(evidence: Evidence) -> None:
     summary = evidence.summary
+    if evidence.changes.moved:
+        print_table(change_rows(evidence.changes.moved), CHANGE_HEADINGS, "What changed")
     if not summary:  # a quick look
         print_table(evidence.last_rows)
         print_table(weight_table(evidence.weights, summary), WEIGHT_HEADINGS)

@@ -5,9 +5,11 @@ asks one question, and gives a `Claim` only if the answer is beyond chance and l
 matter. `claim.py` has the chance of a false finding that they share.
 """
 
+import attrs
+
 from ..fits import WEIGHTS
-from . import claim, spectra, tails, training, unusual
-from .claim import Claim, or_nothing
+from . import change, claim, spectra, tails, training, unusual
+from .claim import NOTHING, Claim, or_nothing
 from .evidence import Evidence
 
 __all__ = ["Claim", "Evidence", "findings_of", "write_tables"]
@@ -22,9 +24,22 @@ def findings_of(evidence: Evidence) -> list[Claim]:
 
     outliers = unusual.about_outliers(unusual.find_outliers(evidence.weights))
     changes = [training.about_loss(evidence), tails.about_steps(evidence)]
-    # What a fine-tune changed goes here: [*wrong, about_change(evidence.run), *outliers, ...].
-    claims = [*wrong, *outliers, *changes, *_about_tails(evidence)]
-    return or_nothing(claims, _nothing_in_words(evidence))
+    moves = change.about_change(evidence.changes)
+    if len(evidence.changes.steps) == 2:
+        # Whoever names a base model and its fine-tune asks first of all what changed.
+        claims = [*wrong, *moves, *outliers, *changes, *_about_tails(evidence)]
+    else:
+        claims = [*wrong, *outliers, *moves, *changes, *_about_tails(evidence)]
+    return _with_nothing_alone(or_nothing(claims, _nothing_in_words(evidence)))
+
+
+def _with_nothing_alone(claims: list[Claim]) -> list[Claim]:
+    """Beside other findings, the claim that nothing changed is a finding like them."""
+    if len(claims) == 1:
+        return claims
+    return [
+        attrs.evolve(each, kind=change.CHANGE) if each.kind == NOTHING else each for each in claims
+    ]
 
 
 def _about_tails(evidence: Evidence) -> list[Claim | None]:

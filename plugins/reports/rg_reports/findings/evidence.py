@@ -10,6 +10,7 @@ from rgcore import FitRow, Run
 from rgcore.base.console import Row
 from rgcore.seams.runs import NonFinite, last_fits
 
+from ..changes import Changes, read_changes
 from ..fits import SIZES, TAIL_EXCESS, WEIGHTS
 from ..layer_types import UNTYPED, type_names
 from .estimates import Estimate
@@ -74,6 +75,11 @@ class Evidence:
     def weights(self) -> list[Weights]:
         """The model as it is now."""
         return self.weights_of(self.last_rows)
+
+    @functools.cached_property
+    def changes(self) -> Changes:
+        """What differs between the last two checkpoints of an inspection."""
+        return read_changes(self.run, self.last_fits)
 
     def weights_of(self, rows: Iterable[Row]) -> list[Weights]:
         """The records of one step's rows."""
