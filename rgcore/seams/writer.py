@@ -19,6 +19,8 @@ from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
 from ..kernels.matrices import too_large
+from ..kernels.tail_excess import tail_excess
+from ..kernels.threads import worker_pool
 from ..sources.source import WeightSource
 from ..store.captures import open_sink
 from ..store.folder import RunFolder
@@ -69,4 +71,7 @@ __all__ = [  # noqa: RUF022 - grouped by job
     "Index",
     "gpu_of",
     "too_large",
+    # Measuring them without the pipeline
+    "tail_excess",
+    "worker_pool",
 ]

@@ -31,6 +31,7 @@ from .series import open_checkpoints
 from .series_source import CheckpointSeries
 
 Inspected = nn.Module | Mapping[str, Any] | Tensor | str | os.PathLike[str]
+QUICK_KEYS = ("matrices", "device")  # of [analysis]
 SERIES_SPECTRA = ("weight-esd", "update-esd", "log-flow")
 
 
@@ -39,6 +40,7 @@ def inspect(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    quick: bool = False,
     seed: int = 1337,
     layouts: Mapping[str, str] | None = None,
     split: bool = False,
@@ -51,6 +53,7 @@ def inspect(
     `out` keeps the tables and a report; without it, they last as long as the result does. If it
     holds this very inspection unfinished, that goes on, and takes in any later checkpoints; with
     `resume`, it may be finished too.
+    `quick` gives no fits, only `run.health`, with each matrix's norms and tail excess.
     `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
     `trackers` are sent each checkpoint's figures, and need `out`.
     Every rank must call this on sharded weights. All get the result, and rank 0 writes `out`.
@@ -59,6 +62,8 @@ def inspect(
         raise InputError("--resume needs --out, and cannot go with --overwrite.")
     if trackers and out is None:
         raise InputError("--tracker needs --out, since a tracker keeps files in that folder.")
+    if quick:
+        analysis = _for_a_quick_look(analysis, trackers)
     registry = Registry.discover()
     reading = Layouts(registry, layouts, split)
 
@@ -82,7 +87,7 @@ def inspect(
         # Check that they can be analysed, and describe the run.
         writer = RunWriter.at(out or ".", spec, registry, gpu_of(weights), FILES)
         _check_inputs_stay(series, writer)
-        inspection = Inspection(series, writer)
+        inspection = Inspection(series, writer, quick)
         manifest = writer.new_manifest("inspection", inspection.matrices(), window=1)
         manifest.sources = [reading.source(checkpoint) for checkpoint in series.checkpoints]
         identity = Identity(series, manifest, _settings_as_series(analysis, seed, registry))
@@ -121,6 +126,21 @@ def with_row_names(spec: AnalysisSpec, found: Sequence[FoundMatrices]) -> Analys
         analysis=attrs.evolve(spec.analysis, matrices=analysed),
         capture=attrs.evolve(spec.capture, matrices=captured),
     )
+
+
+def _for_a_quick_look(analysis: Mapping[str, Any], trackers: Trackers) -> dict[str, Any]:
+    """The user's [analysis] keys, with no spectrum. A key that only fits would use is refused."""
+    unused = [key for key in analysis if key not in QUICK_KEYS]
+    if analysis.get("nulls") in ([], ()):  # it asks for no more than a quick look does
+        unused.remove("nulls")
+    if trackers:
+        unused.append("trackers")
+    if unused:
+        raise InputError(
+            f"--quick computes no spectra or fits, so it has no use for {', '.join(unused)}. "
+            "Leave one or the other out."
+        )
+    return {**analysis, "spectra": [], "nulls": [], "metrics": []}
 
 
 def _with_defaults(analysis: Mapping[str, Any], is_series: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rgcore.base.console import note, print_json
 from rgcore.base.errors import InputError
 from rgcore.seams.commands import (
     PATH,
+    all_option,
     device_option,
     json_option,
     note_non_finite,
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("checkpoints", metavar="CHECKPOINT...", nargs=-1, required=True)
+@click.option(
+    "--quick", is_flag=True, help="Only norms, tail excess and unusual layers; no spectra or fits."
+)
 @click.option(
     "--spectrum",
     "spectra",
@@ -54,10 +58,12 @@ if TYPE_CHECKING:
 )
 @click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
 @click.option("--resume", is_flag=True, help="Go on with the one in that folder, or start it.")
+@all_option
 @json_option
 def inspect(
     checkpoints: tuple[str, ...],
     changes: dict[str, Any],
+    quick: bool,
     seed: int,
     split: bool,
     layouts: tuple[str, ...],
@@ -71,10 +77,11 @@ def inspect(
     """Analyse checkpoint files, folders of them, or Hugging Face models.
 
     One gives the spectra of its weights. Several give the flows between neighbours too.
+    With a base model and then its fine-tune, adapter or quantised copy, it says what changed.
     """
     from .api import inspect as inspect_weights
 
-    options = {"seed": seed, "split": split, "trackers": trackers}
+    options = {"quick": quick, "seed": seed, "split": split, "trackers": trackers}
     analysis = _analysis_keys(chosen, changes)
     keywords: dict[str, Any] = options | {"layouts": _by_glob(layouts)} | analysis
     run = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **keywords)
@@ -82,7 +89,7 @@ def inspect(
     note_non_finite(run.folder)
     _note_skipped(run)
     if as_json:
-        rows = run.rows("fits")
+        rows = run.rows("health" if quick else "fits")
         blank = dict.fromkeys(key for row in rows for key in row)  # so that all have every key
         print_json([blank | row for row in rows])
     else:

@@ -4,6 +4,7 @@ None of these figures needs the matrix's whole spectrum, so they are all that a 
 A full inspection has them among its fits already, and measures only what those lack.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
@@ -33,6 +34,7 @@ _CHANGE = {
     "cosine": "cosine",
     "rounding_share": "rounding_share",
 }
+_UNCHANGED = {"update_ratio": 0.0, "cosine": 1.0}
 
 Place = tuple[int, str]  # a step, and the name of a matrix
 
@@ -49,6 +51,10 @@ class _Task:
     def place(self) -> Place:
         return self.step, self.matrix.name
 
+    def is_done(self, figures: Row) -> bool:
+        """Whether these figures leave nothing to be measured."""
+        return "stable_rank" in figures and (self.earlier is None or "cosine" in figures)
+
 
 @attrs.frozen
 class Health:
@@ -61,10 +67,10 @@ class Health:
     def rows(self, fits: Iterable[Row]) -> list[Row]:
         """A row for each matrix of each checkpoint."""
         tasks = list(self._tasks())
-        figures = _figures_in(fits)
-        unknown = [task for task in tasks if "stable_rank" not in figures.get(task.place, {})]
+        figures = _figures_in(fits, self.series.steps())
+        unknown = [task for task in tasks if not task.is_done(figures.get(task.place, {}))]
         for task, measured in self._measure_all(unknown):
-            figures[task.place] = figures.get(task.place, {}) | measured
+            figures[task.place] = measured | figures.get(task.place, {})
         return [self._description(task) | figures[task.place] for task in tasks]
 
     def _tasks(self) -> Iterator[_Task]:
@@ -148,7 +154,7 @@ class Health:
             return {}
         distance = _distance(before, after)
         if distance == 0:
-            return {"update_ratio": 0.0}
+            return dict(_UNCHANGED)
 
         pair.shares_rounding = self.series.shares_rounding(earlier, task.step, task.matrix)
         errors = [self.series.quantisation(step, task.matrix) for step in (earlier, task.step)]
@@ -159,17 +165,18 @@ class Health:
         return change
 
 
-def _figures_in(fits: Iterable[Row]) -> dict[Place, Row]:
+def _figures_in(fits: Iterable[Row], steps: Sequence[int]) -> dict[Place, Row]:
     """The figures that the fits of the weights and of their updates hold."""
+    previous = {later: earlier for earlier, later in itertools.pairwise(steps)}
     figures: dict[Place, Row] = {}
     for fit in fits:
         row = figures.setdefault((fit["step"], fit["matrix"]), {})
         if fit["spectrum"] == "weight-esd":
             row |= _present(fit, {name: name for name in (*_SIZES, *_TAIL)})
-        elif fit["spectrum"] == "update-esd":
+        elif fit["spectrum"] == "update-esd" and fit["step_before"] == previous.get(fit["step"]):
             row |= _present(fit, _CHANGE)
             if fit["reason"] == "the matrix did not change":
-                row["update_ratio"] = 0.0
+                row |= _UNCHANGED
     return figures
 
 

@@ -8,23 +8,30 @@ from rgcore.base.console import Row
 from rgcore.seams.specs import check_no_cadence
 from rgcore.seams.writer import GRADIENT, UNFINISHED_FILES, RunWriter
 
+from .duration import note_if_long
+from .health import Health
 from .series_source import CheckpointSeries
 
 # What an inspection writes, beyond the files of every run.
-_TABLES = ("skipped", "metrics", "matches")
+_TABLES = ("skipped", "metrics", "matches", "health")
 FILES = (*(f"log/{table}.jsonl" for table in _TABLES), *UNFINISHED_FILES)
 NO_FLOW = "it has no flow: the earlier checkpoint lacks it, or has another shape"
 
 
 class Inspection:
-    """A series of checkpoints that this writer can analyse. Making one writes nothing."""
+    """A series of checkpoints that this writer can analyse. Making one writes nothing.
 
-    def __init__(self, series: CheckpointSeries, writer: RunWriter) -> None:
+    A `quick` one computes no spectrum, and gives only the table "health".
+    """
+
+    def __init__(self, series: CheckpointSeries, writer: RunWriter, quick: bool = False) -> None:
+        self._quick = quick
         self._series = series
         self._writer = writer
         check_no_cadence(writer.spec.analysis)
-        self._check_spectra()
-        writer.check_memory(series.selected())
+        if not quick:
+            self._check_spectra()
+            writer.check_memory(series.selected())
         series.narrow()  # last, since it may read weights
 
     def matrices(self) -> list[MatrixRef]:
@@ -46,7 +53,19 @@ class Inspection:
             self._writer.log.add("skipped", row)
         for row in self._matches():
             self._writer.log.add("matches", row)
-        self._writer.analyse(self._series, "inspecting")
+        if not self._quick:
+            note_if_long(self._series, self._writer)
+            self._writer.analyse(self._series, "inspecting")
+        self._write_health()
+
+    def _write_health(self) -> None:
+        writer = self._writer
+        health = Health(self._series, writer.spec.seed, next(iter(writer.gpus), None))
+        fits = (row.flat() for row in writer.results.rows())
+        with writer.stopwatch.phase("analysis"):
+            rows = health.rows(fits)
+        for row in rows:
+            writer.log.add("health", row)
 
     def _check_spectra(self) -> None:
         """Refuse a spectrum that these checkpoints cannot give."""
