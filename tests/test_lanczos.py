@@ -39,3 +39,38 @@ def test_a_matrix_of_zeros_or_nans_spoils_neither_its_vector_nor_the_others():
     values, vectors = top_singular(stack, start, 3)
     assert values.tolist() == pytest.approx([0, math.nan, 3], nan_ok=True)
     assert vectors[:2].equal(start[:2])
+
+
+def with_top_values(values):
+    """A 400 x 300 matrix that has these singular values, and no others."""
+    left = torch.linalg.qr(noise(400, len(values))).Q
+    right = torch.linalg.qr(noise(300, len(values))).Q
+    return left * torch.tensor(values) @ right.T
+
+
+LARGE = {
+    "noise": noise(900, 700),
+    "crowded": with_top_values([1.002] + [1.0] * 100),
+    "rank two": with_top_values([3.0, 1.0]),
+    "identity": torch.eye(300) * 0.1,
+    "constant": torch.full((300, 300), 0.1),
+    "one entry": torch.nn.functional.pad(torch.full((1, 1), 0.3), (0, 299, 0, 299)),
+    "zeros": torch.zeros(300, 300),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("name", LARGE)
+def test_a_search_from_a_cold_start_finds_the_spectral_norm(name, dtype):
+    matrix = LARGE[name].to(dtype)
+    largest = torch.linalg.eigvalsh(matrix.double().T @ matrix.double())[-1].sqrt().item()
+    assert matrix_norms(matrix).spectral_norm == pytest.approx(largest, rel=5e-4)
+
+
+def test_a_large_matrix_may_be_huge_tiny_or_not_finite():
+    matrix = noise(300, 300)
+    expected = matrix_norms(matrix).stable_rank
+    for scale in (1e-30, 1e-13, 1e9, 1e30):
+        assert matrix_norms(matrix * scale).stable_rank == pytest.approx(expected, rel=1e-3)
+    matrix[7, 7] = math.inf
+    assert math.isnan(matrix_norms(matrix).spectral_norm)

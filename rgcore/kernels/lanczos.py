@@ -23,6 +23,7 @@ from .products import times_transpose
 from .singular import unit_gram
 
 BLOCK = 8  # vectors that are multiplied at once
+MIN_BLOCK_STEPS = 8  # since one value just above many equal ones hardly shows in the first few
 MAX_BLOCK_STEPS = 64
 LEAST_GAIN = 1e-4  # a step that raises the estimate by a smaller share is the last
 MAX_EXACT_SIDE = 256  # up to here, the eigenvalues of W W^T cost less than a search does
@@ -175,7 +176,7 @@ def _most_stretched(flat: Tensor, norm: float) -> Tensor:
 
         earlier = largest
         largest = torch.linalg.eigvalsh(projected[:stop, :stop])[-1].sqrt().item()
-        if largest - earlier <= LEAST_GAIN * largest:
+        if step + 1 >= MIN_BLOCK_STEPS and largest - earlier <= LEAST_GAIN * largest:
             break
 
     _, directions = torch.linalg.eigh(projected[:stop, :stop])

@@ -51,7 +51,9 @@ def _both(changes: Changes) -> str:
 
 
 def _about_equal(changes: Changes, n_equal: int) -> Claim:
-    text = f"{_both(changes)} are equal in {n_equal:,} of their {changes.n_matched:,} shared matrices."
+    text = (
+        f"{_both(changes)} are equal in {n_equal:,} of their {changes.n_matched:,} shared matrices."
+    )
     if n_equal == changes.n_matched:
         text = f"{_both(changes)} are equal in every matrix that they share ({n_equal:,})."
     return Claim(NOTHING, "", text)
@@ -128,10 +130,12 @@ def _storage_error(moves: Sequence[Move]) -> str:
 
 
 def _about_intruders(moves: Sequence[Move]) -> Claim | None:
-    """Noise also mixes singular vectors whose values lie close, so only a low-rank change counts."""
+    """Noise too mixes singular vectors of close values, so only a change of low rank counts."""
     if _rounding_share(moves) > HIDES_THE_RANK:
         return None
-    gained = [move for move in moves if move.intruders and 2 * (move.rank_90 or 0) < move.noise_rank]
+    gained = [
+        move for move in moves if move.intruders and 2 * (move.rank_90 or 0) < move.noise_rank
+    ]
     if not gained:
         return None
 
