@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from .spec.loading import NamedSpec
     from .spec.sections import Spec
     from .store.run import Run
+    from .training.experiment import Experiment
     from .training.state import StateKeeper
+    from .training.watcher import LoopWatcher
+    from .writing.writer import RunWriter
 
 
 @hook_group
@@ -151,6 +154,10 @@ class ApplicationHooks:
         self, draft: Draft, changes: Mapping[str, Any], arm: str | None, registry: Registry
     ) -> list[NamedSpec] | None:
         """Every `NamedSpec` that a `Draft` stands for, which `rg check` then checks."""
+
+    @hookspec(firstresult=True)
+    def rg_loop_watcher(self, experiment: Experiment, writer: RunWriter) -> LoopWatcher | None:
+        """An object that the training loop tells of every step, and that changes nothing."""
 
     @hookspec(firstresult=True)
     def rg_state_keeper(self, model: Model, optimizer: Optimizer) -> StateKeeper | None:

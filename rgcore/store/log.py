@@ -9,7 +9,7 @@ from ..base.console import Row, note
 from ..base.errors import RgError
 from .folder import RESULT_TABLES, RunFolder
 
-_OWN_TABLES = (*RESULT_TABLES, "metrics", "events", "skipped", "timing")
+_OWN_TABLES = (*RESULT_TABLES, "metrics", "events", "skipped", "timing", "health", "alerts")
 
 
 class Log:

@@ -24,6 +24,7 @@ from .ranks import Ranks
 from .rates import LearningRates
 from .state import state_keeper
 from .step import LiveStep
+from .watcher import LoopWatcher
 
 Closure = Callable[[], Tensor]  # as in torch: computes the loss and the gradients again
 
@@ -48,6 +49,7 @@ class Learner:
             optimizer, experiment.groups, experiment.schedule, experiment.horizon
         )
         self.monitor = self._new_monitor()
+        self.watcher = LoopWatcher()  # the trainer of rank 0 puts its own here
         self.lost_state: list[str] = []  # the names of what a resume could not bring back
 
         self._gradients = Gradients(experiment, ranks)
@@ -66,8 +68,10 @@ class Learner:
         step = LiveStep(self, self.step, batches)
         closure = self._closure(batches)
 
+        self.watcher.before_step(self.step)
         with first_order_only():
             loss, grad_norm = self._gradients.compute(batches, self.step)
+        self.watcher.before_update(self.experiment.optimizer, loss, grad_norm)
 
         with torch.no_grad():
             try:
@@ -81,6 +85,7 @@ class Learner:
                     raise
             else:
                 self.monitor.after_update(loss, grad_norm)
+        self.watcher.after_step()
         return step
 
     def _update(self, step: Step, closure: Closure) -> None:

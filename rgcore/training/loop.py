@@ -5,6 +5,7 @@ was asked to stop, and then has a checkpoint at that step. It has "diverged" if 
 is no longer finite, and then goes back to its last finite step.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from .learner import Learner
 from .observation import Observation
 from .ranks import Command, Ranks
 from .snapshots import is_large
+from .watcher import LoopWatcher
 
 Status = Literal["complete", "interrupted", "diverged"]
 STEPS_BETWEEN_GPU_CHECKS = 50
@@ -34,6 +36,9 @@ class Trainer:
         self.learner = Learner(experiment, writer.registry, ranks, self.observation)
         self.evaluation = Evaluation(self.learner, writer)
         self.has_finite_weights = True
+        watcher = writer.registry.first("rg_loop_watcher", experiment=experiment, writer=writer)
+        self.watcher: LoopWatcher = watcher or LoopWatcher()
+        self.learner.watcher = self.watcher
 
         # Checking for divergence waits for the GPU, which would slow a small model's steps.
         can_wait = experiment.device.type == "cpu" or is_large(experiment.model.module)
@@ -50,8 +55,10 @@ class Trainer:
             progress("training", self.experiment.steps, self.step) as show_progress,
             self.writer.stopwatch.phase("train"),
             reserved_cores(self.experiment.spare_cores()),
+            contextlib.closing(self.watcher),
         ):
             self._begin()
+            self.watcher.begin(self.step)
             status = self._train(save, stop, show_progress)
         self.ranks.barrier(Command.END)
         return status
@@ -67,7 +74,9 @@ class Trainer:
             # as if it had never had a last step.
             if self.evaluation.is_due(self.step):
                 row = self.evaluation.add_row()
+                self.watcher.see_scores(row)
                 if not math.isfinite(row["val_loss"]):
+                    self.watcher.see_divergence()
                     return "diverged"
             if self.step == experiment.steps:
                 return "complete"
@@ -83,6 +92,7 @@ class Trainer:
 
             checking = reads_weights or self.step % self._check_every == 0
             if checking and learner.monitor.has_diverged():
+                self.watcher.see_divergence()
                 self.has_finite_weights = learner.rewind()
                 return "diverged"
 
@@ -136,6 +146,7 @@ class Trainer:
             "best": self.evaluation.state_dict(),
             "observer": observer.state_dict(),
             "log": log_lengths,
+            "watcher": self.watcher.state_dict(),
         }
         return self.learner.state_dict() | own
 
@@ -143,3 +154,4 @@ class Trainer:
         """Load all but the observer's part, which needs the run folder to be rewound first."""
         self.learner.load_state_dict(state)
         self.evaluation.load_state_dict(state["best"])
+        self.watcher.load_state_dict(state.get("watcher", {}))

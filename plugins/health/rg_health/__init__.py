@@ -33,6 +33,21 @@ def rg_tables() -> dict[str, type]:
     return {"watch": Watch}
 
 
+@rgcore.hookimpl
+def rg_derived_files() -> list[str]:
+    return ["health.csv", "alerts.csv"]
+
+
+@rgcore.hookimpl
+def rg_loop_watcher(experiment: Any, writer: Any) -> Any:
+    from .loop_watcher import RunWatcher  # torch loads here, not at discovery
+
+    settings = experiment.spec.tables.get("watch", Watch())
+    if not settings.every:
+        return None
+    return RunWatcher(settings, experiment.model.module, experiment.matrices.values(), writer)
+
+
 def _check_rule(chosen: rgcore.Component, **context: Any) -> None:
     from .rule_suite import check_rule
 
