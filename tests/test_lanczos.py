@@ -51,6 +51,7 @@ def with_top_values(values):
 LARGE = {
     "noise": noise(900, 700),
     "crowded": with_top_values([1.002] + [1.0] * 100),
+    "clipped": with_top_values([1.003] + [1.0] * 150 + torch.linspace(0.99, 0, 140).tolist()),
     "rank two": with_top_values([3.0, 1.0]),
     "identity": torch.eye(300) * 0.1,
     "constant": torch.full((300, 300), 0.1),

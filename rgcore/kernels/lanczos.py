@@ -23,10 +23,11 @@ from .products import times_transpose
 from .singular import unit_gram
 
 BLOCK = 8  # vectors that are multiplied at once
-MIN_BLOCK_STEPS = 8  # since one value just above many equal ones hardly shows in the first few
-MAX_BLOCK_STEPS = 64
+MAX_BLOCK_STEPS = 48
 LEAST_GAIN = 1e-4  # a step that raises the estimate by a smaller share is the last
 MAX_EXACT_SIDE = 256  # up to here, the eigenvalues of W W^T cost less than a search does
+CLUSTER_WIDTH = 1e-3  # singular values within this share of each other count as equal
+_TRACE = 1e-5  # well above float32's rounding, and far below the accuracy that is asked for
 _WIDENED_ENTRIES = 2**17
 _MULTIPLIED_ENTRIES = 2**21
 _ENTRIES_ON_A_GPU = 2**26
@@ -156,12 +157,34 @@ def _combined_norm(parts: Iterable[Tensor]) -> float:
 
 
 def _most_stretched(flat: Tensor, norm: float) -> Tensor:
-    """Nearly the top right singular vector, in float32, by the block Lanczos method."""
+    """Nearly the top right singular vector, in float32."""
+    is_quick_in_16_bits = flat.dtype == torch.bfloat16 and flat.is_cpu and cpu_has_bfloat16()
+    dtype = torch.bfloat16 if is_quick_in_16_bits else torch.float32
+    values, vector = _block_lanczos(flat, norm, dtype, LEAST_GAIN)
+
+    # Where many top values are equal, as in orthogonal or clipped weights, the estimate settles on
+    # them at once. One value just above them would show only after many exact steps.
+    if values[-BLOCK] > (1 - CLUSTER_WIDTH) * values[-1]:
+        _, vector = _block_lanczos(flat, norm, torch.float32, least_gain=-math.inf)
+    return vector
+
+
+def _block_lanczos(
+    flat: Tensor, norm: float, dtype: torch.dtype, least_gain: float
+) -> tuple[Tensor, Tensor]:
+    """Estimates of W / norm's singular values, ascending, and the right vector of the largest.
+
+    The products with W are made in `dtype`. A step that gains less than `least_gain` is the last.
+    """
     columns = flat.shape[1]
     steps = min(MAX_BLOCK_STEPS, columns // BLOCK)
     generator = torch.Generator().manual_seed(0)
-    block = torch.randn(BLOCK, columns, generator=generator, device="cpu", dtype=torch.float32)
-    block = block.to(flat.device)
+
+    def random_block() -> Tensor:
+        block = torch.randn(BLOCK, columns, generator=generator, device="cpu", dtype=torch.float32)
+        return _unit(block).to(flat.device)
+
+    block = random_block()
     basis = block.new_empty(steps * BLOCK, columns)  # a vector to a row
     # W^T W / norm^2 within the span. Only its lower triangle is filled, and read.
     projected = block.new_zeros(steps * BLOCK, steps * BLOCK)
@@ -171,16 +194,18 @@ def _most_stretched(flat: Tensor, norm: float) -> Tensor:
         start = step * BLOCK
         stop = start + BLOCK
         basis[start:stop] = _orthonormal(block, basis[:start])
-        block = _times_gram(basis[start:stop], flat) / norm**2
+        block = _times_gram(basis[start:stop], flat, dtype) / norm**2
         projected[start:stop, :stop] = times_transpose(block, basis[:stop])
 
         earlier = largest
         largest = torch.linalg.eigvalsh(projected[:stop, :stop])[-1].sqrt().item()
-        if step + 1 >= MIN_BLOCK_STEPS and largest - earlier <= LEAST_GAIN * largest:
+        if largest - earlier <= least_gain * largest:
             break
+        # A matrix of low rank soon adds nothing to the span. A trace of noise always does.
+        block += _TRACE * largest**2 * random_block()
 
-    _, directions = torch.linalg.eigh(projected[:stop, :stop])
-    return _unit(directions[:, -1] @ basis[:stop])
+    squares, directions = torch.linalg.eigh(projected[:stop, :stop])
+    return squares.clamp(min=0).sqrt(), _unit(directions[:, -1] @ basis[:stop])
 
 
 def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
@@ -191,10 +216,8 @@ def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
     return block.contiguous()
 
 
-def _times_gram(block: Tensor, flat: Tensor) -> Tensor:
+def _times_gram(block: Tensor, flat: Tensor, dtype: torch.dtype) -> Tensor:
     """block W^T W, in float32. Each part of W is read from memory once, for both products."""
-    is_quick_in_16_bits = flat.dtype == torch.bfloat16 and flat.is_cpu and cpu_has_bfloat16()
-    dtype = torch.bfloat16 if is_quick_in_16_bits else torch.float32
     vectors = block.to(dtype)
     total = torch.zeros_like(block)
     for part in _parts(flat, _MULTIPLIED_ENTRIES):
