@@ -36,6 +36,9 @@ MODULES = {
     "retraction_cuda": "bench_retraction",
     "sweeps": "bench_sweeps",
     "scaling": "bench_scaling",
+    "findings_in_noise": "bench_findings",
+    "findings_planted": "bench_findings",
+    "findings_of_arms": "bench_findings",
     "calibration": "calibration",
     "release": "bench_release",
 }

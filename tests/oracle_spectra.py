@@ -16,6 +16,8 @@ import torch
 from scipy import special, stats
 from scipy.spatial.distance import jensenshannon
 
+from rgcore.kernels import tail_excess
+
 EPS = float(np.finfo(np.float32).eps)
 FLOWS = ("relative-flow", "log-flow", "core-flow", "grassmann-angles")
 TESTS = {
@@ -115,6 +117,12 @@ def weightwatcher(weight, shuffled, fit):
     return row
 
 
+def sizes(matrix):
+    norm = float(torch.linalg.matrix_norm(matrix))
+    spectral_norm = float(torch.linalg.matrix_norm(matrix, 2))
+    return {"norm": norm, "spectral_norm": spectral_norm, "stable_rank": norm**2 / spectral_norm**2}
+
+
 def overlap(before, after, k):
     before, after = before.double().flatten(1), after.double().flatten(1)
     (u0, _, v0), (u1, _, v1) = (torch.linalg.svd(w, full_matrices=False) for w in (before, after))
@@ -151,7 +159,15 @@ def fit_row(label, settings, seed, stored, before, after, gradient=None):
         row |= overlap(before, after, 8)
     if name == "grassmann-angles":
         row["max_angle"] = math.sqrt(expected[-1])
+    if name == "update-esd":
+        row |= sizes(after - before)
+    if name == "gradient-esd":
+        row |= sizes(gradient)
     if name == "weight-esd":
+        row |= sizes(after)
+        # Its windows are random. test_tail_excess.py holds the function to its plain formula.
+        excess = tail_excess(after.float(), seed, matrix)
+        row |= excess.columns() if excess else {}
         row |= weightwatcher(after, stored[matrix, name, "shuffled-weights", "0"], fit)
     if dropped := settings.get("drop_largest"):
         row["n_trimmed"] = oracle_fits.outliers(values, alpha_max) if dropped == "auto" else dropped

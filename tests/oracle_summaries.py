@@ -22,6 +22,7 @@ from statsmodels.stats.multitest import multipletests
 FOLLOWED = (
     *("erg_gap", "effective_rank", "num_traps", "max_angle", "trimmed_alpha", "cauchy_distance"),
     *("overlap_left", "overlap_right", "relative_update"),
+    *("tail_excess", "norm", "spectral_norm", "stable_rank"),
 )
 FIGURES = ("alpha", "alpha_hill", *FOLLOWED)
 JUDGED = (

@@ -49,6 +49,8 @@ KEYS = {
     "types": ("model", "spectrum", "type", "figure"),
     "unmatched": ("model", "spectrum", "matrix"),
 }
+# The tests of plugins/reports, plugins/health and plugins/inspect have the formulas of these.
+CHECKED_BY_PLUGINS = ("findings", "unusual", "health", "alerts")
 # Relative and absolute. Training is in float32, and the analysis in float64.
 TRAINED = ("metrics", "retraction")
 FLOAT32, FLOAT64 = (1e-4, 5e-7), (1e-5, 1e-12)
@@ -71,7 +73,8 @@ def agrees(cell, expected, tolerance):
 def check(folder, tables):
     """The folder has these CSV files and no others, with these cells and no others."""
     files = [file for file in folder.rglob("*.csv") if not file.parent.name.startswith(".")]
-    assert sorted(file.stem for file in files) == sorted(tables)
+    stems = [file.stem for file in files if file.stem not in CHECKED_BY_PLUGINS]
+    assert sorted(stems) == sorted(tables)
     wrong = {}
     for name, rows in tables.items():
         with (folder / f"{name}.csv").open(newline="") as file:

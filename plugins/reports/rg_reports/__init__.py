@@ -21,7 +21,7 @@ def rg_commands() -> dict[str, click.Command]:
 
 @rgcore.hookimpl
 def rg_derived_files() -> list[str]:
-    return ["report.html"]
+    return ["report.html", "findings.csv", "unusual.csv"]
 
 
 @rgcore.hookimpl

@@ -15,7 +15,7 @@ from support import ROOT, gaussian, rg
 import rgcore
 from rg_reports import viewer
 from rg_reports.figures import Panel
-from rg_reports.findings.layers import trend_score
+from rg_reports.findings.estimates import rank_correlation
 from rg_reports.fits import ALPHA, FigureKey, medians, read_fits
 from rg_reports.history import History, Layer
 from rg_reports.layer_panels import LayerPanels
@@ -34,30 +34,10 @@ def series(tmp_path_factory):
         return rgcore.inspect(*models, out=tmp_path_factory.mktemp("series") / "run", **QUICK)
 
 
-def test_five_findings_each_have_a_picture_and_the_tables_numbers(series):
-    types, depth, steps, nulls, tail = claims(page_of(series.path))
-    final = series.summary
-    alphas = final.groupby("type").alpha_median.median()
-    assert f"heaviest in attn.q (median alpha {alphas['attn.q']:.3g})" in types[0]
-    assert f"lightest in mlp.up ({alphas['mlp.up']:.3g})" in types[0]
-    early, late = (
-        final.query(part).groupby("type").alpha_median.median()
-        for part in ("block < 3", "block >= 6")
-    )
-    q, up = (f"{k} ({early[k]:.3g} to {late[k]:.3g})" for k in ("attn.q", "mlp.up"))
-    assert depth[0] == f"With depth, tails become heavier (alpha falls) in {q}; lighter in {up}."
-    assert "beyond chance in" in depth[2] and "attn.v" not in depth[2]
-    first, *_, last = series.fits.groupby("step").alpha.median()
-    assert f"went from {first:.3g} to {last:.3g}" in steps[0]
-    assert nulls[0].startswith("The median spectrum's values lie") and "Of 27 spectra" in nulls[2]
-    assert tail[0].startswith("No tail is long enough to be evidence of a power law.")
-    assert [found[1].removeprefix("weight-esd: ") for found in (types, depth, steps, nulls)] == [
-        "alpha by type",
-        "alpha by depth",
-        "alpha by layer and step",
-        "distance from the null by type",
-    ]
-    assert tail[1].endswith("step 4")
+def test_the_page_opens_with_the_findings_of_the_table(series):
+    shown = claims(page_of(series.path))
+    assert [text for text, *_ in shown] == list(series.table("findings").text)
+    assert all(picture for _, picture, *_ in shown)
 
 
 @pytest.mark.parametrize("many", [3000, 0])
@@ -107,16 +87,30 @@ def test_a_flow_has_its_theory_and_a_broken_matrix_its_last_good_steps():
     assert '<p class="note">log-flow of w is non-finite' in page
 
 
-def test_the_terminal_summarises_by_type(series):
-    final = series.summary.set_index("type")
+def test_the_terminal_fits_a_screen_and_has_the_rest_behind_a_flag(series):
+    folder = shutil.copytree(series.path, "run")
+    short = rg("report", folder).stdout
+    assert short.startswith(f"- {series.table('findings').text[0]}\n")
+    assert len(short.splitlines()) <= 16
+    last = series.fits.query("step == 4")
+    for layer_type, own in last.groupby("type"):
+        excess = f"{own.tail_excess.median():.2f}".replace("-0.00", "0.00")
+        assert re.search(
+            rf"{layer_type} +{BLOCKS} +{excess} .* {own.stable_rank.median():.4g}", short
+        )
+
+    everything = rg("report", folder, "--all").stdout
+    assert all(f"\n{name} " in everything for name in last.matrix)
+
+
+def test_types_are_ranked_by_tail_excess(series):
+    final = series.summary.groupby("type")
     table = type_table(series.rows("summary"))
-    assert [row["type"] for row in table] == ["attn.q", "attn.v", "mlp.up"]
-    printed = rg("report", shutil.copytree(series.path, "run")).stdout.partition("by type")[2]
+    ranked = final.tail_excess_median.median().sort_values(ascending=False)
+    assert [row["type"] for row in table] == list(ranked.index)
     for row in table:
-        own = final.loc[row["type"]]
+        own = final.get_group(row["type"])
         assert row["verdict"] == (own.verdict == "differs-from-null").sum()
-        assert row["alpha_late"] == own.query("block >= 6").alpha_median.median()
-        assert re.search(rf"{row['type']} +{BLOCKS} +{own.alpha_median.median():.4g} ", printed)
     assert type_table(series.rows("summary")[:1]) == []
 
 
@@ -136,7 +130,7 @@ def test_an_encoder_and_a_decoder_keep_their_types_apart():
 def test_an_old_run_reports_without_explaining_a_q(name):
     rg("report", shutil.copytree(ROOT / "tests/stored" / name, "run"))
     page = page_of("run")
-    assert 2 < len(claims(page)) <= 5 and "its q" not in page and "q =" not in page
+    assert claims(page) and "its q" not in page and "q =" not in page
     assert any(entry["snapshots"] for entry in viewer_of(page)[1]["entries"])
 
 
@@ -188,6 +182,6 @@ def test_medians_and_trends_equal_the_libraries():
     values[1:][rng.random((11, 20)) < 0.3] = np.nan
     np.testing.assert_array_equal(medians(values), np.nanmedian(values, axis=0))
     assert np.isnan(medians(np.full(3, np.nan)))
-    for column in (each[np.isfinite(each)] for each in values.T):
+    for column in rng.random((5, 12)):
         rho = stats.spearmanr(np.arange(len(column)), column).statistic
-        assert trend_score(column) == pytest.approx(rho * (len(column) - 1) ** 0.5)
+        assert rank_correlation(column) == pytest.approx(rho)

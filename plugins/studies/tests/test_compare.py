@@ -302,4 +302,4 @@ def test_empty_tables_can_be_read():
     tables = {file.stem: pd.read_csv(file) for file in Path("one").glob("*.csv")}
     empty = {name for name, table in tables.items() if table.empty}
     assert len(tables) == 10 and empty == {"blocks", "contrasts", "differences", "winners"}
-    assert all({"arm", "family"} & {*table} for table in tables.values())
+    assert all({"arm", "family", "kind"} & {*table} for table in tables.values())

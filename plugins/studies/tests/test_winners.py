@@ -153,7 +153,7 @@ def test_the_findings_of_a_tuned_study():
     assert "never reach it: 3 of 3 of never." in race
     assert "grid for slow (optimizer.lr = 0.1 is the highest tried), so" in tuning
     assert "unequal, in settings: 3 for fast; 2 for slow; 1 for never." in tuning
-    assert "detectably lower effective rank of weight-esd" in spectrum and "diverged (3)" in caveats
+    assert "a lower effective rank of weight-esd" in spectrum and "diverged (3)" in caveats
 
     assert "Choose a lower target" in refusal("compare", "sw", "--target", 3)
     assert "not nan" in refusal("compare", "sw", "--target", "nan")

@@ -26,8 +26,9 @@ from .snapshots import Snapshot
 
 MAX_MODELS_TOLD = 3  # in the findings, or in the caveats
 NOTABLE_DISTANCE = 0.05
-# The spectra of two matrices of noise lie about 2 or 3 apart, over the root of their entries.
-CHANCE_DISTANCE = 12
+# Two matrices of noise whose rows have unlike scales lie up to this far apart, over the root of the
+# number of their singular values.
+CHANCE_DISTANCE = 2
 
 
 def findings(comparison: LayerComparison, spectrum: str) -> list[Claim]:
@@ -65,11 +66,11 @@ def _distances(layers: Iterable[LayerChange]) -> list[Measured]:
 
 def _about_distances(layers: Sequence[LayerChange], model: Snapshot) -> Claim | None:
     """That some spectra lie further from the base's than two draws of noise would."""
-    entries = {matrix.name: matrix.entries for matrix in model.run.matrices}
+    n_values = {matrix.name: min(matrix.sides) for matrix in model.run.matrices}
     measured = _distances(layers)
     moved = []
     for each in measured:
-        by_chance = CHANCE_DISTANCE / math.sqrt(entries.get(each.layer.matrix, 1))
+        by_chance = CHANCE_DISTANCE / math.sqrt(n_values.get(each.layer.matrix, 1))
         if each.value > max(NOTABLE_DISTANCE, by_chance):
             moved.append(each)
     if not moved:
