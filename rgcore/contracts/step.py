@@ -42,6 +42,14 @@ class Step(ABC):
         """The learning rate of a parameter in this step; 0 if it is not trained."""
 
     @abstractmethod
+    def set_rate(self, name: str, rate: float) -> None:
+        """Replace a parameter's learning rate for this step alone. Call it in `before_step`.
+
+        The intervention must list the parameter in `needs_rates`. Each step starts again from the
+        schedule, so `set_rate(name, 0.5 * rate(name))` in every step follows it at half the height.
+        """
+
+    @abstractmethod
     def wanted(self, tensor: str) -> list[str]:
         """The matrices for which the analysis would read a tensor of that name at this step."""
 

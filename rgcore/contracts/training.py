@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,15 @@ class DataInfo:
     input_size: int  # numbers in an example, or tokens in a window
     classes: int  # or the size of the vocabulary
     vocabulary: Callable[[], dict[str, int]] | None = None  # gives each token's id, if it is known
+    # The axes of one example, such as (channels, height, width). By default it is (input_size,).
+    # A batch may hold each example flat, so a model that needs the axes reshapes its input.
+    input_shape: tuple[int, ...] = attrs.field(
+        default=attrs.Factory(lambda self: (self.input_size,), takes_self=True), kw_only=True
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if math.prod(self.input_shape) != self.input_size:
+            raise ValueError(f"{self.input_size} inputs cannot have the shape {self.input_shape}.")
 
 
 class Dataset(ABC):
@@ -218,6 +228,8 @@ class Intervention:
     # The parameters that it calls `Step.update` or `set_update` on; None is all of them. A large
     # model's step copies only these.
     needs_updates: Collection[str] | None = None
+    # The parameters that it calls `Step.set_rate` on. Each gets its own group in the optimizer.
+    needs_rates: Collection[str] = ()
     # Each (matrix, spectrum) that it calls `Step.latest_fit` on, and the metrics whose columns it
     # reads there. A spec whose analysis lacks one is refused before it starts.
     needs_fits: Collection[tuple[str, str]] = ()

@@ -29,6 +29,7 @@ from ..spec.structure import unstructure
 from ..store.manifest import digest
 from ..writing.capture_plan import FILE_OVERHEAD, CapturePlan, tensor_names
 from .device import seed_everything
+from .own_groups import give_own_group, group_of
 from .rates import describe_groups
 from .sizing import build_within_memory
 
@@ -65,6 +66,7 @@ class Experiment:
         self.parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
         self.matrices = self._real_matrices(self.model)
         self.skipped = {name: COMPLEX for name in self.model.matrices if name not in self.matrices}
+        self.own_rates = self._separate_groups()
         self.groups = describe_groups(spec.optimizer, self.optimizer, self.schedule, self.horizon)
 
         # What is captured and analysed, and when.
@@ -154,6 +156,22 @@ class Experiment:
                     f"model: {name} is complex128, which a safetensors file cannot hold, so the "
                     "trained weights could not be saved. Make it complex64."
                 )
+
+    def _separate_groups(self) -> set[str]:
+        """Give a group to each parameter whose rate an intervention sets. Returns their names."""
+        names = set()
+        for chosen, intervention in self.chosen_interventions():
+            # Sorted, since a checkpoint knows a group by its place, and a set has no fixed order.
+            for name in sorted(getattr(intervention, "needs_rates", ())):
+                sets = f"The {chosen} sets the rate of {name}"
+                if name not in self.parameters:
+                    raise InputError(f"{sets}, but the model has no such parameter.")
+                group = group_of(self.optimizer, self.parameters[name])
+                if group is None or group.get("lr") is None:
+                    raise InputError(f"{sets}, but the {self.spec.optimizer} has no rate for it.")
+                give_own_group(self.optimizer, self.parameters[name])
+                names.add(name)
+        return names
 
     def _check_needs(self, chosen: Component, intervention: Intervention) -> None:
         """Refuse a spec whose analysis lacks a fit or a metric that the intervention reads."""

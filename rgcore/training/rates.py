@@ -1,6 +1,7 @@
 """The learning rate of each parameter group, at each step."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,7 @@ class LearningRates:
         self._schedule = schedule
         self._horizon = horizon
         self.factors = [1.0] * len(groups)
+        self._has_stepped = False  # whether the optimizer has used the rates that it was last given
 
     def at(self, step: int) -> list[float]:
         """Each group's rate in a step, counted from 1. Past the horizon, the last rate holds."""
@@ -49,11 +51,21 @@ class LearningRates:
         for group, rate in zip(self._optimizer.param_groups, self.at(step), strict=True):
             if group.get("lr") is not None:
                 group["lr"] = rate
+        self._has_stepped = False
+
+    def override(self, group: dict[str, Any], rate: float) -> None:
+        """Replace a group's rate for the step under way. The next `apply` undoes it."""
+        if self._has_stepped:
+            raise InputError("The optimizer has already stepped. Call set_rate in before_step.")
+        if not (math.isfinite(rate) and rate >= 0):
+            raise InputError(f"A rate must be a finite number of at least 0, not {rate}.")
+        group["lr"] = rate
 
     @contextlib.contextmanager
     def tracking_changes(self) -> Iterator[None]:
         """Carry any change of a rate in this block over to all later steps."""
         before = self._current()
+        self._has_stepped = True
         yield
         for index, (old, new) in enumerate(zip(before, self._current(), strict=True)):
             if old and new != old:

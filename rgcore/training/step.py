@@ -14,6 +14,7 @@ from ..contracts.training import Batch, Split
 from ..contracts.weights import GRADIENT
 from ..plugin.registry import default_spectrum
 from .batches import move
+from .own_groups import group_of
 
 if TYPE_CHECKING:
     from .learner import Learner
@@ -58,11 +59,14 @@ class LiveStep(Step):
         return parameters[name]
 
     def rate(self, name: str) -> float:
-        parameter = self.parameter(name)
-        for group in self.optimizer.param_groups:
-            if any(member is parameter for member in group["params"]):
-                return float(group["lr"])
-        return 0.0
+        group = group_of(self.optimizer, self.parameter(name))
+        return float(group["lr"]) if group else 0.0
+
+    def set_rate(self, name: str, rate: float) -> None:
+        group = group_of(self.optimizer, self.parameter(name))
+        if group is None or name not in self._experiment.own_rates:
+            raise InputError(f"To set the rate of {name}, list it in needs_rates.")
+        self._learner.rates.override(group, float(rate))
 
     def update(self, name: str) -> Tensor:
         return self.parameter(name).detach() - self._previous(name)

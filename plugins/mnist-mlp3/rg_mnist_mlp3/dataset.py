@@ -49,7 +49,9 @@ class IdxDataset(Dataset):
         if image_shape != shapes["test"][1:]:
             raise InputError(f"The training and test images in {folder} differ in size.")
         classes = max(int(labels.max()) for labels in self._labels.values()) + 1
-        self.info = DataInfo("features", math.prod(image_shape), classes)
+        # Images have one channel, unless the file gives them an axis more.
+        input_shape = (1, *image_shape) if len(image_shape) == 2 else tuple(image_shape)
+        self.info = DataInfo("features", math.prod(image_shape), classes, input_shape=input_shape)
 
         self._validation, self._pool = _hold_out(len(self._labels["train"]), validation)
         self._has_random_labels = random_labels
