@@ -34,12 +34,12 @@ def model_spectra(pipeline: Pipeline) -> list[tuple[Component, ModelSpectrum]]:
     return [(chosen, each) for chosen, each in pipeline.spectra if isinstance(each, ModelSpectrum)]
 
 
-def places(pipeline: Pipeline, matrices: Sequence[MatrixRef]) -> list[Place]:
-    """The rows that the model spectra have at each step."""
+def places(pipeline: Pipeline, step: int, matrices: Sequence[MatrixRef]) -> list[Place]:
+    """The rows that the model spectra have at that step."""
     return [
         (name, chosen.label)
         for chosen, spectrum in model_spectra(pipeline)
-        for name, _ in _targets(spectrum, matrices)
+        for name, _ in _targets(spectrum, step, matrices)
     ]
 
 
@@ -55,7 +55,7 @@ def probed_samples(
     for chosen, spectrum in model_spectra(pipeline):
         own = [
             _blank_sample(step, name, matrix, chosen.label)
-            for name, matrix in _targets(spectrum, matrices)
+            for name, matrix in _targets(spectrum, step, matrices)
             if (name, chosen.label) not in skip
         ]
         samples += own
@@ -79,8 +79,10 @@ def errors_of(samples: Sequence[Sample]) -> list[str]:
 
 
 def _targets(
-    spectrum: ModelSpectrum, matrices: Sequence[MatrixRef]
+    spectrum: ModelSpectrum, step: int, matrices: Sequence[MatrixRef]
 ) -> Iterator[tuple[str, MatrixRef | None]]:
+    if spectrum.needs_optimizer_state and step == 0:
+        return
     if spectrum.scope != "matrices":
         yield WHOLE_MODEL, None
     if spectrum.scope != "model":

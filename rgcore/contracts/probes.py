@@ -92,6 +92,7 @@ class ModelSpectrum(Spectrum):
     """
 
     scope: Literal["model", "matrices", "both"] = "both"  # "(all)", each analysed matrix, or both
+    needs_optimizer_state: bool = False  # so it has no rows at step 0, before any update
     null: str = ""  # the name of its own null, if it has one
 
     @abstractmethod

@@ -13,7 +13,7 @@ These names are for rg's own applications, and may change in any release.
 """
 
 from ..analysis.pipeline import Pipeline
-from ..analysis.probed import model_spectra, probed_samples
+from ..analysis.probed import ProbeError, model_spectra, probed_samples
 from ..analysis.rows import Sample
 from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
@@ -61,6 +61,7 @@ __all__ = [  # noqa: RUF022 - grouped by job
     "LossFunction",
     "OptimizerView",
     "Pipeline",
+    "ProbeError",
     "ProbeSubject",
     "Sample",
     "model_spectra",

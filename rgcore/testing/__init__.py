@@ -8,16 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import InputError, suggest
+from ..contracts.probes import ModelSpectrum
 from ..plugin.options import Component
 from ..plugin.registry import Registry
 from ..spec.structure import choose
-from . import analysis, storage, trackers, training
+from . import analysis, probes, storage, trackers, training
 from .expect import ContractError
 
 __all__ = ["ContractError", "check"]
 
 
 def _check_spectrum(chosen: Component, spec: dict[str, Any] | None = None) -> None:
+    if isinstance(chosen.build(), ModelSpectrum):
+        probes.check_model_spectrum(chosen, spec)
+        return
     analysis.check_spectrum(chosen)
     training.check_publishing(chosen, spec)
 
@@ -43,8 +47,8 @@ def check(kind: str, component: Any, **context: Any) -> None:
 
     `component` is an installed name, a table with `use`, or a config object. A model takes
     `data=DataInfo(...)`, and an intervention `analysis={...}`, where the defaults do not suit.
-    A spectrum that publishes is tried in a run of a small perceptron; for another run, it takes
-    `spec={...}` with the tables to replace, such as "data" and "model".
+    A spectrum that publishes, or needs the model, is tried in a run of a small perceptron. For
+    another run, it takes `spec={...}` with the tables to replace, such as "data" and "model".
     An executor takes `folder=Path(...)`, if its nodes do not see the temporary folder. A tracker
     may take `read`: from a run folder to each (name, step, value) that the tracker holds of it.
     """

@@ -167,7 +167,7 @@ class Remeasuring:
 
     def _probed(self, step: int, stored: dict[Place, StoredSample]) -> list[Sample]:
         """The step's samples of the spectra that need the model."""
-        wanted = places(self._pipeline, self._source.analysed)
+        wanted = places(self._pipeline, step, self._source.analysed)
         names = self._captures.get(step, set())
         has_state = self._model is not None and self._model.is_among(names)
 

@@ -29,7 +29,10 @@ class Curvature:
     least: bool = option(True, "Also find the least eigenvalue.")
     trace_draws: int = option(16, "Random vectors that estimate the trace; 0 leaves it out.", ge=0)
     tolerance: float = option(
-        1e-3, "The largest relative error of a top value; the least may have 10 times this.", gt=0
+        1e-3,
+        "The largest relative error of a top value; the least may have 10 times this.",
+        ge=1e-6,
+        le=0.1,
     )
     max_products: int | None = option(
         None, "Give up after this many matrix-vector products; by default 250 + 5 x top.", ge=1

@@ -48,7 +48,7 @@ class NotFiniteError(ArithmeticError):
 class Ends:
     """What is known of the ends of a spectrum."""
 
-    top: np.ndarray  # descending; only those that have converged, and so may be too few
+    top: np.ndarray  # descending, as far as they have converged; 0 for any below the resolution
     least: float | None  # None if it has not converged, or was not asked for
 
 
@@ -104,7 +104,7 @@ class Lanczos:
         if found >= self.count:
             self._add_missed_values(lowest=ritz.values[-1])
         top = np.sort(self._locked)[::-1]
-        return Ends(np.where(abs(top) > self._rounding, top, 0.0), least)
+        return Ends(np.where(abs(top) > self.resolution, top, 0.0), least)
 
     def trace(self, draws: int) -> tuple[float, float]:
         """The trace and its standard error. Call it after `ends`.
@@ -129,13 +129,19 @@ class Lanczos:
     # Convergence.
 
     @property
+    def resolution(self) -> float:
+        """Below this, the rounding of the largest value is more than the tolerance allows."""
+        return torch.finfo(self._matrix.dtype).eps * self._scale / self._tolerance
+
+    @property
     def _rounding(self) -> float:
         return ROUNDINGS * torch.finfo(self._matrix.dtype).eps * self._scale
 
     def _count_converged(self, ritz: _Ritz) -> int:
         """How many values have converged, from the top down to the first that has not."""
-        has_converged = ritz.residuals <= self._tolerance * abs(ritz.values) + self._rounding
-        return int(np.cumprod(has_converged).sum())
+        has_converged = ritz.residuals <= self._tolerance * abs(ritz.values)
+        is_negligible = abs(ritz.values) + ritz.residuals <= self.resolution
+        return int(np.cumprod(has_converged | is_negligible).sum())
 
     def _converged_least(self, ritz: _Ritz, is_semidefinite: bool) -> float | None:
         value = float(ritz.values[-1])
@@ -155,7 +161,7 @@ class Lanczos:
         """Search at right angles to the locked vectors, until that shows nothing above them."""
         while len(self._locked) < self._matrix.size:
             last = self._locked.min()
-            bar = last + self._tolerance * abs(last) + self._rounding
+            bar = max(last + self._tolerance * abs(last), self.resolution)
             if self._locked.max() <= bar:  # another copy of these would change nothing
                 return
             ritz = self._search_above(bar, self._products_to_show_a_copy(lowest))
@@ -249,7 +255,7 @@ class Lanczos:
         self._scale = max(self._scale, abs(diagonal), norm)
 
         if self._used < self._matrix.size:
-            if norm > self._rounding:
+            if norm > self._rounding / ROUNDINGS:
                 self._coupling[-1] = norm
                 following /= norm
             else:  # the matrix maps the basis into itself

@@ -24,6 +24,7 @@ class CurvatureSpectrum(ModelSpectrum):
 
     def __init__(self, config: Curvature) -> None:
         self.scope = config.scope
+        self.needs_optimizer_state = config.is_preconditioned
         self._config = config
 
     def measure(self, probe: Probe, matrix: str) -> Values | Unavailable:
@@ -60,6 +61,7 @@ class CurvatureSpectrum(ModelSpectrum):
         missing_top = solver.count - len(ends.top)
         lacks_least = config.least and ends.least is None
         columns["unconverged"] = missing_top + int(lacks_least)
+        columns["resolution"] = solver.resolution
         columns["products"] = solver.products
         if missing_top:
             reason = (

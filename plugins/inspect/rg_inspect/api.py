@@ -26,6 +26,7 @@ from .found import FoundMatrices, row_globs
 from .inspection import FILES, Inspection
 from .layouts import Layouts
 from .modules import is_sharded
+from .probes import ProbeArgument, with_default_spectrum
 from .resuming import Identity
 from .series import open_checkpoints
 from .series_source import CheckpointSeries
@@ -45,6 +46,7 @@ def inspect(
     layouts: Mapping[str, str] | None = None,
     split: bool = False,
     trackers: Trackers = (),
+    probe: ProbeArgument = None,
     **analysis: Any,
 ) -> Run:
     """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
@@ -56,6 +58,7 @@ def inspect(
     `quick` gives no fits, only `run.health`, with each matrix's norms and tail excess.
     `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
     `trackers` are sent each checkpoint's figures, and need `out`.
+    `probe()` returns one module's loss on a fixed batch, for spectra such as "hessian".
     Every rank must call this on sharded weights. All get the result, and rank 0 writes `out`.
     """
     if resume and (overwrite or out is None):
@@ -82,12 +85,14 @@ def inspect(
         spec = analysis_spec(keys, seed, registry, trackers=trackers)
         found = aligned(reading.find(list(checkpoints.values())))
         spec = with_row_names(spec, found)
+        spec = with_default_spectrum(spec, probe, analysis, registry)
         series = CheckpointSeries(list(checkpoints), found, spec.analysis.matrices)
 
         # Check that they can be analysed, and describe the run.
         writer = RunWriter.at(out or ".", spec, registry, gpu_of(weights), FILES)
         _check_inputs_stay(series, writer)
         inspection = Inspection(series, writer, quick)
+        series.attach_probe(weights[0] if len(weights) == 1 else None, probe, writer.pipeline)
         manifest = writer.new_manifest("inspection", inspection.matrices(), window=1)
         manifest.sources = [reading.source(checkpoint) for checkpoint in series.checkpoints]
         identity = Identity(series, manifest, _settings_as_series(analysis, seed, registry))

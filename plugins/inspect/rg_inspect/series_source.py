@@ -1,15 +1,26 @@
 """A series of checkpoints as a source of weights."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rgcore import Checkpoint, MatrixRef, Weights
 from rgcore.base.console import Row
 from rgcore.base.errors import InputError
 from rgcore.base.globs import select
-from rgcore.seams.writer import WeightSource
+from rgcore.seams.writer import (
+    Pipeline,
+    ProbeError,
+    ProbeSubject,
+    Sample,
+    WeightSource,
+    model_spectra,
+    probed_samples,
+)
 
 from .found import FoundMatrices
 from .matching import Counterpart
+from .probes import ProbeArgument, check_can_probe, loss_functions, probe_subject
 
 
 class CheckpointSeries(WeightSource):
@@ -27,6 +38,7 @@ class CheckpointSeries(WeightSource):
         self._selected = select(names, patterns, "matrices")
         self._steps = steps
         self._found = dict(zip(steps, found, strict=True))
+        self._subject: ProbeSubject | None = None
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -73,6 +85,26 @@ class CheckpointSeries(WeightSource):
         if self._found[earlier].inherited:
             between.append(self._found[earlier])
         return all(matrix.name in found.inherited for found in between)
+
+    def attach_probe(self, weights: Any, probe: ProbeArgument, pipeline: Pipeline) -> None:
+        """Get ready for the spectra that need the model. A bad probe is refused here and now."""
+        functions = loss_functions(probe)
+        check_can_probe(pipeline, weights, functions)
+        if not model_spectra(pipeline):
+            return
+        (step,) = self._steps
+        self._subject = probe_subject(weights, functions, self.matrices(step), pipeline.seed)
+        try:
+            with self._subject.probe(step):  # which checks it
+                pass
+        except ProbeError as error:
+            raise InputError(f"The model cannot be probed: {error}.") from error.__cause__
+
+    def probed(self, step: int, pipeline: Pipeline) -> list[Sample]:
+        if self._subject is None:
+            return []
+        open_probe = functools.partial(self._subject.probe, step)
+        return probed_samples(pipeline, step, self.matrices(step), open_probe)
 
     def columns(self, step: int) -> Row:
         return {"checkpoint": self._found[step].checkpoint.label}

@@ -12,6 +12,7 @@ from torch import nn
 
 from rg_inspect.api import SERIES_SPECTRA, with_row_names
 from rg_inspect.found import FoundMatrices
+from rg_inspect.probes import with_default_spectrum
 from rgcore import MatrixRef
 from rgcore.base.errors import InputError
 from rgcore.base.globs import select
@@ -80,6 +81,7 @@ def choose_settings(
         defaults["max_rounding"] = float(f"{so_far.max_rounding / master_error:.1g}")
 
     spec = _spec(options, defaults, registry, found)
+    spec = with_default_spectrum(spec, options.probe, given, registry)
     return Settings(spec, found.skipped | left_out, notices)
 
 

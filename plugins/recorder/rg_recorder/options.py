@@ -8,6 +8,7 @@ import attrs
 from torch import nn
 
 from rg_health.settings import Watch
+from rg_inspect.probes import ProbeArgument
 from rgcore.seams.specs import Trackers
 
 from .optimizers import JobOptimizers
@@ -28,6 +29,7 @@ class Options:
     capture: str | Mapping[str, Any]
     max_capture_bytes: float  # for the captures, and again for final.safetensors
     seed: int
+    probe: ProbeArgument
     layouts: Mapping[str, str] | None
     split: bool
     watch: Watch

@@ -8,6 +8,7 @@ from torch import nn
 from rg_inspect.found import FoundMatrices
 from rg_inspect.layouts import Layouts
 from rg_inspect.modules import live_checkpoint
+from rg_inspect.probes import check_can_probe, loss_functions
 from rgcore import Checkpoint
 from rgcore.base.errors import InputError
 from rgcore.seams.specs import Registry
@@ -49,6 +50,12 @@ def plan_recording(
     observer = Observer.for_spec(
         settings.spec, found.matrices, weights.tensors, options.last_step, device_of(model)
     )
+    check_can_probe(observer.pipeline, model, loss_functions(options.probe))
+    if settings.spec.capture.state:
+        raise InputError(
+            "capture.state is for rg run, since rg cannot build a job's model again. For a "
+            "spectrum that needs the model, give the recorder probe=."
+        )
     for label, tensor in observer.pipeline.published.items():
         if tensor != GRADIENT:
             raise InputError(

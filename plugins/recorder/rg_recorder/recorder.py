@@ -11,6 +11,7 @@ from torch import distributed, nn
 
 from rg_health.contract import Alert
 from rg_health.settings import watch_settings
+from rg_inspect.probes import ProbeArgument
 from rgcore import Run
 from rgcore.base.console import note
 from rgcore.base.errors import InputError, describe
@@ -45,6 +46,8 @@ class Recorder:
 
     `watch` is the number of steps between readings of the job's health, or a [watch] table; 0 is
     off. `on_alert` is called with each `Alert`, on every rank, at the end of that call to `step`.
+
+    `probe()` returns the loss on a fixed batch, for spectra that need the model, such as "hessian".
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Recorder:
         capture: str | Mapping[str, Any] = "tensorstore",
         allow_large_capture: bool = False,
         seed: int = 1337,
+        probe: ProbeArgument = None,
         layouts: Mapping[str, str] | None = None,
         split: bool = False,
         watch: int | Mapping[str, Any] = 10,
@@ -92,6 +96,7 @@ class Recorder:
             capture=capture,
             max_capture_bytes=math.inf if allow_large_capture else LARGE_CAPTURE,
             seed=seed,
+            probe=probe,
             layouts=layouts,
             split=split,
             watch=settings,

@@ -30,6 +30,7 @@ from .metric_rows import Metrics
 from .options import Options
 from .planning import Plan
 from .position import Position, State
+from .probing import probe_model
 from .restarts import Evidence, Restart
 from .sampler import Moment, Sampler
 
@@ -59,6 +60,7 @@ class Session:
         self.matrices = list(plan.found.matrices.values())
         self._options = options
         self._capture_plan = plan.observer.plan
+        self._observer = plan.observer
         self._weights = plan.weights
         self._sampler = sampler
         self._folder = RecordingFolder(options, plan, ranks)
@@ -81,6 +83,8 @@ class Session:
         self._folder.begin(copies)
         self._start_recording(start or 0)
         self.position.is_start_assumed = start is None
+        if self._capture_plan.sampling.samples(self.position.step):
+            self._probe()
         self._record_opening(copies)
 
     def seek(self, step: int, is_jobs_count: bool) -> None:
@@ -119,6 +123,8 @@ class Session:
             with_captures=is_sampled or self._capture_plan.stores(self.position.step),
             with_gradients=is_sampled and GRADIENT in self._capture_plan.published,
         )
+        if is_sampled:
+            self._probe()
         self._record("current", copies, is_sampled)
 
     def judge(self, checkup: Checkup) -> list[Alert]:
@@ -173,6 +179,15 @@ class Session:
         with_captures = with_captures and self._folder.captures.has_room()
         with self._folder.writer.stopwatch.phase("capture"):
             return self._sampler.copy(moment, with_captures, with_gradients)
+
+    def _probe(self) -> None:
+        """Unlike a copy, this cannot wait: an opening that is recorded later has no such rows."""
+        step = self.position.step
+        with self._folder.writer.stopwatch.phase("analysis"):
+            errors = probe_model(self._options, self._observer, step)
+        if errors:
+            message = f"A spectrum that needs the model has no values: {errors[0]}"
+            self._folder.announce_once(step, "probe", message)
 
     def _record(self, moment: Moment, copies: Snapshot, is_sampled: bool) -> None:
         step = self.position.step

@@ -18,6 +18,7 @@ from rgcore.seams.specs import Registry
 MAX_NAME_LENGTH = 60
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
 _RESERVED = ("none", "builtin", "local")
+_VARIANTS = {"model-spectrum": "spectrum"}  # the further templates of a kind
 
 
 def write_plugin(
@@ -25,13 +26,15 @@ def write_plugin(
 ) -> list[Path]:
     """Write the package in a new folder of its name, and return its files."""
     _check_kind(kind, registry)
+    template = kind
+    kind = _VARIANTS.get(template, template)
     _check_name(kind, name, registry, host_commands)
     folder = Path(name)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Choose another name, or move it away.")
 
     written = []
-    for place, text in _render_files(kind, name, registry.kinds[kind].hook).items():
+    for place, text in _render_files(template, kind, name, registry.kinds[kind].hook).items():
         file = folder / place
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, encoding="utf-8")
@@ -41,7 +44,7 @@ def write_plugin(
 
 def _check_kind(kind: str, registry: Registry) -> None:
     templates = {file.stem for file in Path(__file__).with_name("templates").iterdir()}
-    kinds = templates & registry.kinds.keys()
+    kinds = templates & {*registry.kinds, *_VARIANTS}
     if kind not in kinds:
         raise InputError(f'There is no template for the kind "{kind}". {suggest(kind, kinds)}')
 
@@ -59,19 +62,20 @@ def _check_name(kind: str, name: str, registry: Registry, host_commands: Collect
         raise InputError(f'"{name}" is taken by something that is installed. Choose another name.')
 
 
-def _render_files(kind: str, name: str, hook: str) -> dict[str, str]:
+def _render_files(template: str, kind: str, name: str, hook: str) -> dict[str, str]:
     """The text of each file, by its path within the package's folder."""
     words = re.split(r"[-_]", name.lower())
     module = "_".join(["rg", *words])
     variables = {
         "kind": kind,
+        "template": template,
         "name": name,
         "module": module,
         "cls": "".join(word.capitalize() for word in words) + "Config",
         "hook": hook,
         "api": PLUGIN_API,
     }
-    parts = {block: text.rstrip() for block, text in _render_blocks(kind, variables).items()}
+    parts = {block: text.rstrip() for block, text in _render_blocks(template, variables).items()}
     blocks = _render_blocks("package", variables | {"parts": parts})
 
     files = {

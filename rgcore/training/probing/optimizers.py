@@ -17,7 +17,7 @@ class OptimizerView:
     @classmethod
     def of(cls, optimizers: Iterable[Any], parameters: Mapping[str, Tensor]) -> "OptimizerView":
         """Of live optimizers. A wrapper comes before what it wraps, and gives the algorithm."""
-        names = {id(parameter): name for name, parameter in parameters.items()}
+        names = first_names(parameters)
         view = cls()
         for optimizer in optimizers:
             state = getattr(optimizer, "state", {})
@@ -31,6 +31,14 @@ class OptimizerView:
                     if state.get(parameter):
                         view.state[name] = state[parameter]
         return view
+
+
+def first_names(tensors: Mapping[str, Tensor]) -> dict[int, str]:
+    """Each tensor's name, by its id. A tied tensor has several, and goes by the first."""
+    names: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(id(tensor), name)
+    return names
 
 
 def _settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:

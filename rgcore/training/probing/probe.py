@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from ...kernels.isolation import default_settings
 from ...kernels.matrices import seeded_rng
 from ..batches import example_count, move, rows_of
 from ..preserving import preserved
-from .optimizers import OptimizerView
+from .optimizers import OptimizerView, first_names
 from .parts import Part, probe_error
 
 DEFAULT_TERMS = 1024  # of the loss on a fixed batch: examples, or predicted tokens
@@ -153,7 +152,7 @@ class _ModuleProbe(Probe):
         def noting(tensor: Tensor) -> StoredTensor:
             def read_part(index: Any) -> Tensor:
                 read.append(tensor)
-                return operator.getitem(tensor.detach(), index)
+                return tensor.detach()[index]
 
             return attrs.evolve(StoredTensor.of(tensor), read=read_part)
 
@@ -162,14 +161,6 @@ class _ModuleProbe(Probe):
             reason = "the matrix is a part of a larger parameter, and has no gradient of its own"
             raise ProbeError(Unavailable("degenerate", reason))
         return read
-
-
-def first_names(tensors: Mapping[str, Tensor]) -> dict[int, str]:
-    """Each tensor's name, by its id. A tied tensor has several, and goes by the first."""
-    names: dict[int, str] = {}
-    for name, tensor in tensors.items():
-        names.setdefault(id(tensor), name)
-    return names
 
 
 def _depends_on(loss: Tensor, parameters: Iterable[Tensor]) -> bool:
