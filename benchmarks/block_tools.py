@@ -1,4 +1,4 @@
-"""Analyses a file of weights with one tool, and prints the seconds and each matrix's alpha.
+"""Analyses a file of weights with one tool, and prints the seconds and each matrix's figures.
 
 python benchmarks/block_tools.py TOOL FILE NULLS   (NULLS is 0 or 1)
 
@@ -21,7 +21,14 @@ def rg(model, nulls):
     import rgcore
 
     fits = rgcore.inspect(model, **{} if nulls else {"nulls": []}).fits
-    return dict(zip(fits.matrix, fits.alpha, strict=True))
+    return figures(fits.matrix, alpha=fits.alpha, spectral_norm=fits.spectral_norm)
+
+
+def rg_quick(model, nulls):
+    import rgcore
+
+    health = rgcore.inspect(model, quick=True).health
+    return figures(health.matrix, spectral_norm=health.spectral_norm)
 
 
 def weightwatcher(model, nulls):
@@ -30,7 +37,7 @@ def weightwatcher(model, nulls):
     logging.getLogger("weightwatcher").setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
     table = WeightWatcher(model=model).analyze(**{"randomize": True} if nulls else {})
-    return dict(zip(table.longname, table.alpha, strict=True))
+    return figures(table.longname, alpha=table.alpha, spectral_norm=table.sv_max)
 
 
 def diffract(model, nulls):
@@ -42,7 +49,16 @@ def diffract(model, nulls):
         session.models.add(model, model_id="block")
         session.compute.apply(*fields)
         table = session.results.export_metrics("pl_alpha", export_format="pandas")
-    return dict(zip(table.parameter_name, table.pl_alpha, strict=True))
+    return figures(table.parameter_name, alpha=table.pl_alpha)
+
+
+def figures(names, **columns):
+    """By figure, and then by the matrix's name in the file."""
+    names = [name.removesuffix(".weight") for name in names]
+    return {
+        figure: dict(zip(names, map(float, values), strict=True))
+        for figure, values in columns.items()
+    }
 
 
 def as_module(weights, dtype):
@@ -56,12 +72,12 @@ def as_module(weights, dtype):
 
 if __name__ == "__main__":
     name, file, nulls = sys.argv[1:]
-    tool = {"rg": rg, "weightwatcher": weightwatcher, "diffract": diffract}[name]
-    dtype = torch.bfloat16 if tool is rg else torch.float32
+    tools = {"rg": rg, "rg --quick": rg_quick, "weightwatcher": weightwatcher, "diffract": diffract}
+    tool = tools[name]
+    dtype = torch.bfloat16 if tool in (rg, rg_quick) else torch.float32
     tool(as_module({"small": torch.randn(128, 192)}, dtype), int(nulls))
     model = as_module(load_file(file), dtype)
     start = time.perf_counter()
-    alphas = tool(model, int(nulls))
+    found = tool(model, int(nulls))
     seconds = time.perf_counter() - start
-    alphas = {key.removesuffix(".weight"): float(alpha) for key, alpha in alphas.items()}
-    print(json.dumps({"seconds": seconds, "alphas": alphas}))
+    print(json.dumps({"seconds": seconds, **found}))
