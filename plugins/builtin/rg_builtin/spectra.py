@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rgcore import Column, Lag, Matrix, Pair, Spectrum, Unavailable
+from rgcore import Column, Lag, Matrix, Pair, Spectrum, Unavailable, kernels
 from rgcore.flows import (
     Flow,
     LogDeviation,
@@ -13,7 +13,6 @@ from rgcore.flows import (
     relative_log_squares,
     resolvable,
 )
-from rgcore.kernels import tail_excess
 
 PINV_RTOL = 1e-6  # the pseudo-inverse drops modes below this share of the largest
 FLAT = 2e-5  # float32 routines make a matrix orthogonal only to about this
@@ -54,7 +53,7 @@ class WeightEsd(Spectrum):
         columns = _sizes(pair.after)
         # The entries of a stand-in for factors depend on its basis, so its windows mean nothing.
         if not pair.is_factored:
-            excess = tail_excess(pair.after.stored, pair.seed, pair.name)
+            excess = kernels.tail_excess(pair.after.stored, pair.seed, pair.name)
             if excess is not None:
                 columns |= excess.columns()
         return columns
