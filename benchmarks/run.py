@@ -26,6 +26,8 @@ MODULES = {
     "gpt_cuda": "bench_gpt",
     "llama": "bench_llama",
     "muon": "bench_muon",
+    "curvature": "bench_curvature",
+    "curvature_memory": "bench_curvature",
     "recorder": "bench_recorder",
     "recorder_cuda": "bench_recorder",
     "alerts": "bench_alerts",
