@@ -71,7 +71,7 @@ def _optimizers(gradients, precision):
 def _iteration():
     """The plugin's module that chooses the route. Its name depends on how it was installed."""
     rule = _optimizers([torch.ones(2, 2)], "float32")[1].param_groups[0]["rule"]
-    return sys.modules[sys.modules[type(rule).__module__].orthogonalize.__module__]
+    return sys.modules[type(rule).__module__]
 
 
 def _timed(what, shapes, precision, device, repeat):

@@ -12,6 +12,7 @@ from .lanczos import (
     top_singular,
 )
 from .matrices import seeded_rng
+from .newton_schulz import newton_schulz
 from .products import Linear, gram, last_product, linear, times_transpose
 from .singular import suits_float32, unit_gram
 from .tail_excess import tail_excess
@@ -31,6 +32,7 @@ __all__ = [
     "linear",
     "map_over_cores",
     "matrix_norms",
+    "newton_schulz",
     "replacing_attention",
     "seeded_rng",
     "stable_rank",

@@ -24,6 +24,12 @@ class Muon:
     coefficients: Literal["muon", "polar-express"] | None = option(
         None, "Of the iteration; by default Muon's. Polar Express's end nearer to orthogonal."
     )
+    match_rms: float | None = option(
+        None,
+        "Scale each update so that its entries have about this root mean square, whatever its "
+        "shape. With 0.2, AdamW's rates carry over, so set lr to one.",
+        gt=0,
+    )
     weight_decay: float = option(0.01, "Decoupled.", ge=0)
     precision: Literal["float32", "bfloat16"] = option(
         "float32", "Of the iteration. torch.optim.Muon uses bfloat16, which changes the update."

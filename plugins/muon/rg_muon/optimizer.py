@@ -8,7 +8,7 @@ product serves them all.
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import attrs
 import torch
@@ -16,17 +16,18 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rgcore import Model
-from rgcore.kernels import core_count, map_over_cores
+from rgcore.kernels import core_count, cpu_has_bfloat16, map_over_cores, newton_schulz
 from rgcore.optim import AdamWRule, RuleOptimizer, State, buffers, check_real, gradients, groups
 
 from . import Muon
-from .orthogonalize import Quintic, orthogonalize, product_dtype, quintics
 from .routing import route
 
 # All three are numbers of entries.
 SMALL = 2**15  # on the CPU, larger matrices gain nothing from being stacked
 MAX_STACK = 2**27  # more would fill a GPU's memory, and not its cores
 WORTH_A_CORE = 2**18  # with fewer in all, handing out the work costs more than it saves
+
+CPU_HAS_BFLOAT16 = cpu_has_bfloat16()
 
 
 class Member(NamedTuple):
@@ -46,9 +47,11 @@ class MuonRule:
 
     momentum: float
     nesterov: bool
-    steps: tuple[Quintic, ...]
+    iterations: int
+    coefficients: Literal["muon", "polar-express"]
     precision: torch.dtype
     unit_rows: bool  # Muon+ scales the update's columns, and then its rows, to unit length
+    match_rms: float | None  # the root mean square of the update's entries, before the rate
 
     def __call__(self, params: list[Tensor], states: list[State], lr: float, decay: float) -> None:
         momenta = buffers(params, states, "momentum_buffer")
@@ -74,15 +77,23 @@ class MuonRule:
         directions = self._directions(stack, dtype)
         # A convolution's kernel is flattened to [out, everything else].
         matrices = directions.flatten(2).squeeze(0)
-        updates = orthogonalize(matrices, self.steps, dtype)
+        updates = newton_schulz(matrices, self.iterations, self.coefficients, dtype)
         if self.unit_rows:
             updates = normalize(updates.to(first.dtype), dim=-2)
             updates = normalize(updates, dim=-1)
 
-        rows, columns = updates.shape[-2:]
-        scale = math.sqrt(max(1.0, rows / columns))
+        scale = self._scale(*updates.shape[-2:])
         torch._foreach_mul_(params, 1 - lr * decay)
         torch._foreach_add_(params, updates.reshape(-1, *first.shape).unbind(), alpha=-lr * scale)
+
+    def _scale(self, rows: int, columns: int) -> float:
+        """The factor on an orthogonalised update of this shape."""
+        if self.match_rms is None:
+            return math.sqrt(max(1.0, rows / columns))
+        # Entries have a mean square of 1 / columns in unit rows, and of 1 / the longer side in an
+        # orthogonal matrix.
+        side = columns if self.unit_rows else max(rows, columns)
+        return self.match_rms * math.sqrt(side)
 
     def _directions(self, stack: Stack, dtype: torch.dtype) -> Tensor:
         """The momenta, or Nesterov's look-ahead from them, as [count, *shape].
@@ -99,6 +110,15 @@ class MuonRule:
             else:
                 direction.copy_(member.momentum)
         return directions
+
+
+def product_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
+    """The device's fastest type that has at least the digits of `precision`."""
+    if precision == torch.float32:
+        return precision
+    if device.type != "cpu":
+        return torch.float16  # as fast as bfloat16, and its three further bits allow stretches
+    return torch.bfloat16 if CPU_HAS_BFLOAT16 else torch.float32
 
 
 def _stacks(members: Iterable[Member]) -> list[Stack]:
@@ -172,7 +192,9 @@ def _muon_rule(config: Muon, is_plus: bool) -> MuonRule:
     return MuonRule(
         momentum=config.momentum,
         nesterov=nesterov,
-        steps=quintics(config.coefficients or "muon", config.iterations or default_iterations),
+        iterations=config.iterations or default_iterations,
+        coefficients=config.coefficients or "muon",
         precision=getattr(torch, config.precision),
         unit_rows=is_plus,
+        match_rms=config.match_rms,
     )

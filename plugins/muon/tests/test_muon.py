@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rgcore
+from rgcore.kernels import newton_schulz
 
 MUON = [(3.4445, -4.7750, 2.0315)] * 8
 POLAR_EXPRESS = [
@@ -133,8 +134,10 @@ def products_in(monkeypatch, torch_threads):
 def test_panels_and_stretches_on_torchs_own_kernels(dtype, error, monkeypatch, torch_threads):
     torch_threads(1)
     monkeypatch.setattr(plugin_module("optimizer"), "product_dtype", lambda *_: dtype)
-    monkeypatch.setattr(plugin_module("products"), "CPU_PANEL", 16)
-    monkeypatch.setattr(plugin_module("orthogonalize"), "MIN_STRETCH_ROWS", 32)
+    monkeypatch.setattr("rgcore.kernels.symmetric_products.CPU_PANEL", 16)
+    monkeypatch.setattr(
+        importlib.import_module("rgcore.kernels.newton_schulz"), "MIN_STRETCH_ROWS", 32
+    )
     shapes = [(33, 90), (40, 100), (40, 100), (100, 40), (100, 40), (90, 33), (48, 48)]
     gradients = [gaussian(*shape, seed=index) for index, shape in enumerate(shapes)]
     for gradient, ours in zip(gradients, updates(gradients, precision="bfloat16"), strict=True):
@@ -256,3 +259,33 @@ def test_routing_by_glob():
     assert [group["name"] for group in optimizer.param_groups] == ["muon", "muon-plus", "adamw"]
     with pytest.raises(rgcore.InputError, match="both"):
         build([(4, 4)], to_muon_plus=["*"], to_adamw=["w0"])
+
+
+@pytest.mark.parametrize("shape", [(12, 48), (48, 12), (8, 3, 3, 3)])
+@pytest.mark.parametrize("use", ["muon", "muon-plus"])
+def test_rms_matching(use, shape):
+    # With this many of these iterations the update is orthogonal, so its size is exact.
+    options = {"coefficients": "polar-express", "iterations": 9, "weight_decay": 0.0}
+    (weight,), optimizer = build([shape], use=use, lr=0.5, match_rms=0.2, **options)
+    start = weight.detach().clone()
+    weight.grad = gaussian(*shape, seed=7)
+    optimizer.step()
+    update = (start - weight.detach()).flatten(1) / 0.5
+    assert update.square().mean().sqrt() == pytest.approx(0.2, rel=1e-4)
+    if use == "muon":
+        u, _, vt = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+        expected = 0.2 * math.sqrt(max(update.shape)) * u @ vt
+        torch.testing.assert_close(update, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
+def test_the_public_iteration(dtype, error):
+    stack = gaussian(2, 30, 12, dtype=dtype).requires_grad_()
+    untouched = stack.detach().clone()
+    for name, steps in (("muon", MUON[:5]), ("polar-express", POLAR_EXPRESS[:5])):
+        expected = torch.stack([plain_iteration(matrix, steps) for matrix in untouched])
+        result = newton_schulz(stack, coefficients=name)
+        torch.testing.assert_close(result, expected, rtol=0, atol=error)
+    assert stack.equal(untouched)
+    with pytest.raises(ValueError, match="rows, columns"):
+        newton_schulz(stack[0, 0])

@@ -1,9 +1,9 @@
-"""The matrix products of Muon's iteration. Each takes matrices, or stacks of them."""
+"""The matrix products of the Newton-Schulz iteration. Each takes matrices, or stacks of them."""
 
 import torch
 from torch import Tensor
 
-from rgcore.kernels import times_transpose
+from .products import times_transpose
 
 # A symmetric product is computed in panels of at least this many columns.
 CPU_PANEL = 128

@@ -1,4 +1,4 @@
-"""Muon's quintic iteration, which brings every singular value near to 1.
+"""The quintic Newton-Schulz iteration, which brings every singular value near to 1.
 
 A step is X <- PX, with P = a + bG + cG^2 and G = XX^T. The next G is PGP, so a *stretch* of steps
 can multiply their P together on the short side, and touch a long X only twice. But each step
@@ -7,13 +7,12 @@ G is made afresh from X.
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from rgcore.kernels import cpu_has_bfloat16
-
-from .products import left_product, symmetric_product
+from .symmetric_products import left_product, symmetric_product
 
 Quintic = tuple[float, float, float]  # a, b, c
 
@@ -29,33 +28,46 @@ NEWTON_SCHULZ = (15 / 8, -5 / 4, 3 / 8)  # which Polar Express tends to, and whi
 
 MATRIX_AXES = (-2, -1)
 # The longest stretches that end nearer to the exact result than single steps in bfloat16 do.
-STRETCH = {torch.float32: 3, torch.float16: 2, torch.bfloat16: 1}
+STRETCH = {torch.float64: 3, torch.float32: 3, torch.float16: 2, torch.bfloat16: 1}
 STEEP = 5  # a first step whose a is above this counts twice
 # A smaller or squarer matrix gains too little from stretches.
 MIN_STRETCH_ROWS = 256
 MIN_STRETCH_ASPECT = 2
-CPU_HAS_BFLOAT16 = cpu_has_bfloat16()
 
 
-def quintics(coefficients: str, iterations: int) -> tuple[Quintic, ...]:
-    """The coefficients of each step, for "muon" or "polar-express"."""
+def newton_schulz(
+    matrix: Tensor,
+    iterations: int = 5,
+    coefficients: Literal["muon", "polar-express"] = "muon",
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Bring the singular values of a matrix, or of each in a stack, near to 1, as Muon does.
+
+    The singular vectors stay, a zero matrix gives zero, and the input is left alone. The products
+    and the result are in `dtype`, by default the matrix's own. It records no gradient.
+    """
+    if matrix.ndim not in (2, 3) or not matrix.is_floating_point():
+        raise ValueError(
+            "newton_schulz takes real [rows, columns] or [count, rows, columns], "
+            f"not {matrix.dtype} of shape {list(matrix.shape)}."
+        )
+    steps = _quintics(coefficients, iterations)
+    return _orthogonalize(matrix.detach(), steps, dtype or matrix.dtype)
+
+
+def _quintics(coefficients: str, iterations: int) -> tuple[Quintic, ...]:
+    """The coefficients of each step."""
+    if iterations < 1:
+        raise ValueError(f"iterations must be at least 1, not {iterations}.")
     if coefficients == "muon":
         return (MUON,) * iterations
+    if coefficients != "polar-express":
+        raise ValueError(f'coefficients must be "muon" or "polar-express", not "{coefficients}".')
     further_steps = max(0, iterations - len(POLAR_EXPRESS))
     return POLAR_EXPRESS[:iterations] + (NEWTON_SCHULZ,) * further_steps
 
 
-def product_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
-    """The device's fastest type that has at least the digits of `precision`."""
-    if precision == torch.float32:
-        return precision
-    if device.type != "cpu":
-        return torch.float16  # as fast as bfloat16, and its three further bits allow stretches
-    return torch.bfloat16 if CPU_HAS_BFLOAT16 else torch.float32
-
-
-def orthogonalize(matrix: Tensor, steps: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
-    """Run the iteration on one matrix or a stack. Its products and its result are in `dtype`."""
+def _orthogonalize(matrix: Tensor, steps: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
     is_tall = matrix.shape[-2] > matrix.shape[-1]
     wide = matrix.mT if is_tall else matrix  # so that G is the smaller of the two Gram matrices
     x = _unit_norm(wide, dtype)
