@@ -149,9 +149,11 @@ def legend_columns(labels: Sequence[str], inches: float) -> int:
 
 
 def _legend_labels(panel: Panel) -> list[str]:
-    """One series needs no legend, and very many would not fit one."""
+    """One series that the title names needs no legend, and very many would not fit one."""
     labels = [_shortened(series.label, MAX_LABEL) for series in panel.series if series.label]
-    return labels if 1 < len(labels) <= MAX_LEGEND else []
+    if len(labels) == 1 and labels[0] in panel.title:
+        return []
+    return labels if len(labels) <= MAX_LEGEND else []
 
 
 def _left_margin(panel: Panel) -> float:
@@ -240,7 +242,7 @@ def _name_rows(axes: "Axes", panel: Panel) -> None:
 def _row_name(name: str) -> str:
     """A long difference, "one - other", takes a line for each side."""
     one, minus, other = name.partition(" - ")
-    if minus and len(name) > MAX_ROW_NAME:
+    if minus and len(name) > MAX_ROW_NAME // 2:
         return f"{_shortened(one, MAX_ROW_NAME)}\n- {_shortened(other, MAX_ROW_NAME - 2)}"
     return _shortened(name, MAX_ROW_NAME)
 

@@ -34,12 +34,17 @@ function isNamed(cell, name) {
   return text === name || text.endsWith(`.${name}`) || text.endsWith(` ${name}`);
 }
 
+// What a filter calls a column: "tail excess (95%)" is "tail excess".
+function columnName(heading) {
+  return plainSpelling(heading).replace(/ \([^()]*\)$/, "");
+}
+
 // Matches one part of a filter at a time: a comparison of one of these columns, or else a word.
 function partPattern(headings) {
   const names = headings
     .filter((heading) => heading !== "")
     .sort((one, other) => other.length - one.length)
-    .map((heading) => literally(plainSpelling(heading)).replaceAll(" ", "[ _-]"));
+    .map((heading) => literally(columnName(heading)).replaceAll(" ", "[ _-]"));
   const name = `(?:${names.join("|")})`;
   const before = `(?<low>${NUMBER})\\s*(?<lowRelation>${RELATION})\\s*`;
   const after = `\\s*(?<relation>${RELATION})\\s*(?<bound>"[^"]*"|[^\\s<>=]\\S*)`;
@@ -61,7 +66,7 @@ function textPart(text, table) {
   if (!/[<>=]/.test(text)) {
     return { test, hint: `No row holds "${text}".` };
   }
-  const columns = table.headings.filter((heading) => heading !== "").join("; ");
+  const columns = table.headings.map(columnName).filter(Boolean).join("; ");
   const hint = `Write a column, a sign and a value, as in ${exampleFilter(table)}.`;
   return { test, hint: `"${text}" is not understood. ${hint} The columns are: ${columns}.` };
 }
@@ -104,7 +109,7 @@ function parseFilter(filter, table) {
       continue;
     }
 
-    const column = table.headings.map(plainSpelling).indexOf(plainSpelling(name));
+    const column = table.headings.map(columnName).indexOf(plainSpelling(name));
     if (lowRelation) {
       const limit = leadingNumber(low);
       parts.push(numberPart(column, table, (number) => compareNumbers(limit, lowRelation, number)));
@@ -123,5 +128,8 @@ function exampleFilter({ headings, numeric, rows }) {
   }
   const column = numeric.lastIndexOf(true);
   const row = rows.find((each) => column >= 0 && each[column] !== "");
-  return row ? `${headings[column]}>=${row[column]}` : `${headings.at(-1)}=${rows[0].at(-1)}`;
+  if (row) {
+    return `${columnName(headings[column])}>=${row[column]}`;
+  }
+  return `${columnName(headings.at(-1))}="${rows[0].at(-1)}"`;
 }

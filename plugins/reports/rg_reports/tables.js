@@ -13,6 +13,11 @@ const NAME_HEADINGS = ["matrix", "type"];
 // Puts layer 2 before layer 10.
 const compareNames = new Intl.Collator("en", { numeric: true }).compare;
 
+// On a phone a long name wraps, and these marks let it do so between its parts.
+function breakableAtDots(text) {
+  return text.split(/(?<=\.)(?=\D)/).flatMap((part) => [part, element("wbr")]);
+}
+
 // What a cell sorts by. In either direction numbers come first, then other texts, then blanks.
 function sortKey(text) {
   const number = leadingNumber(text);
@@ -57,6 +62,15 @@ class Table {
     this.scroller = root.querySelector(".scroll");
     this.headers = [...root.querySelectorAll("th")];
     this.headers[this.nameColumn].classList.add("name");
+
+    // A phone leaves out the block, which the name holds, and what is the same in every row.
+    this.isSpare = this.headings.map((heading, column) => {
+      const isConstant = () => this.rows.every((row) => row[column] === this.rows[0][column]);
+      const isUsual = heading === "spectrum" || this.rows[0][column] === "ok";
+      const saysLittle = isUsual && isConstant();
+      return this.headings.includes("matrix") && (heading === "block" || saysLittle);
+    });
+    this.headers.forEach((header, column) => header.classList.toggle("spare", this.isSpare[column]));
 
     this.addFilter(root);
     this.addSortButtons();
@@ -150,7 +164,7 @@ class Table {
   refresh() {
     const parts = parseFilter(this.filter.value, this);
     this.matching = this.sorted.filter((index) => parts.every(({ test }) => test(this.rows[index])));
-    this.hint.textContent = parts.find(({ hint }) => hint)?.hint ?? "";
+    this.hint.textContent = parts.findLast(({ hint }) => hint)?.hint ?? "";
 
     const matching = this.matching.length.toLocaleString("en");
     const all = this.rows.length.toLocaleString("en");
@@ -193,7 +207,8 @@ class Table {
 
   cellElement(text, column) {
     const link = this.numeric[column] ? null : this.linkFor(text);
-    const cell = element("td", {}, link ?? text);
+    const cell = element("td", {}, ...(link ? [link] : breakableAtDots(text)));
+    cell.classList.toggle("spare", this.isSpare[column]);
     cell.classList.toggle("number", this.numeric[column]);
     cell.classList.toggle("name", column === this.nameColumn);
     cell.classList.toggle("prose", this.headings[column] === "message");

@@ -212,7 +212,7 @@ def test_a_phone_shows_a_name_beside_any_number(tab, run):
     section = open_run(tab, run)
     assert tab.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     section.locator(".scroll").evaluate("box => box.scrollLeft = box.scrollWidth")
-    cells = section.locator("tbody tr").first.locator("td")
+    cells = section.locator("tbody tr").first.locator("td:visible")
     name = cells.first.bounding_box()
     last = cells.last.bounding_box()
     assert 0 <= name["x"] < name["x"] + name["width"] < PHONE["width"] / 2
