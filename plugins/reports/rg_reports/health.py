@@ -4,7 +4,7 @@ Choosing a row of the table shows that layer's own history, from these data:
 
     steps     the steps shown, of all those at which the job was read
     figures   for each plot, {title, logY, level}
-    entries   for each row of the table, {lines, alerts}: a line for each figure, and the steps
+    layers    for each row of the table, {lines, alerts}: a line for each figure, and the steps
               of the alerts that name the layer
 """
 
@@ -70,10 +70,14 @@ class Readings:
 
 def health_sections(run: Run, has_fits: bool) -> list[Section]:
     """The alerts and the health figures, if the run has any."""
-    alerts = run.rows("alerts")
     is_journal = "health" in run.folder.tables()  # a long job's is read one row at a time
-    readings = _read(run.folder.read_table("health") if is_journal else run.rows("health"))
+    health = run.folder.read_table("health") if is_journal else run.rows("health")
+    return sections_of(health, run.rows("alerts"), has_fits)
 
+
+def sections_of(health: Iterable[Row], alerts: Sequence[Row], has_fits: bool) -> list[Section]:
+    """The sections for these rows of health.csv and alerts.csv."""
+    readings = _read(health)
     alert_headings = {key: key for key in ("where", "step", "kind", "message")}
     sections = [Section("Alerts", rows=alerts, headings=alert_headings)]
     if len(readings.steps) > 1:
@@ -191,18 +195,18 @@ def _viewer_data(readings: Readings, alerts: Sequence[Row]) -> dict[str, Any]:
     alerted = np.flatnonzero(np.isin(readings.steps, [alert["step"] for alert in alerts]))
     kept = np.union1d(spaced, alerted[:n_steps])
 
-    entries = []
+    layers = []
     for index, name in enumerate(readings.layers):
         histories = [grid[index, kept] for grid in readings.values.values()]
         lines = [rounded(each) if np.isfinite(each).any() else [] for each in histories]
         own_alerts = [alert["step"] for alert in alerts if _is_about(alert, name)]
-        entries.append({"lines": lines, "alerts": own_alerts})
+        layers.append({"lines": lines, "alerts": own_alerts})
 
     figures = [
         {"title": figure.title, "logY": _is_log(figure, grid), "level": figure.level}
         for figure, grid in readings.values.items()
     ]
-    return {"steps": readings.steps[kept].tolist(), "figures": figures, "entries": entries}
+    return {"steps": readings.steps[kept].tolist(), "figures": figures, "layers": layers}
 
 
 def _is_about(alert: Row, name: str) -> bool:

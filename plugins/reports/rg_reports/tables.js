@@ -2,6 +2,7 @@
 
 const ROWS_AT_ONCE = 100;
 const MIN_ROWS_TO_FILTER = 8;
+const IS_PHONE = matchMedia("(max-width: 40rem)").matches; // as in page.css
 
 // Red is kept for these cells, which show that something went wrong.
 const FAULTS = new Set(["non-finite", "error", "damaged", "diverged", "failed", "nan"]);
@@ -207,7 +208,9 @@ class Table {
 
   cellElement(text, column) {
     const link = this.numeric[column] ? null : this.linkFor(text);
-    const cell = element("td", {}, ...(link ? [link] : breakableAtDots(text)));
+    const wraps = IS_PHONE && column === this.nameColumn;
+    const parts = wraps ? breakableAtDots(text) : [text];
+    const cell = element("td", {}, ...(link ? [link] : parts));
     cell.classList.toggle("spare", this.isSpare[column]);
     cell.classList.toggle("number", this.numeric[column]);
     cell.classList.toggle("name", column === this.nameColumn);

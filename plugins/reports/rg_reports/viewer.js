@@ -207,10 +207,10 @@ function startViewer(root, table) {
 
 // Fills `root` with the health of whichever matrix is chosen. health.py describes the data.
 function startHealthViewer(root, table) {
-  const { steps, figures, entries } = dataOf(root);
+  const { steps, figures, layers } = dataOf(root);
   const show = (index) => {
     const [subject] = table.rows[index];
-    const { lines, alerts } = entries[index];
+    const { lines, alerts } = layers[index];
     const plots = [];
     figures.forEach((figure, place) => {
       const series = [{ x: steps, y: lines[place], colour: BLUE }];
@@ -221,7 +221,7 @@ function startHealthViewer(root, table) {
     const grid = element("div", { className: "panels" }, ...plots);
     root.replaceChildren(element("h3", {}, subject), grid);
   };
-  const firstWithAlerts = entries.findIndex((entry) => entry.alerts.length > 0);
+  const firstWithAlerts = layers.findIndex((layer) => layer.alerts.length > 0);
   table.offerChoice(show, firstWithAlerts);
 }
 

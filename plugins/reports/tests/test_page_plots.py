@@ -5,13 +5,12 @@ import warnings
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from support import gaussian
 
 import rgcore
 from rg_reports.browser_plots import plot_data
 from rg_reports.drawing import draw
 from rg_reports.figures import Panel, Series
-from rg_reports.health import health_sections
+from rg_reports.health import sections_of
 from rg_reports.layer_panels import is_log
 from rg_reports.paper_layout import arrange
 from rg_reports.training_panels import other_metric_panels
@@ -23,17 +22,13 @@ def reading(step, block, kind):
     return {"step": step, **place, "spectral_norm": (block + 1.0) * step}
 
 
-def run_with_health(steps):
-    run = rgcore.inspect({"w": gaussian(20, 20)}, out="run", null_draws=1, metrics=[])
-    rows = [reading(step, block, kind) for step in steps for block in range(3) for kind in "qv"]
-    run.write_table("health", rows)
-    return run
+def readings(steps):
+    return [reading(step, block, kind) for step in steps for block in range(3) for kind in "qv"]
 
 
 def test_health_is_plotted_by_type_and_step_with_its_alerts():
-    run = run_with_health([10, 20, 30])
-    run.write_table("alerts", [{"step": 20, "kind": "k", "where": "h.1", "message": "m"}])
-    alerts, health, layers = health_sections(run, has_fits=True)
+    alert = {"step": 20, "kind": "k", "where": "h.1", "message": "m"}
+    alerts, health, layers = sections_of(readings([10, 20, 30]), [alert], has_fits=True)
     assert [row["message"] for row in alerts.rows] == ["m"]
     assert [row["spectral norm"] for row in layers.rows] == [30, 30, 60, 60, 90, 90]
 
@@ -43,13 +38,13 @@ def test_health_is_plotted_by_type_and_step_with_its_alerts():
     line = plot["series"][0]
     assert (line["low"], line["y"], line["high"]) == ([10, 20, 30], [20, 40, 60], [30, 60, 90])
 
-    entries = layers.health["entries"]
+    entries = layers.health["layers"]
     assert [entry["alerts"] for entry in entries] == [[], [], [20], [20], [], []]
     assert entries[-1]["lines"] == [[30, 60, 90]]
 
 
 def test_one_reading_without_fits_is_plotted_by_depth():
-    _, by_depth, matrices = health_sections(run_with_health([1]), has_fits=False)
+    _, by_depth, matrices = sections_of(readings([1]), [], has_fits=False)
     assert list(by_depth.browser_panels[0].series[0].y) == [1, 2, 3]
     assert len(matrices.rows) == 6
 

@@ -134,16 +134,16 @@ def test_an_old_run_reports_without_explaining_a_q(name):
     assert any(entry["snapshots"] for entry in viewer_of(page)[1]["entries"])
 
 
-def test_a_page_runs_only_its_own_script_and_folds_a_sixth_finding():
+def test_a_page_runs_only_its_own_script_and_folds_a_seventh_finding():
     name = "</script><script>alert(1)</script><!--"
-    panels = [Panel("same", []), Panel("same", [])]
-    found = [Finding(name, panels[0], name), *"abcde"]
+    panels = [Panel("same", []), Panel("same", []), Panel("same", [], "block")]
+    found = [Finding(name, panels[0], name), *"abcdef"]
     page = render(name, name, found, [Section(name, name, [{name: name}], panels=panels)], [name])
     assert name not in page.html and list(page.plots) == ["plots/same.svg", "plots/same-2.svg"]
     (script,) = re.findall(r'<script type="module">(.*?)</script>', page.html, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assert f"script-src 'sha256-{digest}';" in page.html and "default-src 'none'" in page.html
-    assert len(claims(page.html.partition("<details>")[0])) == 5
+    assert len(claims(page.html.partition("<details>")[0])) == 6
 
 
 def layers_of(types, blocks, experts=1):

@@ -125,6 +125,13 @@ def test_sorting_filtering_and_choosing_a_matrix(tab, run):
     assert heading.text_content().startswith(MARKUP) and not section.locator("img").count()
 
 
+def test_a_layers_health_has_an_address(tab, run):
+    name = "layers.4.attn.v.weight"
+    tab.goto(f"{(run.path / 'report.html').as_uri()}#health-by-layer.matrix={name}")
+    assert tab.locator("#health-by-layer").get_by_label(f"{name}: stable rank").is_visible()
+    assert "mlp.up" in tab.locator("#health").get_by_label("stable rank by type").text_content()
+
+
 def test_filters_and_their_hints(tab):
     open_page(tab, [], [Section("Matrices", rows=LAYERS)])
     filters = {
