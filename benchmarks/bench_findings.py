@@ -147,30 +147,33 @@ def findings_in_noise(repeat: int) -> Iterator[dict]:
 
 def findings_planted(repeat: int) -> Iterator[dict]:
     """An outlier and a trend in one model, and a change of low rank in another."""
-    outliers = []
-    trends = []
-    changes = []
-    for seed in _seeds():
-        rng = np.random.default_rng([seed, 1])
-        model = noise_model(seed)
-        square = [name for name, weights in model.items() if len(set(weights.shape)) == 1]
-        oblong = [name for name, weights in model.items() if max(weights.shape) > 2 * WIDTH]
+    for width in (2 * WIDTH, WIDTH):
+        found = [_finds_outlier_and_trend(seed, width) for seed in _seeds()]
+        outliers = [outlier for outlier, _ in found]
+        trends = [trend for _, trend in found]
+        yield _tally(f"width {width}: 3 times the norm, or a spike", outliers, "at least 95%")
+        yield _tally(f"width {width}: Hill falls to 2.5 with depth", trends, "at least 95%")
 
-        odd = str(rng.choice(oblong))
-        model[odd] = model[odd] * 3 if seed % 2 else _with_spike(model[odd], rng)
-        trending = _plant_trend(model, square[0], rng)
-        run = rgcore.inspect(model, seed=seed, **ONLY_FIGURES)
-        named = {row["kind"]: "" for row in run.rows("findings")}
-        for row in run.rows("findings"):
-            named[row["kind"]] += row["where"]
-        outliers.append(odd in named.get("unusual", ""))
-        trends.append(trending in named.get("depth", ""))
-
-        changes.append(_finds_rank(seed, oblong, rng))
-
-    yield _tally("an outlier: 3 times the norm, or a spike", outliers, "at least 95%")
-    yield _tally("a trend: from noise to alpha = 3", trends, "at least 95%")
+    changes = [_finds_rank(seed) for seed in _seeds()]
     yield _tally("a change of rank 2 or 4, of 2% of the norm", changes, "at least 95%")
+
+
+def _finds_outlier_and_trend(seed: int, width: int) -> tuple[bool, bool]:
+    rng = np.random.default_rng([seed, 1])
+    model = noise_model(seed, width)
+    odd = str(rng.choice(_oblong(model, width)))
+    model[odd] = model[odd] * 3 if seed % 2 else _with_spike(model[odd], rng)
+    square = next(name for name, weights in model.items() if len(set(weights.shape)) == 1)
+    trending = _plant_trend(model, square, rng)
+
+    rows = rgcore.inspect(model, seed=seed, **ONLY_FIGURES).rows("findings")
+    has_outlier = any(row["kind"] == "unusual" and odd in row["where"] for row in rows)
+    has_trend = any(row["kind"] == "depth" and trending in row["where"] for row in rows)
+    return has_outlier, has_trend
+
+
+def _oblong(model: dict[str, torch.Tensor], width: int) -> list[str]:
+    return [name for name, weights in model.items() if max(weights.shape) > 2 * width]
 
 
 def _with_spike(weights: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
@@ -191,23 +194,24 @@ def _plant_trend(model: dict[str, torch.Tensor], first: str, rng: np.random.Gene
     for block in range(BLOCKS):
         name = f"{stack}.{block}.{rest}"
         left, sigma, right = torch.linalg.svd(model[name].float())
-        # Hill's exponent of square noise is 3.4, and a tilt of 0.2 takes it to about 2.2.
+        # Hill's exponent of square noise is 3.4, and a tilt of 0.2 takes it to about 2.5.
         tilted = sigma * torch.arange(1, len(sigma) + 1) ** (-0.2 * block / (BLOCKS - 1))
         tilted *= sigma.norm() / tilted.norm()
         model[name] = (left * tilted @ right).to(model[name].dtype)
     return rest.removesuffix(".weight")
 
 
-def _finds_rank(seed: int, names: list[str], rng: np.random.Generator) -> bool:
+def _finds_rank(seed: int) -> bool:
+    rng = np.random.default_rng([seed, 2])
     model = noise_model(seed)
-    base = {name: model[name].float() for name in names[:BLOCKS]}
+    base = {name: model[name].float() for name in _oblong(model, WIDTH)[:BLOCKS]}
     rank = 2 if seed % 2 else 4
     tuned = {
         name: weights + 0.02 * weights.norm() * _low_rank(weights.shape, rank, rng)
         for name, weights in base.items()
     }
     rows = rgcore.inspect(base, tuned, seed=seed, nulls=[]).rows("findings")
-    return any(row["kind"] == "change" and f"rank of {rank}" in row["text"] for row in rows)
+    return any(row["kind"] == "change" and f"rank of {rank} " in row["text"] for row in rows)
 
 
 def findings_of_arms(repeat: int) -> Iterator[dict]:

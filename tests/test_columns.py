@@ -231,7 +231,7 @@ def test_an_inspection_of_several_layers_with_one_draw():
     stored, fits = stored_spectra(Path("run"), 0), []
     for name, weight in weights.items():
         row = label(0, None, name, "weight-esd", weight) | {"checkpoint": "w.safetensors"}
-        fits.append(fit_row(row, settings, 0, stored, None, weight.double()))
+        fits.append(fit_row(row, settings, 1337, stored, None, weight.double()))
     tables = {"fits": fits} | summaries(fits, 1)
     check(Path("run"), tables)
     assert set(present(fits, "tail")) == {"short", "long"}

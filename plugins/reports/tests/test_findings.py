@@ -94,7 +94,7 @@ def test_a_heavier_type_has_no_trend_and_a_planted_trend_has():
     run = rgcore.inspect(heavy, **ONLY_FIGURES)
     (row,) = run.rows("findings")
     excess = run.fits.groupby("type").tail_excess.median()
-    assert row["kind"] == "types" and f"runs from {excess['attn.q']:.2f} (" in row["text"]
+    assert row["kind"] == "types" and f"excess is {excess['attn.q']:.2f} (" in row["text"]
     depth = findings(trending)["depth"]
     assert depth["where"] == "attn.v" and "heavier in attn.v." in depth["text"]
 

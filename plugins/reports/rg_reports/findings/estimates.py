@@ -80,10 +80,9 @@ def pooled(estimates: Sequence[Estimate]) -> Estimate:
     """
     count = len(estimates)
     values = np.array([each.value for each in estimates])
-    deviation = max(_typical_error(estimates), robust_deviation(values))
+    deviation, freedom = _larger_scatter(estimates, robust_deviation(values), count - 1)
     if count > 2:  # of one or two values, the median is the mean
         deviation *= MEDIAN_ERROR
-    freedom = max(count - 1, MIN_FREEDOM)
     return Estimate(float(np.median(values)), deviation / math.sqrt(count), freedom)
 
 
@@ -94,10 +93,9 @@ def slope(places: Sequence[int], estimates: Sequence[Estimate]) -> Estimate:
     rise = offsets @ values / (offsets @ offsets)
     residuals = values - values.mean() - rise * offsets
 
-    freedom = len(values) - 2
-    deviation = max(_typical_error(estimates), math.sqrt(residuals @ residuals / freedom))
-    error = deviation / math.sqrt(offsets @ offsets)
-    return Estimate(float(rise), error, max(freedom, MIN_FREEDOM))
+    spare = len(values) - 2
+    deviation, freedom = _larger_scatter(estimates, math.sqrt(residuals @ residuals / spare), spare)
+    return Estimate(float(rise), deviation / math.sqrt(offsets @ offsets), freedom)
 
 
 def rank_correlation(values: Sequence[float]) -> float:
@@ -106,5 +104,14 @@ def rank_correlation(values: Sequence[float]) -> float:
     return float(np.corrcoef(np.arange(len(values)), ranks)[0, 1])
 
 
-def _typical_error(estimates: Sequence[Estimate]) -> float:
-    return math.sqrt(sum(each.error**2 for each in estimates) / len(estimates))
+def _larger_scatter(
+    estimates: Sequence[Estimate], deviation: float, freedom: int
+) -> tuple[float, int]:
+    """This deviation among the estimates, or their own typical error, with its degrees of freedom.
+
+    The deviation counts only above that error, so it is at least as well known as one error is.
+    """
+    error = math.sqrt(sum(each.error**2 for each in estimates) / len(estimates))
+    if error >= deviation:
+        return error, sum(each.freedom for each in estimates)
+    return deviation, max(freedom, MIN_FREEDOM)

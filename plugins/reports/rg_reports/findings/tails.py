@@ -1,5 +1,6 @@
 """Findings on the tail excess of the weights: over training, by layer type and by depth."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -56,26 +57,24 @@ def type_panel(weights: Sequence[Weights]) -> Panel:
 
 
 def about_types(weights: Sequence[Weights]) -> Claim | None:
-    """That one type has heavier tails than another."""
+    """That one type has heavier tails than another. Of the pairs that pass, the furthest apart."""
     tails = {name: _tail_of(members) for name, members in _by_type(weights).items()}
-    if len(tails) < 2:
-        return None
-    heaviest = max(tails, key=lambda name: tails[name].value)
-    lightest = min(tails, key=lambda name: tails[name].value)
-    gap = tails[heaviest].minus(tails[lightest])
-    # The two ends are the pick of all pairs. And an orthogonal matrix is lighter than noise, so
-    # noise beside it must not be called heavy.
-    if gap.p > LEVEL / math.comb(len(tails), 2) or gap.value < NOTABLE:
-        return None
-    if not _is_heavy(tails[heaviest], len(tails)):
+    gaps = {}
+    for heavy, light in itertools.permutations(tails, 2):
+        gap = tails[heavy].minus(tails[light])
+        is_apart = gap.value >= NOTABLE and gap.p < LEVEL / math.comb(len(tails), 2)
+        # An orthogonal matrix is lighter than noise, and noise beside it must not be called heavy.
+        if is_apart and _is_heavy(tails[heavy], len(tails)):
+            gaps[heavy, light] = gap.value
+    if not gaps:
         return None
 
-    # The test is of the two ends alone, so the words do not set either against its neighbour.
+    heavy, light = max(gaps, key=lambda pair: gaps[pair])
     text = (
-        f"Layer types differ in their tails. The tail excess, which is 0 for noise, runs from "
-        f"{tails[heaviest].in_words()} in {heaviest} to {tails[lightest].in_words()} in {lightest}."
+        f"Tails are heavier in {heavy} than in {light}. Their tail excess is "
+        f"{tails[heavy].in_words()} and {tails[light].in_words()}, where noise has 0."
     )
-    return Claim("types", f"{heaviest}, {lightest}", text, type_panel(weights))
+    return Claim("types", f"{heavy}, {light}", text, type_panel(weights))
 
 
 def _is_heavy(tail: Estimate, n_tests: int) -> bool:
