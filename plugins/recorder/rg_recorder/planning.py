@@ -15,9 +15,10 @@ from rgcore.seams.specs import Registry
 from rgcore.seams.writer import GRADIENT, Observer
 
 from .defaults import Settings, choose_settings
+from .layer_inputs import INPUTS, LayerInputs
 from .optimizers import JobOptimizers
 from .options import Options
-from .weights import ModelWeights, device_of
+from .weights import STATE, ModelWeights, device_of
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +30,7 @@ class Plan:
     found: FoundMatrices
     settings: Settings
     weights: ModelWeights
+    inputs: LayerInputs
     observer: Observer
 
 
@@ -57,10 +59,11 @@ def plan_recording(
             "spectrum that needs the model, give the recorder probe=."
         )
     for label, tensor in observer.pipeline.published.items():
-        if tensor != GRADIENT:
+        if not (tensor == GRADIENT or STATE.fullmatch(tensor) or INPUTS.fullmatch(tensor)):
             raise InputError(
                 f'{label} reads "{tensor}", which only a step of rg run publishes. '
-                "A recorder has the weights and their gradients."
+                "A recorder has the weights, their gradients, the optimizer's state and the "
+                "layers' inputs."
             )
 
     return Plan(
@@ -69,5 +72,6 @@ def plan_recording(
         found=found,
         settings=settings,
         weights=weights,
+        inputs=LayerInputs(model, observer.plan.analysed, observer.plan.published),
         observer=observer,
     )

@@ -113,6 +113,7 @@ class Recorder:
             if self._session:
                 self._session.open()
                 self._steps = self._session.position.step
+                self._session.plan.inputs.expect(is_sampled=True)  # the step is not yet known
                 if settings.every:
                     self._watcher = Watcher(options, self._session)
 
@@ -179,6 +180,7 @@ class Recorder:
             self._abandon(error, is_jobs_error=True)
         elif self._session:
             with self._contained(), default_settings():
+                self._session.plan.inputs.expect(is_sampled=False)
                 self._session.finish()
                 self._has_written = self._session.position.has_written
                 self._session = None
@@ -224,6 +226,8 @@ class Recorder:
                 session.observe()
         if watcher:
             watcher.prepare()
+        sampling = session.plan.observer.plan.sampling
+        session.plan.inputs.expect(sampling.samples(self._steps + 1))
         return alerts
 
     def _last_alerts(self, error: BaseException | None) -> list[Alert]:
@@ -276,6 +280,8 @@ class Recorder:
         if session is None:
             return
         self._session = None
+        if hasattr(session, "plan"):  # ranks that have failed to open have none
+            session.plan.inputs.expect(is_sampled=False)
         self._has_written = session.position.has_written
         try:
             with default_settings():

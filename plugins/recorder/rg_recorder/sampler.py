@@ -6,9 +6,11 @@ from typing import Literal, Self
 import attrs
 from torch import Tensor, nn
 
-from rgcore.seams.writer import Analysed, Snapshot, tensor_names
+from rgcore import MatrixRef
+from rgcore.seams.writer import GRADIENT, Analysed, Snapshot, tensor_names
 
 from .fingerprints import Fingerprint
+from .layer_inputs import INPUTS
 from .planning import Plan
 from .weights import device_of
 
@@ -45,19 +47,41 @@ class Sampler:
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model = model
         self._weights = plan.weights
+        self._inputs = plan.inputs
         self._observer = plan.observer
         self._copies: dict[Moment, Snapshot] = {}
 
-    def copy(self, moment: Moment, with_captures: bool, with_gradients: bool) -> Snapshot:
-        """Copy the matrices to analyse. `with_captures` adds all that is to be stored."""
+    def copy(self, moment: Moment, with_captures: bool, with_published: bool) -> Snapshot:
+        """Copy the matrices to analyse. `with_captures` adds all that is to be stored.
+
+        `with_published` adds the other tensors that the spectra read, such as the gradients.
+        """
         observer = self._observer
         captured = observer.plan.captured if with_captures else []
         with self._weights.reading():
             copies = observer.copy_matrices([*captured, *observer.matrices])
-            if with_gradients:
+            if with_published:
                 matrices = observer.plan.analysed if with_captures else observer.matrices
-                copies |= observer.copy_gradients(matrices)
+                for tensor in sorted(observer.plan.published):
+                    copies |= self._copy_published(tensor, matrices)
         self._copies[moment] = copies
+        return copies
+
+    def _copy_published(self, tensor: str, matrices: Sequence[MatrixRef]) -> Snapshot:
+        """That tensor of each of the matrices that has one."""
+        if tensor == GRADIENT:
+            return self._observer.copy_gradients(matrices)
+        inputs = INPUTS.fullmatch(tensor)
+        buffers = {} if inputs else self._weights.with_state_as_gradient(tensor)
+
+        copies: Snapshot = {}
+        for matrix in matrices:
+            if inputs:
+                values = self._inputs.of(matrix.name, rows=int(inputs[1]))
+            else:
+                values = matrix.view.gradient(buffers)
+            if values is not None:
+                copies[matrix.published_as(tensor)] = self._observer.copy(values)
         return copies
 
     def fingerprint(self, moment: Moment) -> Fingerprint:

@@ -22,7 +22,7 @@ import attrs
 
 from rg_health.contract import Alert
 from rg_health.log import Checkup
-from rgcore.seams.writer import GRADIENT, Snapshot
+from rgcore.seams.writer import Snapshot
 
 from .fingerprints import Fingerprint
 from .folder import RecordingFolder
@@ -57,7 +57,7 @@ class Session:
     def __init__(self, options: Options, plan: Plan, sampler: Sampler, ranks: int = 1) -> None:
         self.position = Position()
         self.notices: dict[str, str] = {}  # by event; announced once the folder is this job's
-        self.matrices = list(plan.found.matrices.values())
+        self.plan = plan
         self._options = options
         self._capture_plan = plan.observer.plan
         self._observer = plan.observer
@@ -121,7 +121,7 @@ class Session:
         copies = self._copy(
             "current",
             with_captures=is_sampled or self._capture_plan.stores(self.position.step),
-            with_gradients=is_sampled and GRADIENT in self._capture_plan.published,
+            with_published=is_sampled,
         )
         if is_sampled:
             self._probe()
@@ -175,10 +175,10 @@ class Session:
 
     # Recording a step.
 
-    def _copy(self, moment: Moment, with_captures: bool, with_gradients: bool = False) -> Snapshot:
+    def _copy(self, moment: Moment, with_captures: bool, with_published: bool = False) -> Snapshot:
         with_captures = with_captures and self._folder.captures.has_room()
         with self._folder.writer.stopwatch.phase("capture"):
-            return self._sampler.copy(moment, with_captures, with_gradients)
+            return self._sampler.copy(moment, with_captures, with_published)
 
     def _probe(self) -> None:
         """Unlike a copy, this cannot wait: an opening that is recorded later has no such rows."""

@@ -48,7 +48,8 @@ class Watcher:
 
         if session.is_leader or is_sharded(options.model):
             with self._guarded(), default_settings():
-                self._instruments = Instruments(options.model, session.matrices)
+                matrices = session.plan.found.matrices.values()
+                self._instruments = Instruments(options.model, matrices)
                 self._opening = self._instruments.read(options.start or 0)
                 # A restart may turn out to be at any step, so the first is always measured.
                 self._instruments.prepare(self._step + 1, is_read=True)

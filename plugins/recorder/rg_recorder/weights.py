@@ -6,9 +6,9 @@ other weights to be evaluated than those that it trains at.
 
 import contextlib
 import functools
+import re
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Literal
 
 import attrs
 import torch
@@ -24,7 +24,10 @@ from .evaluation_point import at_evaluation_point
 from .masters import Masters, rounds_to
 from .optimizers import JobOptimizers, is_trained_in_16_bits
 
-Part = Literal["weights", "gradient", "master"]
+# Of a parameter: "weights", "gradient", "master", or a name that `STATE` matches.
+Part = str
+STATE = re.compile(r"momentum|state\.(.+)")  # a buffer in the optimizer's state
+_MOMENTUM_KEYS = ("momentum_buffer", "exp_avg", "momentum")
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -90,6 +93,17 @@ class ModelWeights:
             wholes[id(tensor)] = whole.to("cpu", copy=True) if copy else whole
         return {name: wholes[id(tensor)] for name, tensor in state.items()}
 
+    def with_state_as_gradient(self, part: Part) -> dict[str, StoredTensor]:
+        """The tensors, each with that buffer of the optimizer's in place of its gradient.
+
+        A buffer has its parameter's shape, so a matrix's view can read it just as a gradient.
+        """
+        tensors = dict(self.tensors)
+        for name in self._finders:
+            buffer = functools.partial(self._whole, part, name)
+            tensors[name] = attrs.evolve(tensors[name], gradient=buffer)
+        return tensors
+
     def _parameters(self) -> list[Tensor]:
         return _distinct(find() for find in self._parameter_finders)
 
@@ -134,10 +148,25 @@ class ModelWeights:
         tensor = self._finders[name]()
         if part == "master":
             return self._masters.piece(tensor)
-        values = tensor if part == "weights" else tensor.grad
+        if part == "weights":
+            values: Tensor | None = tensor
+        elif part == "gradient":
+            values = tensor.grad
+        else:
+            values = self._buffer(part, tensor)
         if values is None or values.is_sparse:
             return None
         return piece_of(values)
+
+    def _buffer(self, part: Part, parameter: Tensor) -> Tensor | None:
+        keys = _MOMENTUM_KEYS if part == "momentum" else (part.removeprefix("state."),)
+        for optimizer in self._optimizers.of([parameter]):
+            state = getattr(optimizer, "state", {}).get(parameter, {})
+            for key in keys:
+                buffer = state.get(key)
+                if isinstance(buffer, Tensor) and buffer.shape == parameter.shape:
+                    return buffer
+        return None
 
 
 class AddedParameters:

@@ -143,7 +143,6 @@ def test_bad_arguments_raise_at_once_and_change_nothing():
         ("run", {"last_step": 2.5}, "whole number"),
         ("run", {"optimizer": "adamw"}, "must be an optimizer"),
         ("run", {"trackers": ["tensorbord"]}, "tensorbord"),
-        ("run", {"spectra": ["momentum-esd"]}, "only a step of rg run"),
     ):
         with pytest.raises(rgcore.InputError, match=cause):
             recorder(network(), out, **options)

@@ -66,9 +66,9 @@ class HelpingSampler(Sampler):
             self.has_failed = True
         self._group.send(0, reply, WORK_TIMEOUT)
 
-    def copy_share(self, moment: Moment, with_gradients: bool) -> None:
+    def copy_share(self, moment: Moment, with_published: bool) -> None:
         """Like `copy`, but the copies are not sent back. Only rank 0 stores captures."""
-        self.copy(moment, with_captures=False, with_gradients=with_gradients)
+        self.copy(moment, with_captures=False, with_published=with_published)
 
     def restore_from(self, step: int, copies: Snapshot) -> None:
         self._observer.keep(step, copies)
@@ -88,9 +88,9 @@ class LeadingSampler(Sampler):
         self._shares = shares
         self._own = Sampler(model, plan)
 
-    def copy(self, moment: Moment, with_captures: bool, with_gradients: bool) -> Snapshot:
-        self._call_others("copy_share", moment, with_gradients)
-        return self._gather(self._own.copy, moment, with_captures, with_gradients)[0]
+    def copy(self, moment: Moment, with_captures: bool, with_published: bool) -> Snapshot:
+        self._call_others("copy_share", moment, with_published)
+        return self._gather(self._own.copy, moment, with_captures, with_published)[0]
 
     def fingerprint(self, moment: Moment) -> Fingerprint:
         return Fingerprint.joined(self._on_every_rank("fingerprint", moment))

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from rg_health.contract import Alert
 from rg_health.log import Checkup
-from rgcore import MatrixRef
 from rgcore.base.errors import InputError, RgError
 from rgcore.seams.specs import unstructure
 from rgcore.seams.writer import CapturePlan, deciding, digest
@@ -42,7 +41,7 @@ class DistributedSession:
     """Has the methods of `Session`. All ranks call them alike, but for `log` and `commit`."""
 
     _capture_plan: CapturePlan  # once it is open
-    matrices: list[MatrixRef]  # likewise
+    plan: Plan  # likewise
 
     def __init__(
         self, options: Options, group: Group, on_failure: Callable[[RgError], None]
@@ -70,7 +69,7 @@ class DistributedSession:
             plan = plan_recording(self._options, functools.partial(GatheredWeights, self._group))
             assert isinstance(plan.weights, GatheredWeights)
             self._weights = plan.weights
-            self.matrices = list(plan.found.matrices.values())
+            self.plan = plan
             replica_digest = plan.weights.replica_digest()
             settings_digest = _settings_digest(self._options, plan)
         except Exception as error:
