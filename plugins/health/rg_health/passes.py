@@ -145,7 +145,7 @@ class PassMeter:
     def _check(self, name: str, values: Tensor) -> None:
         if self._non_finite or len(self._unread_sums) > _MOST_UNREAD_SUMS:
             return
-        total = values.sum(dtype=torch.float32)
+        total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
         if not total.is_cpu:
             self._unread_sums.append((NonFinite(self.step, name), total[None]))
         elif not math.isfinite(total.item()):

@@ -3,7 +3,7 @@
 A rule's first symptom opens an *episode*, which lasts until the rule has found nothing for
 `QUIET_READINGS` readings. An episode gives at most one alert. It gives none while another episode
 that has given one explains it: one in the same block, or one of a rule that it `follows`. Trouble
-in the whole job, such as a rising loss, is explained by any other.
+in the whole job, such as a rising loss, is explained by any other that is recent.
 """
 
 import re
@@ -18,6 +18,7 @@ from rgcore.seams.specs import Registry
 from .contract import Alert, Reading, Rule, Symptom
 
 QUIET_READINGS = 20
+RECENT_READINGS = 100
 _BLOCK = re.compile(r"(.*?\.\d+)(\.|$)")
 
 
@@ -28,6 +29,7 @@ class _Episode:
     alert: Alert | None = None
     is_explained: bool = False
     quiet_readings: int = 0
+    readings: int = 0  # since it began
 
 
 def installed_rules(registry: Registry, ignore: Iterable[str] = ()) -> dict[str, rgcore.Component]:
@@ -54,6 +56,8 @@ class Triage:
         """The new alerts of this reading."""
         alerts = []
         is_finite = reading.is_finite
+        for episode in self._episodes.values():
+            episode.readings += 1
         for name, rule in list(self._rules.items()):
             if not (is_finite or rule.sees_non_finite):
                 continue
@@ -107,9 +111,11 @@ class Triage:
             earlier = episode.alert
             if earlier is None:
                 continue
-            if earlier.kind in rule.follows or not symptom.where:
+            if earlier.kind in rule.follows:
                 return True
-            if _block_of(earlier.where) == _block_of(symptom.where):
+            if not symptom.where and episode.readings <= RECENT_READINGS:
+                return True
+            if symptom.where and _block_of(earlier.where) == _block_of(symptom.where):
                 return True
         return False
 
