@@ -26,6 +26,7 @@ _SPECTRUM_HEADINGS = {
     "tail_excess_median": "tail excess",
     "alpha_median": "alpha",
     "tail": "tail",
+    "sharpness_median": "sharpness",
     "verdict": "exponent",
 }
 _HEADINGS_WITHOUT_WEIGHTS = {
@@ -35,6 +36,7 @@ _HEADINGS_WITHOUT_WEIGHTS = {
     "matrices": "matrices",
     "alpha_median": "alpha",
     "spectrum_effect": "distance from null",
+    "sharpness_median": "sharpness",
 }
 
 

@@ -23,7 +23,12 @@ SUMMARY_HEADINGS = {
     "spectrum_effect": "distance from null",
     "spectrum_verdict": "shape and scale",
 }
-_FAULTS = ("non-finite", "error", "damaged")  # statuses that the reader must be told of
+_FAULTS = (
+    "unconverged",
+    "non-finite",
+    "error",
+    "damaged",
+)  # statuses that the reader must be told of
 # The share of the largest values whose slope the test of the exponent has judged.
 _DEPTHS = {0.125: "eighth", 0.25: "quarter", 0.5: "half"}
 # The statistics that the test of shape and scale compares.

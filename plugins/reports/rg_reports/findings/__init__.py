@@ -8,7 +8,7 @@ matter. `claim.py` has the chance of a false finding that they share.
 import attrs
 
 from ..fits import WEIGHTS
-from . import change, claim, spectra, tails, training, unusual
+from . import change, claim, curvature, spectra, tails, training, unusual
 from .claim import NOTHING, Claim, or_nothing
 from .evidence import Evidence
 
@@ -23,7 +23,11 @@ def findings_of(evidence: Evidence) -> list[Claim]:
         return [*wrong, non_finite]
 
     outliers = unusual.about_outliers(unusual.find_outliers(evidence.weights))
-    changes = [training.about_loss(evidence), tails.about_steps(evidence)]
+    changes = [
+        training.about_loss(evidence),
+        curvature.about_edge(evidence),
+        tails.about_steps(evidence),
+    ]
     moves = change.about_change(evidence.changes)
     if len(evidence.changes.steps) == 2:
         # Whoever names a base model and its fine-tune asks first of all what changed.
