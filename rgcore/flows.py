@@ -36,7 +36,7 @@ class Flow(Spectrum):
     """A spectrum of the step from `pair.before` to `pair.after`."""
 
     def __init__(self, lag: int | str = 1) -> None:
-        self.lag = "start" if isinstance(lag, str) else lag  # as in `Spectrum`
+        self.lag = lag  # as in `Spectrum`
 
     def describe(self, pair: Pair) -> dict[str, float]:
         """The condition numbers of both matrices."""

@@ -37,8 +37,8 @@ Status = Literal[
 ]
 # What a spectrum is made from, and so what a null has to randomise in order to test it.
 Subject = Literal["weights", "update", "flow", "gradient"]
-# How many steps back a spectrum looks, or "start" for step 0.
-Lag = int | Literal["start"]
+# How many steps back a spectrum looks; or "start" for step 0, or "from:100" for step 100.
+Lag = int | str
 
 # The verdicts of a spectrum against a null.
 SAME = "same-as-null"
@@ -110,7 +110,7 @@ class Column:
 class Spectrum(ABC):
     """Turns a pair of matrices into positive values. The attributes declare its needs."""
 
-    lag: Lag = 0  # `pair.before` is this many steps back, or step 0; with 0 there is none
+    lag: Lag = 0  # `pair.before` is this many steps back, or a fixed step; with 0 there is none
     needs_gradient: bool = False  # whether it reads `pair.gradient`
     reads: str = ""  # a published tensor, which is `pair.after` in place of the weights; no lag
     nulls: Sequence[str] = ()  # the names of those that hold for what it `reads`; no other applies

@@ -1,8 +1,9 @@
 """How a config class declares its options."""
 
 import operator
+import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
@@ -17,10 +18,18 @@ _BOUNDS = {
 }
 
 
-def option(default: Any, doc: str, *, one_of: str | None = None, **bounds: float) -> Any:
+def option(
+    default: Any,
+    doc: str,
+    *,
+    one_of: str | None = None,
+    part_of: str | None = None,
+    **bounds: float,
+) -> Any:
     """A documented option. `gt`, `ge`, `lt` and `le` bound a number, or each number of a list.
 
     Options that share a `one_of` label are ways to say the same thing: a spec gives at most one.
+    Options that share a `part_of` label say one thing together: an override of any replaces all.
     """
     rules = [(*_BOUNDS[kind], limit) for kind, limit in bounds.items()]
 
@@ -31,7 +40,8 @@ def option(default: Any, doc: str, *, one_of: str | None = None, **bounds: float
                 if isinstance(number, int | float) and not holds(number, limit):
                     raise ValueError(f"must be {words} {limit:,}, not {number}")
 
-    return attrs.field(default=default, validator=check, metadata={"doc": doc, "one_of": one_of})
+    metadata = {"doc": doc, "one_of": one_of, "part_of": part_of}
+    return attrs.field(default=default, validator=check, metadata=metadata)
 
 
 def component(kind: str, default: Any, doc: str, *, takes_rest: bool = False) -> Any:
@@ -89,12 +99,31 @@ class Component:
             raise PluginError(f"{self} failed: {describe(error)}") from error
 
 
+def chosen_step(lag: object) -> int | None:
+    """The step that a lag such as "from:100" names, or None for any other lag."""
+    match = re.fullmatch(r"from:(\d{1,18})", str(lag))
+    return int(match[1]) if match else None
+
+
+def _check_lag(_: object, __: object, lag: int | str) -> None:
+    if isinstance(lag, int):
+        if lag < 1:
+            raise ValueError(f"must be at least 1, not {lag}")
+    elif lag != "start" and chosen_step(lag) is None:
+        raise ValueError(f'must be a whole number, "start" or such as "from:100", not "{lag}"')
+
+
 @attrs.frozen(kw_only=True)
 class Lagged:
     """A base for the config of a spectrum that compares two steps."""
 
-    lag: int | Literal["start"] = option(
-        1, 'Compare step t with step t - lag, or with "start", step 0.', ge=1
+    lag: int | str = attrs.field(
+        default=1,
+        validator=_check_lag,
+        metadata={
+            "doc": 'Compare step t with step t - lag. "start" compares it with step 0, and '
+            '"from:100" with step 100.'
+        },
     )  # pass it on to the spectrum
 
 

@@ -14,6 +14,7 @@ from ..analysis.rows import Sample
 from ..base.console import Row
 from ..contracts.analysis import Lag
 from ..contracts.weights import MatrixRef, Weights
+from ..plugin.options import chosen_step
 
 
 class WeightSource(ABC):
@@ -63,12 +64,13 @@ def earlier_steps(
     position = steps.index(step)
     earlier: dict[str, int | None] = {}
     for label, lag in lags.items():
+        chosen = steps[0] if lag == "start" else chosen_step(lag)
         if not lag:
             earlier[label] = None
-            continue
-        earlier_position = 0 if lag == "start" else position - lag
-        if 0 <= earlier_position < position:
-            earlier[label] = steps[earlier_position]
+        elif chosen is not None and chosen < step:
+            earlier[label] = chosen
+        elif isinstance(lag, int) and lag <= position:
+            earlier[label] = steps[position - lag]
     return earlier
 
 

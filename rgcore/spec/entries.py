@@ -5,7 +5,8 @@ Most keys go to the field of their name. A field's metadata can ask for somethin
 - "inline": a component whose options share the table, as the sink's do in [capture];
 - "tables": every top-level table that is not the host's, and so must be a plugin's;
 - "rest": a component that gets the keys which are no option of the config that holds it;
-- "one_of": fields that are ways to say one thing, so that only one of them may be given.
+- "one_of": fields that are ways to say one thing, so that only one of them may be given;
+- "part_of": fields that say one thing together, so that an override of any replaces them all.
 """
 
 from collections.abc import Mapping
@@ -47,6 +48,7 @@ class FieldEntries:
         self.entries = {key: table.at(key, value) for key, value in table.value.items()}
         self.conflicts: list[str] = []  # a sentence for each thing that is said twice
 
+        self._drop_overridden_parts()
         alternatives: dict[str, list[str]] = {}
         for name, field in fields.items():
             if "inline" in field.metadata:
@@ -86,9 +88,24 @@ class FieldEntries:
             chosen = own | rest
         self.entries[name] = self._table.at(name, chosen)
 
+    def _layer(self, name: str) -> int:
+        """Which layer of overrides set an entry. The file is layer 0."""
+        return self._table.layers.get(self.entries[name].path, 0)
+
+    def _drop_overridden_parts(self) -> None:
+        """Of the parts of one thing, keep those of the latest layer that gives any."""
+        wholes: dict[str, list[str]] = {}
+        for name, field in self._fields.items():
+            if name in self.entries and field.metadata.get("part_of"):
+                wholes.setdefault(field.metadata["part_of"], []).append(name)
+
+        for names in wholes.values():
+            latest_layer = max(map(self._layer, names))
+            self._take([name for name in names if self._layer(name) < latest_layer])
+
     def _keep_latest(self, names: list[str]) -> None:
         """Of alternatives, an override wins over the file. Two in one layer are a conflict."""
-        layers = {name: self._table.layers.get(self.entries[name].path, 0) for name in names}
+        layers = {name: self._layer(name) for name in names}
         latest_layer = max(layers.values())
         latest = [key for key in self._table.value if layers.get(key) == latest_layer]
         if len(latest) > 1:

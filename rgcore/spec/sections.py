@@ -11,7 +11,9 @@ from ..plugin.options import REQUIRED, Component, InstalledDefault, component, o
 
 MAX_STEPS = 10**9
 MAX_SEED = 2**32 - 1
-CADENCE_KEYS = ("every", "every_epochs", "per_decade", "steps")  # of [analysis]; give one at most
+MAX_SAMPLES = 10**6
+# The keys of [analysis] that choose the sampled steps. A step is sampled if any of them names it.
+CADENCE_KEYS = ("every", "every_epochs", "per_decade", "steps", "bursts")
 
 
 @attrs.frozen(kw_only=True)
@@ -85,19 +87,25 @@ class Analysis:
 
     every: int | None = option(
         None,
-        "Steps between samples; 10 by default. Step 0 and the last are two more.",
-        one_of="k",
+        "Steps between samples; 10 if no key chooses any. Step 0 and the last are two more.",
+        one_of="period",
+        part_of="samples",
         ge=1,
     )
-    every_epochs: float | None = option(None, "The same in epochs.", one_of="k", gt=0)
+    every_epochs: float | None = option(
+        None, "The same in epochs.", one_of="period", part_of="samples", gt=0
+    )
     per_decade: int | None = option(
         None,
-        "Instead, this many log-spaced samples for each factor of ten in the step.",
-        one_of="k",
+        "Sample this many log-spaced steps for each factor of ten in the step.",
+        part_of="samples",
         ge=1,
         le=1000,
     )
-    steps: tuple[int, ...] | None = option(None, "Instead, these steps.", one_of="k", ge=0)
+    steps: tuple[int, ...] | None = option(None, "Sample these steps.", part_of="samples", ge=0)
+    bursts: tuple[tuple[int, int], ...] | None = option(
+        None, "Sample every step from first to last, for each [first, last].", part_of="samples"
+    )
     matrices: tuple[str, ...] = option(("*",), "Names or globs.")
     spectra: tuple[Component, ...] = component(
         "spectrum", InstalledDefault("analysis.spectra"), "What to fit."
@@ -136,6 +144,17 @@ class Analysis:
             raise ValueError(f'device must be auto, cpu, cuda or cuda:N, not "{self.device}".')
         if self.steps:  # one spelling, so that runs with the same samples count as alike
             object.__setattr__(self, "steps", tuple(sorted(set(self.steps))))
+        if self.bursts:
+            _check_bursts(self.bursts)
+            object.__setattr__(self, "bursts", tuple(sorted(set(self.bursts))))
+
+
+def _check_bursts(bursts: tuple[tuple[int, int], ...]) -> None:
+    for first, last in bursts:
+        if not 0 <= first <= last:
+            raise ValueError(f"bursts needs 0 <= first <= last, not [{first}, {last}].")
+    if sum(last - first + 1 for first, last in bursts) > MAX_SAMPLES:
+        raise ValueError(f"bursts covers over {MAX_SAMPLES:,} steps. Shorten them.")
 
 
 @attrs.frozen(kw_only=True)

@@ -92,6 +92,7 @@ class CapturePlan:
 
         lags = {0} | {lag for lag in self.sampling.lags.values() if isinstance(lag, int)}
         needed = {0, last}
+        needed.update(step for step in self.sampling.fixed_steps if step <= last)
         if self.settings.state:
             needed.update(self.sampling.cadence.steps(last))
         # A sample past the end counts too, since the run may be extended.

@@ -37,6 +37,7 @@ from ..base.stopwatch import Stopwatch
 from ..contracts.analysis import Lag, SampledFit, Sink
 from ..contracts.weights import GRADIENT, MatrixRef
 from ..kernels.devices import analysis_gpus
+from ..plugin.options import chosen_step
 from ..plugin.registry import Registry
 from ..sources.source import WeightSource
 from ..spec.sections import AnalysisSpec
@@ -73,6 +74,11 @@ class SpectrumNeeds:
     label: str
     lag: Lag  # how many steps back it compares with: 0 for none, or "start" for the first
     tensor: str | None  # what it reads in place of the weights, such as the gradient
+
+    @property
+    def chosen_step(self) -> int | None:
+        """The step that it compares with, if its lag names one."""
+        return chosen_step(self.lag)
 
 
 class RunWriter:

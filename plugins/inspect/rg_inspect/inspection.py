@@ -78,7 +78,13 @@ class Inspection:
                 raise InputError(
                     f"{spectrum.label} needs {lacking}, which checkpoints do not hold."
                 )
-            needed = 2 if spectrum.lag == "start" else 1 + spectrum.lag
+            chosen = spectrum.chosen_step
+            if chosen is not None and chosen not in self._series.steps()[:-1]:
+                raise InputError(
+                    f"{spectrum.label} compares with step {chosen}, so it needs a checkpoint of "
+                    "that step and a later one."
+                )
+            needed = 2 if isinstance(spectrum.lag, str) else 1 + spectrum.lag
             if len(self._series.steps()) < needed:
                 raise InputError(f"{spectrum.label} compares checkpoints, so it needs {needed}.")
 
