@@ -32,14 +32,17 @@ class Mnist:
 
 @attrs.frozen(kw_only=True)
 class Mlp3:
-    """Three linear layers, fc1 to fc3, with ReLU between them."""
+    """Three linear layers, fc1 to fc3, with ReLU or tanh between them."""
 
     hidden: tuple[int, int] = option((512, 512), "Widths of the hidden layers.", ge=1, le=2**15)
+    activation: Literal["relu", "tanh"] | None = option(
+        None, "By default ReLU. tanh has no kinks, so the Hessian holds all of its curvature."
+    )
 
     def build(self, data: rgcore.DataInfo) -> rgcore.Model:
         from .model import build
 
-        return build(data, self.hidden)
+        return build(data, self.hidden, self.activation or "relu")
 
 
 @rgcore.hookimpl

@@ -87,3 +87,11 @@ def test_the_start_of_the_pilot_learns():
         "schedule": "constant",
     }
     assert rgcore.run("specs/mnist_muon.toml", "run", short).metrics.val_accuracy.iloc[-1] > 0.94
+
+
+def test_tanh_in_place_of_relu():
+    options = {"use": "mlp3", "hidden": [5, 4], "activation": "tanh"}
+    network = rgcore.choose("model", options).build(rgcore.DataInfo("features", 6, 3)).module
+    inputs = torch.linspace(-2, 2, 12).view(2, 6)
+    expected = network.fc3(network.fc2(network.fc1(inputs).tanh()).tanh())
+    assert network(inputs).equal(expected)
