@@ -43,7 +43,10 @@ def open_checkpoints(weights: Sequence[Any], registry: Registry) -> dict[int, Ch
     if names:
         first = checkpoints[0].label
         last = checkpoints[-1].label
-        note(f"No steps that rise are known, so they count from 0 ({first}) upwards ({last}).")
+        if len(checkpoints) == 2:
+            note(f"Comparing {first} (step 0) with {last} (step 1).")
+        else:
+            note(f"No steps that rise are known, so they count from 0 ({first}) upwards ({last}).")
     return dict(enumerate(checkpoints))
 
 

@@ -103,11 +103,13 @@ def read_changes(run: Run, last_fits: Iterable[FitRow]) -> Changes:
         for name in in_both
         if after[name].get("update_ratio") is not None
     ]
+    # A live model lists its adapters too, though its layers' own rows include them already.
+    factored = {matrix.name for matrix in run.matrices if matrix.is_factored}
     return Changes(
         steps=steps,
         moves=moves,
         n_matched=len(in_both) - len(reshaped),
-        added=[name for name in after if name not in before],
+        added=[name for name in after if name not in before and name not in factored],
         removed=[name for name in before if name not in after],
         reshaped=reshaped,
     )
