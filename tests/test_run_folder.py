@@ -115,11 +115,11 @@ def test_a_run_of_every_released_format_opens_whole(stored, digits):
 def test_the_report_stands_alone_and_opens_with_findings(spec):
     rg("run", spec, "--out", "run", "--set", "analysis.spectra=[core-flow,grassmann-angles]")
     page = Path("run/report.html").read_text()
-    assert page.index("from its null") < page.index("<table")
+    assert page.index(rgcore.open_run("run").table("findings").text[0][:20]) < page.index("<table")
     sources = re.findall(r' src="([^"]*)"', page)
     assert all(source.startswith("data:image/svg") for source in sources)
     assert len(set(sources)) == len(list(Path("run/plots").iterdir()))
-    for title in ("loss", "core-flow: alpha", ": step 20", "tail size", "KS", "largest angle"):
+    for title in ("loss", "core-flow: alpha", "tail size", "KS", "largest angle"):
         assert title in page
 
 

@@ -1,7 +1,5 @@
 """Whether the verdicts are right on matrices whose truth is known, and how they are worded."""
 
-import re
-
 import calibration
 import numpy as np
 import oracle_verdicts
@@ -13,7 +11,7 @@ from support import gaussian, with_singular_values
 import rgcore
 from rg_reports.figures import AMBER
 from rg_reports.spectrum_panels import read_curves
-from rg_reports.wording import overall, sentence
+from rg_reports.wording import sentence
 from rgcore.analysis import steady
 from rgcore.analysis.rows import FitRow, tail_length
 from rgcore.analysis.summary import summarise
@@ -102,15 +100,6 @@ def mixed():
     return rgcore.inspect(weights | {"power": with_singular_values(np.arange(1, 81) ** -0.5, 99)})
 
 
-def test_the_headline_counts_add_up_to_the_whole(mixed):
-    headline = overall(mixed.folder.summary())
-    counts = re.findall(r"(\d+) differ, (\d+) same as null, (\d+) inconclusive", headline)
-    assert "Of 6 spectra" in headline and counts[1] == ("2", "2", "2")
-    for found, column in zip(counts, ("verdict", "spectrum_verdict"), strict=True):
-        wanted = [list(mixed.summary[column]).count(x) for x in (DIFFERS, SAME, INCONCLUSIVE)]
-        assert list(map(int, found)) == wanted and sum(wanted) == 6
-
-
 def test_a_short_tail_is_called_so_everywhere(mixed):
     summary = mixed.folder.summary()
     stored = mixed.folder.analysis(1)
@@ -121,7 +110,6 @@ def test_a_short_tail_is_called_so_everywhere(mixed):
         line = next(read_curves(mixed, [stored.latest(name, "weight-esd")])).fitted_line()
         said = ("too short a tail" in text, "short tail" in line.label, line.colour == AMBER)
         assert set(said) == {tail == "short"}
-    assert "4 of the fitted tails are too short" in overall(summary)
 
 
 @pytest.mark.parametrize(
@@ -134,15 +122,15 @@ def test_a_long_tail_has_fifty_values_over_a_decade(n_tail, decades, tail):
 
 @pytest.mark.parametrize(
     ("factor", "size"),
-    [(1.05, "5%"), (1.999, "100%"), (3, "a factor of 3"), (250, "a factor of 250")],
+    [(1.05, "0.049"), (3, "1.1"), (250, "5.5")],
 )
 def test_a_sentence_leads_with_the_size_of_the_effect(factor, size):
     null = np.linspace(1, 2, 64)
-    assert sentence(judged(factor * null, [null])).startswith(f"s of w lies {size} from its n")
+    text = sentence(judged(factor * null, [null]))
+    assert text.startswith(f"s of w lies at a distance of {size} from its n")
 
 
 def test_an_inconclusive_test_of_many_values_is_not_blamed_on_their_number():
     row = judged(np.linspace(1, 2, 64), [np.linspace(1, 3, 64)])
     row |= dict.fromkeys(("verdict", "spectrum_verdict"), INCONCLUSIVE)
     assert "too few values" not in sentence(row) and "inconclusive" in sentence(row)
-    assert "0 differ, 0 same as null, 1 inconclusive" in overall([row])

@@ -15,7 +15,7 @@ from .matrices import seeded_rng
 from .newton_schulz import newton_schulz
 from .products import Linear, gram, last_product, linear, times_transpose
 from .singular import suits_float32, unit_gram
-from .tail_excess import tail_excess
+from .tail_windows import tail_excess
 from .threads import core_count, map_over_cores
 
 __all__ = [

@@ -40,7 +40,9 @@ def _sizes(matrix: Matrix) -> dict[str, float]:
     spectral_norm = float(matrix.singular_values[0])
     sizes = {"norm": matrix.norm, "spectral_norm": spectral_norm}
     if spectral_norm > 0:
-        sizes["stable_rank"] = (matrix.norm / spectral_norm) ** 2
+        # To the last digit as the metric "weightwatcher" has it, whose value replaces this one.
+        squares = matrix.singular_values.cpu().double().numpy() ** 2
+        sizes["stable_rank"] = float(squares.sum() / squares[0])
     return sizes
 
 

@@ -87,7 +87,7 @@ def type_table(summary: Sequence[Row], more_columns: Iterable[str] = ()) -> list
     columns = [*_MEDIANS, *more_columns]
     table = []
     for spectrum, by_type in groups.items():
-        rows = [
+        rows: list[Row] = [
             {"spectrum": spectrum, "type": layer_type} | _medians_and_counts(members, columns)
             for layer_type, members in by_type.items()
         ]

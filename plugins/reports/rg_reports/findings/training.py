@@ -27,7 +27,7 @@ def about_alerts(alerts: Sequence[Row], owner: str = "") -> list[Claim]:
 
     In a comparison, `owner` names the run that they are of.
     """
-    claims = []
+    claims: list[Claim] = []
     for alert in alerts[:MAX_ALERTS]:
         text = f"{owner}: {alert['message']}" if owner else alert["message"]
         if len(claims) == MAX_ALERTS - 1 and len(alerts) > MAX_ALERTS:

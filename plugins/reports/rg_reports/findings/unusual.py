@@ -114,7 +114,7 @@ def about_outliers(outliers: Sequence[Outlier]) -> list[Claim]:
         strongest.setdefault(outlier.matrix.name, outlier)
     left = list(strongest.values())
 
-    claims = []
+    claims: list[Claim] = []
     while left and len(claims) < MAX_CLAIMS:
         place, members = _place_around(left[0], left)
         left = [each for each in left if each not in members]

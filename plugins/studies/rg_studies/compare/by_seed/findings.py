@@ -125,16 +125,16 @@ def _unlike_clocks(comparison: Comparison) -> list[str]:
 def _spectral_claim(comparison: Comparison, panels: Panels, level: float) -> Claim | None:
     """That two entrants end apart in the weights' tail excess, or else in another figure."""
     entered = set(comparison.contest.entered_arms)
-    leading = []
-    others = []
-    for contrast in comparison.spectral_contrasts:
-        key = contrast.figure
+    leading: list[Contrast] = []
+    others: list[Contrast] = []
+    for each in comparison.spectral_contrasts:
+        key = each.figure
         # Alpha is too unsteady to lead, and most tails are too short for it to mean much.
         if key is None or key.type is not None or key.figure == ALPHA.name:
             continue
-        if contrast.test.p is not None and {contrast.arm, contrast.versus} <= entered:
+        if each.test.p is not None and {each.arm, each.versus} <= entered:
             is_leading = key == FigureKey(WEIGHTS, None, TAIL_EXCESS.name)
-            (leading if is_leading else others).append(contrast)
+            (leading if is_leading else others).append(each)
 
     contrast = _clearest(leading, level / 2) or _clearest(others, level / 2)
     if contrast is None or contrast.figure is None:

@@ -22,7 +22,7 @@ from .matrices import seeded_rng
 WINDOW_SIDES = (128, 64, 32, 16)  # a matrix gets the largest that fits into it
 MIN_WINDOWS = 8
 MAX_WINDOWS = 32
-ENTRIES_PER_WINDOW = 2**16  # so that the windows cost little beside the matrix's own spectrum
+ENTRIES_PER_WINDOW = 2**17  # so that the windows cost little beside the matrix's own spectrum
 MIN_USABLE_WINDOWS = 4
 FLOAT32_FLOOR = 1e-5  # as a share of the largest eigenvalue; smaller ones are mostly rounding
 
