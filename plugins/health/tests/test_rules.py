@@ -57,8 +57,8 @@ def alerts():
     return judge
 
 
-NAN = with_job(loss=math.nan, non_finite_step=203, non_finite_layer=MATRIX)
-OVERFIT = [3.0 - 0.05 * index for index in range(20)] + [2.1, 2.2, 2.4, 2.6]
+NAN = with_job(loss=math.nan, non_finite_step=202, non_finite_layer=MATRIX)
+OVERFIT = [3.0 - 0.05 * index for index in range(20)] + [2.1, 2.3, 2.4, 2.6]
 SICK = {
     "non-finite": (NAN, MATRIX, 210, "first layer seen with a NaN"),
     "not-training": (changed("matrices", MATRIX, update_ratio=0.0), MATRIX, 250, "has not moved"),
@@ -123,6 +123,7 @@ def test_what_is_odd_from_the_start_by_design_gives_no_alert(figures, alerts):
     "figures",
     [
         {"role": "expert", "grad_norm": 0.0, "dead_rows": 1.0, "update_ratio": 0.0},
+        {"role": "expert", "spectral_norm": 12.0, "stable_rank": 2.0},
         {"role": "embedding", "dead_rows": 0.99},
         {"role": "adapter", "stable_rank": 1.0},
     ],
@@ -154,13 +155,27 @@ def test_an_optimizer_may_hold_only_the_head(alerts):
     assert alerts(readings) == []
 
 
-def test_a_step_that_the_scaler_skips_gives_no_alert(alerts):
-    assert alerts(with_job(is_skipped=True, max_grad_norm=math.inf)) == []
+def test_steps_that_the_scaler_skips_give_an_alert_only_if_they_go_on(alerts):
+    skipped = with_job(is_skipped=True, non_finite_step=205, non_finite_layer=MATRIX)
+    assert alerts(skipped[:23] + HEALTHY[23:]) == []
+    [alert] = alerts(skipped)
+    assert (alert.kind, alert.where, alert.step, alert.since) == ("non-finite", MATRIX, 250, ONSET)
 
 
 def test_what_follows_a_nan_gives_no_further_alert(alerts):
     readings = changed("matrices", "blocks.0.up.weight", readings=NAN, update_ratio=0.0)
     assert [alert.kind for alert in alerts(readings)] == ["non-finite"]
+
+
+def test_a_loss_that_blows_up_at_once_gives_an_alert(alerts):
+    [alert] = alerts(curve("loss", [2.3, 2.2, 900.0]))
+    assert (alert.kind, alert.step, alert.since) == ("loss-spike", 30, 20)
+
+
+def test_a_climbing_gradient_gives_an_alert_only_if_it_goes_on(alerts):
+    norms = [0.5] * 10 + [0.5 * 1.5**index for index in range(20)]
+    assert alerts(curve("max_grad_norm", norms[:20])) == []
+    assert [alert.kind for alert in alerts(curve("max_grad_norm", norms))] == ["gradient-spike"]
 
 
 @pytest.mark.parametrize("figure", ["loss", "max_grad_norm", "val_loss"])

@@ -19,6 +19,7 @@ DEVIATIONS = 6.0
 LOSS_RISE = 0.1  # as a share of the usual loss
 LOSS_FLOOR = 0.05  # as a share of the first loss, since one near zero doubles for no reason
 GRADIENT_RISE = 10.0  # as a factor
+BLOW_UP = 100.0  # as a factor; it is beyond doubt even before the noise is known
 FEW_RISES = 3  # in a row
 MANY_RISES = 6  # noise makes so many once in 5,040 evaluations
 
@@ -40,6 +41,10 @@ class _Curve:
         values = self._values()
         threes = np.stack([values[:-2], values[1:-1], values[2:]])
         return float(np.sort(threes, axis=0)[1].min())
+
+    def recent(self) -> float:
+        """The median of the last few values."""
+        return float(np.median(self._values()[-FEWEST_POINTS:]))
 
     def scatter(self) -> float:
         """How far above its level noise may take the curve.
@@ -83,24 +88,33 @@ class LossSpike(Rule):
     def _follow(self, curve: _Curve, step: int, loss: float | None, what: str) -> Iterator[Symptom]:
         if loss is None or not math.isfinite(loss):
             return
-        if len(curve.points) >= FEWEST_POINTS:
-            usual = curve.level()
-            noise = max(curve.scatter(), 3 * curve.largest_jump())
-            margin = max(noise, LOSS_RISE * abs(usual), LOSS_FLOOR * abs(curve.first))
-            if loss > usual + margin:
-                yield Symptom(
-                    since=curve.last_step_below(usual + margin / 2),
-                    finding=(
-                        f"the {what} since the last reading is {figure(loss)}, "
-                        f"against a usual {figure(usual)}"
-                    ),
-                    advice="check those batches, and go back with a lower rate if it stays high",
-                )
+        usual, margin = _usual_loss(curve)
+        if loss > usual + margin:
+            yield Symptom(
+                since=curve.last_step_below(usual + margin / 2),
+                finding=(
+                    f"the {what} since the last reading is {figure(loss)}, "
+                    f"against a usual {figure(usual)}"
+                ),
+                advice="check those batches, and go back with a lower rate if it stays high",
+            )
         curve.add(step, loss)
 
 
+def _usual_loss(curve: _Curve) -> tuple[float, float]:
+    """Its level, and the margin above that within which it is still in order."""
+    losses = [point.value for point in curve.points]
+    if len(losses) >= FEWEST_POINTS:
+        usual = curve.level()
+        noise = max(curve.scatter(), 3 * curve.largest_jump())
+        return usual, max(noise, LOSS_RISE * abs(usual), LOSS_FLOOR * abs(curve.first))
+    if len(losses) >= 2 and min(losses) > 0:
+        return curve.recent(), BLOW_UP * max(losses)
+    return 0.0, math.inf
+
+
 class GradientSpike(Rule):
-    """A gradient norm that is over ten times its level."""
+    """A gradient norm that has jumped to over ten times its recent values."""
 
     order = 75
 
@@ -114,9 +128,14 @@ class GradientSpike(Rule):
             return
         curve = self._curve
         if len(curve.points) >= FEWEST_POINTS:
-            level = curve.level()
+            level = curve.recent()
             margin = max(curve.scatter(), 3 * curve.largest_jump(), math.log(GRADIENT_RISE))
-            if math.log(norm) > level + margin:
+            # A slow climb must go much further, since a healthy norm climbs off a plateau too.
+            if math.log(norm) > max(curve.level(), curve.first) + math.log(GRADIENT_RISE * BLOW_UP):
+                level = curve.level()
+                margin = math.log(BLOW_UP)
+            # One near zero varies a thousandfold, so it must be above where it began too.
+            if math.log(norm) > max(level + margin, curve.first):
                 yield Symptom(
                     since=curve.last_step_below(level + margin / 2),
                     finding=(
@@ -154,8 +173,12 @@ class RisingValidation(Rule):
         best = self._best
         margin = max(LOSS_RISE * abs(best.value), LOSS_FLOOR * abs(curve.first))
         is_large = loss > best.value + margin
-        is_beyond_noise = self._rises >= FEW_RISES and loss > curve.level() + curve.scatter()
-        if is_large and (is_beyond_noise or self._rises >= MANY_RISES):
+        level = curve.level()
+        scatter = curve.scatter()
+        # One outlier proves nothing, so the value before it must be beyond the noise too.
+        is_steep = self._rises >= FEW_RISES and curve.points[-2].value > level + scatter
+        is_long = self._rises >= MANY_RISES and loss > level + 2 / 3 * scatter
+        if is_large and (is_steep or is_long):
             yield Symptom(
                 since=best.step,
                 finding=(

@@ -9,7 +9,8 @@ from .memory import Onsets, Point, Reference
 
 IDLE_READINGS = 5
 DEAD_READINGS = 3
-DEAD_RISE = 0.5  # in the share of a matrix's rows
+DEAD_SHARE = 0.75  # of a matrix's rows; healthy ReLU layers reach two thirds for a while
+DEAD_RISE = 0.5
 
 
 @attrs.define
@@ -97,7 +98,7 @@ def _stopped(matrix: LayerHealth, activity: _Activity, training: int) -> Symptom
 
 
 class DeadUnits(Rule):
-    """Far more of a matrix's rows get no gradient than used to."""
+    """A matrix in which most rows have stopped getting a gradient."""
 
     order = 10
     follows = ("non-finite", "attention-logits", "attention-collapse")
@@ -121,7 +122,7 @@ class DeadUnits(Rule):
             rise = share - usual.value
             point = Point(reading.step, share)
             is_good = rise < DEAD_RISE / 2
-            is_bad = rise > DEAD_RISE
+            is_bad = share > DEAD_SHARE and rise > DEAD_RISE
             if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < DEAD_READINGS:
                 continue
             yield Symptom(

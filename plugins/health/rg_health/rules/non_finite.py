@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..contract import Reading, Rule, Symptom
 from .memory import figure
 
+SKIPPED_READINGS = 5
 _ADVICE = "go back to a checkpoint from before then, and lower the rate or raise the precision"
 
 
@@ -18,27 +19,37 @@ class NonFinite(Rule):
     def __init__(self) -> None:
         self._last_good_step: int | None = None
         self._last_loss: float | None = None
+        self._skipped = 0  # readings in a row
 
     def check(self, reading: Reading) -> Iterator[Symptom]:
         job = reading.job
-        where = job.non_finite_layer or ""
-        if where:
-            finding = f"{where} is the first layer seen with a NaN or an infinity"
-        elif not _is_finite(job.loss) or not _is_finite(job.max_loss):
-            finding = "the loss has been NaN or infinite"
-        elif not _is_finite(job.val_loss):
-            finding = "the validation loss is NaN or infinite"
-        elif job.non_finite_step is not None:
-            finding = f"a NaN or an infinity has been seen, first at step {job.non_finite_step:,}"
-        else:
-            # A gradient that overflows is no fault by itself: a GradScaler skips such steps.
+        # A GradScaler lets a step overflow now and then, and skips it. That is no fault by itself.
+        self._skipped = self._skipped + 1 if job.is_skipped else 0
+        is_stuck = self._skipped >= SKIPPED_READINGS
+        if job.is_skipped and not is_stuck and _is_finite(job.loss):
+            return
+        if reading.is_finite and not is_stuck:
             self._last_good_step = reading.step
             self._last_loss = job.loss
             return
 
+        where = job.non_finite_layer or ""
+        if where:
+            finding = f"{where} is the first layer seen with a NaN or an infinity"
+        elif not _is_finite(job.loss):
+            finding = "the loss has been NaN or infinite"
+        elif not _is_finite(job.val_loss):
+            finding = "the validation loss is NaN or infinite"
+        elif is_stuck:
+            finding = f"the gradient has overflowed at each of the last {self._skipped} readings"
+        else:
+            finding = "a NaN or an infinity has appeared in the model"
         if self._last_loss is not None:
             finding += f", after a loss of {figure(self._last_loss)}"
         since = reading.step if self._last_good_step is None else self._last_good_step
+        if job.non_finite_step is not None and job.loss is not None and not is_stuck:
+            # Every step's loss was seen. The last finite one came from the update before it.
+            since = min(max(since, job.non_finite_step - 2), reading.step)
         yield Symptom(where=where, since=since, finding=finding, advice=_ADVICE)
 
 

@@ -18,7 +18,7 @@ COLLAPSE = 4.0
 MOVED = 3.0  # how far it must have moved from its like, as a factor
 STILL_GOOD = 1.5
 READINGS = 2
-NEARLY_ONE = 1.1  # the stable rank at which one direction has nine tenths of the squared norm
+NEARLY_ONE = 1.15  # as a stable rank: one direction has 87% of the squared norm
 
 
 class _Standing(NamedTuple):
@@ -40,7 +40,8 @@ class _Comparison:
         by_type = collections.defaultdict(list)
         for name in values:
             matrix = reading.matrices[name]
-            if matrix.type is not None and matrix.block is not None:
+            # Experts get unequal shares of the tokens, so they drift apart in healthy jobs.
+            if matrix.type is not None and matrix.block is not None and matrix.role != "expert":
                 by_type[matrix.type].append(name)
 
         medians = {}
@@ -95,7 +96,7 @@ class Outgrown(Rule):
                 since=self._onsets.last_good[name].step,
                 finding=(
                     f"the spectral norm of {name} has grown to {figure(norms[name])}, "
-                    f"against a median of {figure(standing.median)} in the other blocks"
+                    f"against a median of {figure(standing.median)} in the other layers of its type"
                 ),
                 advice="lower that layer's rate, or give it weight decay",
                 severity=standing.moved,
@@ -122,18 +123,23 @@ class RankCollapse(Rule):
         }
         self._reference.update(reading.step, ranks)
         standings = self._comparison.standings(reading, ranks)
+        head = next(reversed(list(reading.matrices)), None)
         for name, rank in ranks.items():
             earlier = self._reference[name]
             fall = earlier.value / rank
-            is_good = fall < STILL_GOOD
-            is_bad = rank < NEARLY_ONE and fall > COLLAPSE
+            # A healthy rank falls too, but gently.
+            last_good = self._onsets.last_good.get(name, earlier)
+            is_good = fall < STILL_GOOD or rank > max(COLLAPSE, last_good.value / STILL_GOOD)
+            # A healthy table or head first learns how common each token is, which has rank one.
+            is_hidden = name != head and reading.matrices[name].role != "embedding"
+            is_bad = is_hidden and rank < NEARLY_ONE and fall > COLLAPSE
             usual = f"{figure(earlier.value)} at step {earlier.step:,}"
             standing = standings.get(name)
             if standing and not is_bad:
                 is_good = standing.moved > 1 / STILL_GOOD
                 is_apart = standing.ratio < 1 / COLLAPSE and standing.moved < 1 / MOVED
                 is_bad = is_apart and fall > MOVED
-                usual = f"a median of {figure(standing.median)} in the other blocks"
+                usual = f"a median of {figure(standing.median)} in the other layers of its type"
 
             point = Point(reading.step, rank)
             if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < READINGS:
