@@ -19,7 +19,7 @@ from ..contracts.weights import GRADIENT, Index
 from ..kernels.devices import gpu_of
 from ..kernels.isolation import default_settings
 from ..kernels.matrices import too_large
-from ..kernels.tail_excess import tail_excess
+from ..kernels.tail_windows import tail_excess
 from ..kernels.threads import worker_pool
 from ..sources.source import WeightSource
 from ..store.captures import open_sink

@@ -67,9 +67,9 @@ def about_long_tail(evidence: Evidence) -> Claim | None:
     best = min(long, key=lambda row: row["ks_median"] or 0)
 
     text = (
-        f"The {subject(best)} has a long tail, unlike its null's, with an alpha of "
-        f"{number(best['alpha_median'])}. It holds {best['n_tail_median']:,.0f} values over "
-        f"{best['decades_median']:.1f} decades"
+        f"The {subject(best)} has a long tail with an alpha of {number(best['alpha_median'])}, and "
+        f"differs from its null in exponent. The tail holds {best['n_tail_median']:,.0f} values "
+        f"over {best['decades_median']:.1f} decades"
     )
     if len(long) > 1:
         text += f", and is the best fitted of {len(long):,} such tails"
