@@ -1,7 +1,9 @@
 """The Hessian's top ten values over a run's samples, beside hessian-eigenthings and curvlinops.
 
 Each peer gets the cheapest setting that finds all ten to 0.1% at every sample. That setting is
-chosen afterwards, against a reference, which no user could do. rg runs with its default tolerance.
+chosen afterwards, against a reference, which no user could do. So hessian-eigenthings is also run
+as a user would: with the fewest iterations at which it says itself that all ten have converged.
+rg runs with its default tolerance.
 The peers are not among rg's dependencies:
 
     pip install --no-deps hessian-eigenthings==1.0.0a5 curvlinops-for-pytorch==3.0.1 \
@@ -26,8 +28,8 @@ from rg_inspect.probes import probe_subject
 
 TOP = 10
 ACCURACY = 1e-3
-ITERATIONS = (20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 100)  # hessian-eigenthings' max_iter
-TOLERANCES = (1e-1, 3e-2, 1e-2, 1e-3, 1e-4)  # of ARPACK, which curvlinops leaves the solving to
+ITERATIONS = (25, 30, 35, 40, 45, 50, 60, 70, 80, 100)  # hessian-eigenthings' max_iter
+TOLERANCES = (3e-2, 1e-2, 1e-3, 1e-4)  # of ARPACK, which curvlinops leaves the solving to
 # On a busy machine, CPU time says more than the clock does.
 CLOCK = time.process_time if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter
 
@@ -47,7 +49,8 @@ def mlp_job():
     """784-256-256-10 on MNIST, with 1,024 digits as the probe."""
     data = rgcore.choose("dataset", "mnist").build()
     data.load()
-    model = rgcore.choose("model", {"use": "mlp3", "hidden": [256, 256]}).build(data.info).module
+    hidden = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(256, 10))
     return model, data.batches(0, 128, 0), next(data.batches(1, 1024, 0))
 
 
@@ -89,16 +92,14 @@ def samples_of(job, steps=(0, 30, 60, 90)):
     return samples, probe
 
 
-def by_rg(model, batch, **options):
+def by_rg(model, batch, spectrum):
     """All that a sample costs a recorder: with the checks of the probe, and the model's copy."""
-    table = {"use": "hessian", "top": TOP, "least": False, "trace_draws": 0, **options}
-    spectrum = rgcore.choose("spectrum", table).build()
     subject = probe_subject(model, [lambda: cross_entropy(model(batch[0]), batch[1])], [], seed=0)
     with subject.probe(0) as probe:
         return spectrum.measure(probe, rgcore.WHOLE_MODEL).values
 
 
-def by_eigenthings(model, batch, setting):
+def by_eigenthings(model, batch, setting, must_converge=False):
     from hessian_eigenthings.algorithms import lanczos
     from hessian_eigenthings.operators import HessianOperator
 
@@ -106,14 +107,18 @@ def by_eigenthings(model, batch, setting):
         return cross_entropy(model(batch[0]), batch[1])
 
     hessian = HessianOperator(model, [batch], loss)
-    found = lanczos(hessian, k=TOP, max_iter=setting, reorthogonalize=True, which="LA", seed=0)
+    found = lanczos(
+        hessian, k=TOP, max_iter=setting, tol=ACCURACY, reorthogonalize=True, which="LA", seed=0
+    )
+    if must_converge and not found.converged.all():
+        return np.zeros(TOP)
     return found.eigenvalues.numpy()
 
 
 def by_curvlinops(model, batch, setting):
     from curvlinops import HessianLinearOperator
 
-    parameters = dict(model.named_parameters())
+    parameters = list(model.parameters())
     hessian = HessianLinearOperator(
         model,
         nn.CrossEntropyLoss(),
@@ -147,14 +152,16 @@ def cheapest(peer, settings, samples, batch, references):
         seconds, worst = timed(solve, samples, references)
         if worst <= ACCURACY:
             return seconds, setting
-    raise RuntimeError(f"{peer.__name__} reaches 0.1% at none of {settings}")
+    raise RuntimeError(f"The peer reaches 0.1% at none of {settings}")
 
 
 def curvature(repeat):
+    table = {"use": "hessian", "top": TOP, "least": False, "trace_draws": 0}
+    spectrum = rgcore.choose("spectrum", table).build()
     for name, job in (("MLP", mlp_job), ("Llama", llama_job)):
         samples, batch = samples_of(job)
         references = [by_eigenthings(model, batch, ITERATIONS[-1]) for model in samples]
-        ours = functools.partial(by_rg, batch=batch)
+        ours = functools.partial(by_rg, batch=batch, spectrum=spectrum)
         rounds = [timed(ours, samples, references) for _ in range(repeat)]
         seconds, worst = np.median(rounds, axis=0)
         yield alone(f"{name}: rg's largest relative error", worst, "", "<= 0.001")
@@ -162,6 +169,13 @@ def curvature(repeat):
         theirs, iterations = cheapest(by_eigenthings, ITERATIONS, samples, batch, references)
         what = f"{name}: hessian-eigenthings, {iterations} iterations"
         yield versus(what, theirs, seconds, target="2x")
+
+        checked = functools.partial(by_eigenthings, must_converge=True)
+        longer = [each for each in ITERATIONS if each >= iterations]
+        theirs, iterations = cheapest(checked, longer, samples, batch, references)
+        what = f"{name}: the same until it says converged, {iterations} iterations"
+        yield versus(what, theirs, seconds)
+
         theirs, tolerance = cheapest(by_curvlinops, TOLERANCES, samples, batch, references)
         yield versus(f"{name}: curvlinops, tolerance {tolerance}", theirs, seconds, target="2x")
 

@@ -100,13 +100,13 @@ def cnn():
     return nn.Sequential(layers)
 
 
-LLAMA = {"model_type": "llama", "hidden_size": 8, "intermediate_size": 8}
+LLAMA = {"hidden_size": 8, "intermediate_size": 8}
 LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 MODELS = {
     "cnn": {"model": "cnn"},
     "mlp3": {"model": {"use": "mlp3", "hidden": [4, 4]}},
     "gpt": {"data": "tokens", "model": {"use": "gpt", "blocks": 1, "heads": 2, "width": 4}},
-    "llama": {"data": "tokens", "model": {"use": "transformers", "config": LLAMA}},
+    "llama": {"data": "tokens", "model": {"use": "transformers", "type": "llama", "config": LLAMA}},
 }
 
 

@@ -69,7 +69,7 @@ def test_each_plugin_replaces_its_bundled_copy_and_uninstalls_cleanly(environmen
 
 @pytest.mark.slow
 def test_new_plugins_of_every_kind_and_the_examples_work_unedited(environment):
-    for kind in HOOK_OF_KIND:
+    for kind in (*HOOK_OF_KIND, "model-spectrum"):
         environment.run("rg", "new-plugin", kind, f"my-{kind}", cwd=Path.cwd())
     folders = [*Path.cwd().glob("my-*"), *environment.source.glob("examples/*/")]
     environment.install(*folders)

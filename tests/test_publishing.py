@@ -132,8 +132,10 @@ def test_in_every_pair_of_spectra_each_gives_what_it_gives_alone():
             published[name] = gaussian(rows, 24, seed=len(name))
         return pipeline.measure(1, "w", after, earlier, published)
 
-    alone = {name: samples(name)[0] for name in SPECTRA}
-    for pair in itertools.combinations(SPECTRA, 2):
+    built = {name: rgcore.choose("spectrum", name, registry).build() for name in SPECTRA}
+    of_matrices = [name for name in SPECTRA if not isinstance(built[name], rgcore.ModelSpectrum)]
+    alone = {name: samples(name)[0] for name in of_matrices}
+    for pair in itertools.combinations(of_matrices, 2):
         for sample in samples(*pair):
             expected = alone[sample.spectrum]
             assert isinstance(sample.values, np.ndarray), (pair, sample.values)

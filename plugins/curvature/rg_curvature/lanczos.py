@@ -6,7 +6,8 @@ eigenvalue lies within the *residual* of each, so the search stops when the resi
 When the basis is full, it is cut down to the Ritz vectors near the ends, which bounds the memory.
 
 One starting vector shows a repeated eigenvalue only once. So the vectors that were found are then
-*locked*, and a short search at right angles to them looks for a value that has been missed.
+*locked*, and a short search at right angles to them looks for a value that has been missed,
+unless the first search was long enough for rounding to have shown it.
 
 Every search starts from random numbers, and never from the last step's vectors. Those would save
 products, but can hide a value that has overtaken them, and would make a row depend on the others.
@@ -26,6 +27,9 @@ AMPLE_VECTORS = 80  # the most, beyond two for each value
 CHUNK = 2**18  # entries that are summed in the vectors' own precision; longer sums would drift
 ROUNDINGS = 16  # a product's error, in units of the last place of the largest eigenvalue
 LEAST_LOOSER_BY = 10  # the least value lies near to many others, and so converges slowly
+# Residuals are held this far under the tolerance, since a value of which the starting vector has
+# little can hide beside a close neighbour until the residual is small.
+MARGIN = 16
 MAX_CHECK = 20  # products in a search for a missed value
 
 
@@ -100,8 +104,9 @@ class Lanczos:
             if is_done or not self._can_extend():
                 break
 
+        needs_check = found >= self.count and self._may_hide_a_copy(ritz)
         self._lock(ritz, min(found, self.count))
-        if found >= self.count:
+        if needs_check:
             self._add_missed_values(lowest=ritz.values[-1])
         top = np.sort(self._locked)[::-1]
         return Ends(np.where(abs(top) > self.resolution, top, 0.0), least)
@@ -139,7 +144,7 @@ class Lanczos:
 
     def _count_converged(self, ritz: _Ritz) -> int:
         """How many values have converged, from the top down to the first that has not."""
-        has_converged = ritz.residuals <= self._tolerance * abs(ritz.values)
+        has_converged = ritz.residuals <= self._tolerance / MARGIN * abs(ritz.values)
         is_negligible = abs(ritz.values) + ritz.residuals <= self.resolution
         return int(np.cumprod(has_converged | is_negligible).sum())
 
@@ -157,6 +162,22 @@ class Lanczos:
 
     # Values that were missed.
 
+    def _may_hide_a_copy(self, ritz: _Ritz) -> bool:
+        """False if a second copy of the top value would have shown by now, and none has.
+
+        Rounding adds a little of such a copy to each vector, and that part grows as fast as the
+        top value's residual falls (Paige's theorem). So a long search needs no check.
+        """
+        is_unbroken = len(self._projection) == self.products and self._projection.diagonal(1).all()
+        has_repeats = self._has_repeats(ritz.values[: self.count])
+        seed = torch.finfo(self._matrix.dtype).eps / (100 * math.sqrt(self._matrix.size))
+        residual = max(ritz.residuals[0], np.finfo(float).eps * self._scale)
+        return bool(has_repeats or not is_unbroken or residual > seed * self._scale)
+
+    def _has_repeats(self, values: np.ndarray) -> bool:
+        resolved = np.sort(values[abs(values) > self.resolution])
+        return bool((np.diff(resolved) <= self._tolerance * abs(resolved[1:])).any())
+
     def _add_missed_values(self, lowest: float) -> None:
         """Search at right angles to the locked vectors, until that shows nothing above them."""
         while len(self._locked) < self._matrix.size:
@@ -164,11 +185,15 @@ class Lanczos:
             bar = max(last + self._tolerance * abs(last), self.resolution)
             if self._locked.max() <= bar:  # another copy of these would change nothing
                 return
-            ritz = self._search_above(bar, self._products_to_show_a_copy(lowest))
-            if ritz.values[0] <= bar:
+
+            # If one value repeats, so may any, and only a converged search can rule that out.
+            is_thorough = self._has_repeats(self._locked)
+            ritz = self._search_above(bar, self._products_to_show_a_copy(lowest), is_thorough)
+            may_be_missing = is_thorough or ritz.values[0] > bar
+            if may_be_missing and self._count_converged(ritz) == 0:
+                self._locked = np.array([])  # none is sure of its place
                 return
-            if self._count_converged(ritz) == 0:  # a value is missing, and its place is unknown
-                self._locked = np.empty(0)
+            if ritz.values[0] <= bar:
                 return
             self._replace_last_locked(ritz)
 
@@ -183,13 +208,13 @@ class Lanczos:
         needed = math.log(100 * math.sqrt(self._matrix.size)) / growth
         return min(MAX_CHECK, 1 + math.ceil(needed))
 
-    def _search_above(self, bar: float, products: int) -> _Ritz:
-        """Take that many products. If a value passes the bar, go on until it has converged."""
+    def _search_above(self, bar: float, products: int, is_thorough: bool) -> _Ritz:
+        """Take that many products. If thorough, or a value passes the bar, go on to convergence."""
         self._start_search()
         end = self.products + products
         while True:
             ritz = self._extend(keep_least=False)
-            if ritz.values[0] > bar:
+            if is_thorough or ritz.values[0] > bar:
                 is_done = self._count_converged(ritz) > 0 or not self._can_extend()
             else:
                 is_done = self.products >= end or self._used == self._matrix.size

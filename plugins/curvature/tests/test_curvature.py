@@ -44,6 +44,7 @@ SPECTRA = {
     "power law": np.append(1 / np.arange(1, 2000), -0.2),
     "a negative value is the largest": np.append(np.linspace(0, 1, 199), -5),
     "each value four times": np.append(np.repeat(1 / np.arange(1, 250), 4), [-0.1] * 4),
+    "each value twice": np.append(np.repeat(np.arange(1, 1000) ** -0.3, 2), [-0.2] * 2),
     "the top twelve times": np.concatenate([[2] * 12, np.linspace(0, 1, 487), [-1]]),
     "a close pair": np.append([1.003], np.append(1 / np.arange(1, 499), -0.1)),
     "tiny": 1e-12 * np.append(1 / np.arange(1, 200), -0.2),

@@ -155,6 +155,7 @@ _NULLS = (
     Term("scale ratio", "A spectrum's typical value, over its null's.", headings=("scale",)),
     Term("below-precision", "The change is too small to tell from the rounding of the weights."),
     Term("rank-deficient", "The matrix does not have the full rank that this spectrum needs."),
+    Term("unconverged", "The search for the largest eigenvalues ran out of steps."),
     Term("non-finite", "It holds a value that is infinite or not a number."),
 )
 

@@ -17,7 +17,8 @@ def new_plugin(kind: str, name: str) -> None:
     """Write a plugin package, with a spec and tests, in a new folder NAME.
 
     KIND is spectrum, optimizer, null, fitter, metric, intervention, retraction, schedule, model,
-    dataset, sink, reader, layout, executor, tracker, rule or command.
+    dataset, sink, reader, layout, executor, tracker, rule or command. A model-spectrum is a
+    spectrum that runs the model.
     """
     from .package import write_plugin
 
