@@ -28,7 +28,7 @@ from .arms import arms_of
 if TYPE_CHECKING:
     from .compare.output import Output
 
-MAX_SHORT_ROWS = 10
+MAX_SHORT_ROWS = 12
 
 
 def _executor(_: object, __: object, text: str) -> Component | None:
@@ -106,6 +106,11 @@ def sweep(
     metavar="LOSS",
     help="Also give the steps and seconds to reach this validation loss, and the speed-ups.",
 )
+@click.option(
+    "--across",
+    metavar="KEY",
+    help="Tune the rate at each value of this key, such as model.width, and test if it moves.",
+)
 @changed_code_option
 @all_option
 @json_option
@@ -113,10 +118,13 @@ def compare(
     folders: tuple[Path, ...],
     out: Path | None,
     target: float | None,
+    across: str | None,
     allow_changed_code: bool,
     as_json: bool,
 ) -> None:
     """Compare sweeps or runs seed by seed, or recordings and inspections layer by layer."""
+    from .compare.across.report import report_across
+    from .compare.across.study import Across
     from .compare.by_layer.changes import LayerComparison
     from .compare.by_layer.report import report_models
     from .compare.by_layer.snapshots import are_models, read_snapshots
@@ -141,11 +149,15 @@ def compare(
     refuse_links_in([*sweeps, *(member.path for member in members)], out)
     if not are_models(members):
         arms = group_into_arms(members, allow_changed_code)
-        output = report_arms(Comparison(arms, target))
-    elif target is None:
+        if across is None:
+            output = report_arms(Comparison(arms, target))
+        else:
+            output = report_across(Across(arms, across, target))
+    elif target is None and across is None:
         output = report_models(LayerComparison(read_snapshots(members)))
     else:
-        raise InputError("--target needs runs that rg has trained, not recordings or inspections.")
+        option = "--across" if target is None else "--target"
+        raise InputError(f"{option} needs runs that rg has trained, not recordings or inspections.")
 
     output.write(out)
     if as_json:

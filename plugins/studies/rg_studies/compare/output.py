@@ -26,6 +26,7 @@ TABLES = {
     "contrasts": ("arm", "versus", "checkpoint", "metric"),
     "tuned": ("family", "arm", "at_edge"),
     "winners": ("family", "versus", "metric"),
+    "transfer": ("family", "value", "lr", "at_edge"),
     "target": ("arm", "target"),
     "spectra": ("arm", "spectrum", "matrix"),
     "blocks": ("arm", "spectrum", "block"),

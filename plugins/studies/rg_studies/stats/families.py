@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 
@@ -22,6 +22,21 @@ def is_rate(key: str) -> bool:
     return key.startswith("optimizer.") and key.endswith((".lr", "_lr"))
 
 
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether a spec's value can lie on an axis."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def keys_that_differ(specs: Sequence[Mapping[str, Any]], held: Sequence[str]) -> list[str]:
+    """The keys in which two specs differ although they agree in the `held` keys."""
+    first_with: dict[str, Mapping[str, Any]] = {}
+    keys = set()
+    for spec in specs:
+        first = first_with.setdefault(repr([spec.get(key) for key in held]), spec)
+        keys |= {key for key in {*spec, *first} if spec.get(key) != first.get(key)}
+    return sorted(keys)
+
+
 @attrs.frozen(eq=False)
 class Setting:
     """An arm that has been tried: one or more of its runs are complete, or have diverged."""
@@ -32,10 +47,21 @@ class Setting:
     diverged: int = 0  # a count of runs
     arrivals: Mapping[Seed, Arrival] = attrs.Factory(dict)  # of the diverged runs too
     chosen_on: frozenset[Seed] = frozenset()  # the seeds on which a qualification chose it
+    failed: int = 0  # a count of runs that ended in an error
 
     @property
     def runs(self) -> int:
         return len(self.losses) + self.diverged
+
+    @property
+    def lost(self) -> int:
+        """How many runs diverged or failed. The runs that are left may be the luckier ones."""
+        return self.diverged + self.failed
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it has a loss, and has lost no run."""
+        return bool(self.losses) and not self.lost
 
     @property
     def fresh(self) -> dict[Seed, float]:
@@ -116,13 +142,19 @@ class Family:
         tried = defaultdict(set)
         for setting in self.settings:
             for key, value in setting.values.items():
-                is_number = isinstance(value, int | float) and not isinstance(value, bool)
                 is_option = "." in key  # and not a derived figure, such as steps_per_epoch
-                if is_number and is_option:
+                if is_number(value) and is_option:
                     tried[key].add(value)
 
         keys = sorted(tried, key=lambda key: (key != RATE, key))
         return {key: sorted(tried[key]) for key in keys if len(tried[key]) > 1}
+
+    def keys_beside(self, key: str) -> list[str]:
+        """What else varies while this key is held, so that a plot along it takes a minimum."""
+        keys = keys_that_differ([setting.values for setting in self.settings], [key])
+        options = [name for name in keys if "." in name]
+        # The other derived figures only follow an option, or the length of training.
+        return [*options, "steps"] if "steps" in keys else options
 
     def is_timed_in(self, clock: str) -> bool:
         """Whether every run that could be chosen has a record on this clock."""

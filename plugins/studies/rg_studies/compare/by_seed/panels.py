@@ -12,7 +12,7 @@ from ...stats.families import LOSS, Family, is_rate
 from ...stats.intervals import Interval, t_interval
 from ..figures import with_exponents
 from ..members import Trained
-from ..phrases import cut_title
+from ..phrases import cut_title, some
 from .comparison import Comparison
 from .contrasts import Contrast
 from .outcomes import Quantity, plugin_metrics
@@ -119,7 +119,7 @@ class Panels:
             losses, diverged_at = _profile_of(family, key)
             divergences += [(value, shade) for value in diverged_at]
             if losses:
-                line = _band(family.name, list(losses), list(losses.values()), shade)
+                line = band(family.name, list(losses), list(losses.values()), shade)
                 lines.append(line if with_bands else _without_band(line))
         if not lines:
             return None
@@ -134,6 +134,9 @@ class Panels:
         values = [value for series in lines + crosses for value in series.x]
         log_x = min(values) > 0 and (is_rate(key) or max(values) > 8 * min(values))
         x_label = f"{key}; a cross marks a divergence" if crosses else key
+        hidden = dict.fromkeys(other for family in families for other in family.keys_beside(key))
+        if hidden:
+            title += f", each point the least over {some(hidden, 3)}"
         return Panel(title, lines + crosses, x_label, "best val_loss", log_x, log_y)
 
     # The metrics.
@@ -157,7 +160,7 @@ class Panels:
         for arm in arms:
             means = _mean_metric(self._comparison.complete[arm], metric)
             if means:
-                line = _band(arm, list(means), list(means.values()), self._colours[arm])
+                line = band(arm, list(means), list(means.values()), self._colours[arm])
                 # A band that passes zero cannot be drawn on a log scale.
                 series.append(_without_band(line) if log_y else line)
         return Panel(metric, series, log_y=log_y) if series else None
@@ -171,7 +174,7 @@ class Panels:
             curve = self._curves[key].get(arm)
             if curve:
                 intervals = list(curve.by_step.values())
-                series.append(_band(arm, curve.steps, intervals, self._colours[arm]))
+                series.append(band(arm, curve.steps, intervals, self._colours[arm]))
         title = self._columns[key.figure].title
         return Panel(f"{key.spectrum}, {key.type or 'all layers'}: {title}", series)
 
@@ -280,9 +283,9 @@ def _with_prefixes(metrics: Iterable[str], prefixes: Sequence[str]) -> list[str]
     return chosen
 
 
-def _band(label: str, x: Sequence[float], intervals: Sequence[Interval], shade: str) -> Series:
+def band(label: str, x: Sequence[float], intervals: Sequence[Interval], shade: str) -> Series:
     """A line of means, with a band between their limits."""
-    means = [interval.mean for interval in intervals]
+    means = [interval.mean_or_none for interval in intervals]
     lows = [interval.low for interval in intervals]
     highs = [interval.high for interval in intervals]
     return Series(label, x, means, "line", shade, lows, highs)
@@ -295,5 +298,5 @@ def _without_band(line: Series) -> Series:
 def _bars(intervals: Sequence[Interval], shade: str, first_row: int = 0) -> Series:
     """A horizontal bar for each interval, one to a row."""
     rows = range(first_row, first_row + len(intervals))
-    band = _band("", rows, intervals, shade)
-    return Series("", band.y, rows, "intervals", shade, band.low, band.high)
+    line = band("", rows, intervals, shade)
+    return Series("", line.y, rows, "intervals", shade, line.low, line.high)

@@ -1,0 +1,71 @@
+"""The plots across a key. A value of the key has one colour in all the plots of the loss."""
+
+from statistics import median
+
+from rg_reports.api import Panel, Series, colour
+
+from ...stats.intervals import t_interval
+from ...stats.transfer import RateCurve, Transfer
+from ..by_seed.panels import band
+from .sentences import rates_of
+from .study import Across
+
+
+def loss_panel(across: Across, transfer: Transfer) -> Panel | None:
+    """A family's loss against the rate, with a curve for each value and a dot on each best rate.
+
+    A rate that was not run leaves a gap in its curve, and one that diverged leaves a cross too.
+    """
+    rates = rates_of(transfer)
+    lines = []
+    dots = []
+    for index, curve in enumerate(transfer.curves):
+        line = _loss_line(curve, rates, f"{across.name} {curve.value:g}", colour(index))
+        lines.append(line)
+        if curve.best_rate is not None:
+            least = line.y[rates.index(curve.best_rate)]
+            dots.append(Series("", [curve.best_rate], [least], "large", colour(index)))
+    if not dots:
+        return None
+
+    # A rate that all but diverges would flatten the rest, so the axis stops short of it.
+    losses = [loss for line in lines for loss in line.y if loss is not None]
+    bottom = min(losses)
+    usual = max(median(losses), *(dot.y[0] for dot in dots))
+    top = min(max(losses), bottom + 3 * (usual - bottom))
+    margin = (top - bottom) / 12 or 0.1
+
+    crosses = []
+    for index, curve in enumerate(transfer.curves):
+        diverged = [rate for rate, setting in curve.settings.items() if setting.diverged]
+        if diverged:
+            height = top + margin * (len(crosses) + 1)
+            crosses.append(Series("", diverged, [height] * len(diverged), "crosses", colour(index)))
+
+    x_label = f"{across.rate_key}; a cross marks a divergence" if crosses else across.rate_key
+    limits = (bottom - margin, top + margin * (len(crosses) + 1))
+    series = lines + dots + crosses
+    return Panel(transfer.family, series, x_label, "best val_loss", log_x=True, y_limits=limits)
+
+
+def _loss_line(curve: RateCurve, rates: list[float], label: str, shade: str) -> Series:
+    intervals = []
+    for rate in rates:
+        setting = curve.settings.get(rate)
+        losses = list(setting.losses.values()) if setting and setting.is_sound else []
+        intervals.append(t_interval(losses))
+    return band(label, rates, intervals, shade)
+
+
+def rate_panel(across: Across) -> Panel | None:
+    """Each family's best rate against the key. A flat line is a rate that carries over."""
+    series = []
+    for index, transfer in enumerate(across.transfers):
+        optima = [curve.optimum for curve in transfer.curves]
+        if any(optimum.n for optimum in optima):
+            series.append(band(transfer.family, across.values, optima, colour(index)))
+    if not series:
+        return None
+    title = f"best rate against {across.name}"
+    log_x = across.values[0] > 0
+    return Panel(title, series, across.key, across.rate_key, log_x=log_x, log_y=True)

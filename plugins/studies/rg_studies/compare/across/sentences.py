@@ -1,0 +1,108 @@
+"""What happens to a family's best rate across a key, in words."""
+
+from statistics import fmean
+
+from ...stats.transfer import STILL_WITHIN, Drift, RateCurve, Shift, Transfer
+from ..phrases import some
+
+ALL_DIVERGED = "every rate diverged"
+NO_RUNS = "no run has ended"
+NO_SOUND_RATE = "every rate lost a run"
+
+
+def headline(transfer: Transfer, name: str) -> str:
+    """The verdict and the best rates. `name` is the key's last part, such as "width"."""
+    tuned = [curve for curve in transfer.curves if curve.best_rate is not None]
+    if not tuned:
+        return f"{transfer.family} has no best rate at any {name}."
+    if all(len(curve.settings) == 1 for curve in tuned):
+        return f"{transfer.family} has only one rate at each {name}, so it has no best rate."
+
+    rates = some(f"{curve.best_rate:g} at {name} {curve.value:g}" for curve in tuned)
+    if transfer.drift == Drift.STILL:
+        return (
+            f"The best rate of {transfer.family} holds still across {name}, within a factor of "
+            f"{STILL_WITHIN}. It is {rates}."
+        )
+    if transfer.drift == Drift.MOVES:
+        shift = _shift_text(transfer.large_shifts[-1], name)
+        return f"The best rate of {transfer.family} moves with {name}: {shift}. It is {rates}."
+
+    opening = f"For {transfer.family}, the rate of least loss is {rates}."
+    if transfer.drift == Drift.ONE_SEED:
+        return f"{opening} One seed gives no test of whether it holds still."
+    if transfer.drift == Drift.UNSETTLED:
+        shift = _shift_text(transfer.shifts[-1], name)
+        return f"{opening} These runs do not settle whether it holds still: {shift}."
+    return f"{opening} It takes a best rate at two values to say whether it holds still."
+
+
+def _shift_text(shift: Shift, name: str) -> str:
+    ratio = shift.log_ratio.exp()
+    span = f"from {name} {shift.start.value:g} to {shift.end.value:g}"
+    if not ratio.n:
+        return f"{span}, the rates share no seed"
+    limits = "" if ratio.low is None else f" ({ratio.low:.2g} to {ratio.high:.2g})"
+    return f"{span} it is multiplied by {ratio.mean:.2g}{limits}"
+
+
+def details(transfer: Transfer, name: str) -> list[str]:
+    """The price of tuning at the smallest value, the edges of the grid, and the gaps in it."""
+    told = []
+    if transfer.shifts:
+        told += _price(transfer.shifts[-1], name)
+
+    curves = [curve for curve in transfer.curves if curve.seed_optima]
+    edges = [f"{each.value:g}" for each in curves if each.may_be_lower or each.may_be_higher]
+    if edges:
+        told.append(
+            f"At {name} {some(edges)}, a seed is best at the edge of the grid, so a better rate "
+            "may lie beyond it."
+        )
+
+    for curve in transfer.curves:
+        gap = gap_in(curve, transfer)
+        if gap:
+            told.append(f"At {name} {curve.value:g}, {gap}.")
+    return told
+
+
+def _price(shift: Shift, name: str) -> list[str]:
+    rate = shift.start.best_rate
+    if rate is None or rate == shift.end.best_rate or rate not in shift.end.settings:
+        return []
+    opening = f"At {name} {shift.end.value:g}, the best rate of {name} {shift.start.value:g}"
+    if shift.end.settings[rate].diverged:
+        return [f"{opening} diverges."]
+    cost = carried_cost(shift)
+    return [] if cost is None else [f"{opening} has a mean loss {cost:.3g} above the least."]
+
+
+def carried_cost(shift: Shift) -> float | None:
+    """The loss that the larger value gives up by keeping the smaller one's best rate."""
+    if shift.start.best_rate not in shift.end.settings or shift.end.best_rate is None:
+        return None
+    carried = shift.end.settings[shift.start.best_rate]
+    if not carried.is_sound or not shift.end.seed_optima:
+        return None
+    best = shift.end.settings[shift.end.best_rate]
+    return fmean(carried.losses[seed] - best.losses[seed] for seed in shift.end.seed_optima)
+
+
+def gap_in(curve: RateCurve, transfer: Transfer) -> str:
+    """Why a curve has no best rate, or which of the family's rates it lacks. Empty if neither."""
+    if not curve.settings:
+        return NO_RUNS
+    if all(setting.diverged for setting in curve.settings.values()):
+        return ALL_DIVERGED
+    if curve.best_rate is None:
+        return NO_SOUND_RATE
+    missing = [rate for rate in rates_of(transfer) if rate not in curve.settings]
+    if missing:
+        return f"{NO_RUNS} at the rate {some(f'{rate:g}' for rate in missing)}"
+    return ""
+
+
+def rates_of(transfer: Transfer) -> list[float]:
+    """The rates that the family was tried at, at any value, ascending."""
+    return sorted({rate for curve in transfer.curves for rate in curve.settings})
