@@ -20,7 +20,8 @@ FIRST_PARTY = [
     for found in Registry.discover().plugins
     for kind in COMPONENT_KINDS
     for name in found.provides.get(kind, {})
-    if found.provider == "rgcore"
+    # Curvature takes seconds with its defaults, so its own tests run it with cheaper options.
+    if found.provider == "rgcore" and found.name != "curvature"
 ]
 # These need files, tokens, attention, a cluster or an offline mode.
 WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb", "qk-clip", "transformers")

@@ -1,6 +1,7 @@
 """A spectrum's `publish` cannot change a run, its failure is an error, and any spectra combine."""
 
 import itertools
+import re
 
 import attrs
 import numpy as np
@@ -107,7 +108,10 @@ def test_the_suite_fails_a_spectrum_that_edits_the_optimizer():
 
 
 def test_a_run_takes_all_spectra_at_once_and_two_of_one_tensor():
-    spectra = [*SPECTRA, {"use": "momentum-esd", "label": "again"}]
+    quick = {"top": 1, "scope": "model", "least": False, "trace_draws": 0}
+    is_curvature = re.compile("hessian|gauss-newton").search
+    spectra = [{"use": name, **quick} if is_curvature(name) else name for name in SPECTRA]
+    spectra.append({"use": "momentum-esd", "label": "again"})
     run = train_toy("run", {"analysis.spectra": spectra, "train.steps": 4})
     assert set(run.fits.spectrum) == {*SPECTRA, "again"}
     assert not {"error", "degenerate"} & set(run.fits.status)
