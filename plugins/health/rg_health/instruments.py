@@ -258,7 +258,9 @@ class Instruments:
 
     def _note_gaps(self, has_gradients: bool, has_attention: bool, has_blocks: bool) -> None:
         passes = self._passes
-        if not has_gradients and not self._has_seen_optimizer and self._followed:
+        # A GradScaler often skips the first step, so that one shows nothing.
+        is_blind = not (has_gradients or self._has_seen_optimizer) and passes.step > 1
+        if is_blind and self._followed:
             self.gaps["gradients"] = (
                 "The job's health has no figures of gradients, since no optimizer of torch's was "
                 "seen to step. Count each step before the gradients are cleared."
