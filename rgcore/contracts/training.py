@@ -93,6 +93,10 @@ class Model:
     A batch that is a dict goes to the module as keywords, and that returns the loss, or a `.loss`.
     """
 
+    # Builds a new model from the same seed, with some options of [model] changed, such as
+    # {"width": 32}. rg sets it before it builds the interventions.
+    rebuild: Callable[[Mapping[str, Any]], Model] | None = None
+
     def __init__(self, module: nn.Module, matrices: dict[str, MatrixInfo]) -> None:
         self.module = module  # the network itself
         self.matrices = matrices  # by name; if there are none, rg calls `infer_matrices`
@@ -234,6 +238,9 @@ class Intervention:
     # reads there. A spec whose analysis lacks one is refused before it starts.
     needs_fits: Collection[tuple[str, str]] = ()
     needs_metrics: Collection[str] = ()  # by the names that a spec gives them
+
+    def see_optimizer(self, optimizer: Optimizer) -> None:
+        """The optimizer is built, and has taken no step. Raise InputError to refuse it."""
 
     def before_step(self, step: Step) -> None:
         """Gradients are ready and clipped."""

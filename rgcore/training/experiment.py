@@ -1,6 +1,7 @@
 """A spec with its components built. It has loaded no data and written nothing."""
 
 import fnmatch
+import functools
 import math
 from typing import Any
 
@@ -31,6 +32,7 @@ from ..writing.capture_plan import FILE_OVERHEAD, CapturePlan, tensor_names
 from .device import seed_everything
 from .own_groups import give_own_group, group_of
 from .rates import describe_groups
+from .rebuilding import model_with_matrices, rebuilt_model
 from .sizing import build_within_memory
 
 SMALL_STEP = 2**27  # multiply-adds in a forward pass
@@ -67,6 +69,9 @@ class Experiment:
         self.matrices = self._real_matrices(self.model)
         self.skipped = {name: COMPLEX for name in self.model.matrices if name not in self.matrices}
         self.own_rates = self._separate_groups()
+        for intervention in self.interventions:
+            if hasattr(intervention, "see_optimizer"):
+                intervention.see_optimizer(self.optimizer)
         self.groups = describe_groups(spec.optimizer, self.optimizer, self.schedule, self.horizon)
 
         # What is captured and analysed, and when.
@@ -217,9 +222,8 @@ class Experiment:
 def build_model(spec: Spec, data: DataInfo) -> tuple[Model, list[Intervention]]:
     """The model at step 0. It is on the CPU, so that every device starts from the same weights."""
     seed_everything(spec.seed)
-    model = spec.model.build(data)
-    if not model.matrices:
-        model.infer_matrices(data)
+    model = model_with_matrices(spec.model.config, data)
+    model.rebuild = functools.partial(rebuilt_model, spec.model.config, data, spec.seed)
     interventions = [chosen.build(model) for chosen in spec.interventions]
     return model, interventions
 

@@ -86,6 +86,13 @@ class MuonRule:
         torch._foreach_mul_(params, 1 - lr * decay)
         torch._foreach_add_(params, updates.reshape(-1, *first.shape).unbind(), alpha=-lr * scale)
 
+    def update_spectral_norm(self, rows: int, columns: int) -> float:
+        """About the spectral norm of an update of this shape, at a rate of 1."""
+        scale = self._scale(rows, columns)
+        if self.unit_rows:  # the squares of its singular values sum to the number of rows
+            return scale * math.sqrt(rows / min(rows, columns))
+        return scale
+
     def _scale(self, rows: int, columns: int) -> float:
         """The factor on an orthogonalised update of this shape."""
         if self.match_rms is None:

@@ -38,6 +38,7 @@ class Attention(nn.Module):
     def __init__(self, config: Gpt) -> None:
         super().__init__()
         self.heads = config.heads
+        self.head_dim = config.width // config.heads
         self.dropout = config.dropout
         self.q = Linear(config.width, config.width, bias=False)
         self.k = Linear(config.width, config.width, bias=False)
