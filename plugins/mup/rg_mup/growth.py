@@ -64,7 +64,7 @@ def grown_matrices(model: Model, base: Model) -> dict[str, Growth]:
     if unmatched:
         raise InputError(
             f"mup: only one of the model and its base has {min(unmatched)}. They may differ in "
-            "width alone. List mup before any intervention that changes the model."
+            "width alone, and no other intervention may replace a layer."
         )
 
     grown = {}
@@ -82,3 +82,14 @@ def grown_matrices(model: Model, base: Model) -> dict[str, Growth]:
         base_rows, base_columns = base_parameter.flatten(1).shape
         grown[name] = Growth(role, (rows, columns), (base_rows, base_columns))
     return grown
+
+
+def check_embedding_scales(model: Model, base: Model) -> None:
+    """Refuse a model that itself multiplies its embeddings by a function of the width."""
+    for name, layer in model.module.named_modules():
+        scale = getattr(layer, "embed_scale", None)  # as transformers calls it
+        if scale is not None and scale != base.module.get_submodule(name).embed_scale:
+            raise InputError(
+                f"mup cannot scale this model: {name} multiplies the embeddings by a number that "
+                "changes with the width."
+            )

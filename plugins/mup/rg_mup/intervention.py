@@ -10,7 +10,7 @@ from rgcore.optim import AdamWRule
 
 from . import Mup
 from .attention import check_head_sizes
-from .growth import grown_matrices
+from .growth import check_embedding_scales, grown_matrices
 from .tied_head import output_gains, tied_matrix
 
 
@@ -22,6 +22,7 @@ class Scaler(Intervention):
         self._grown = grown_matrices(model, base)
         if self._grown:
             check_head_sizes(model.module, base.module)
+            check_embedding_scales(model, base)
         self._multipliers = self._output_multipliers(model, base)
         self._rescale_weights(model, base)
 

@@ -43,8 +43,6 @@ def has_known_updates(run: Run) -> bool:
 
 def early_sizes(run: Run) -> Iterator[Size]:
     """Every size that the run's first readings give. Some may be zero, or not finite."""
-    if "health" not in run.tables:
-        return
     matrices = {matrix.name: matrix for matrix in run.matrices}
     optimizer = run.spec["optimizer"] | {"use": optimizer_name(run)}
 

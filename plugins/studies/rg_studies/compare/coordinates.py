@@ -66,7 +66,7 @@ class CoordinateCheck:
     def wrong(self) -> list[str]:
         """The layer types that are scaled wrongly.
 
-        A block's output follows from the matrices before it, so it is named only if none of them is.
+        A block's output follows from the matrices before it, so it is named only if none is.
         """
         failed = [trend for trend in self.trends if trend.verdict != "flat"]
         causes = [trend for trend in failed if trend.quantity != ACTIVATION]
@@ -100,7 +100,9 @@ class CoordinateCheck:
                 ]
                 if layers:
                     clauses.append(f"The {quantity} {verdict} with width in {', '.join(layers)}.")
-        return f"The coordinate check fails. {' '.join(clauses)} Each figure is a power of the width."
+        return (
+            f"The coordinate check fails. {' '.join(clauses)} Each figure is a power of the width."
+        )
 
     def rows(self) -> list[Row]:
         """A row for each layer type, quantity and width."""
