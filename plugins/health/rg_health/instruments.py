@@ -69,9 +69,7 @@ class Instruments:
     def see_optimizer(self, optimizer: Any) -> None:
         if not self.is_armed:
             return
-        rates = {}
-        for group in optimizer.param_groups:
-            rates |= {id(parameter): group.get("lr") for parameter in group["params"]}
+        rates = _rates_of(optimizer)
         trained = self._trained()
         held = [matrix for matrix in trained if id(matrix.parameter()) in rates]
         if not held:
@@ -83,6 +81,11 @@ class Instruments:
         self._has_seen_optimizer = True
         with _plain_arithmetic():  # a fused optimizer undoes a GradScaler's factor itself
             self._weights.see_gradients(matrices, getattr(optimizer, "grad_scale", None))
+
+    def see_rates(self, optimizer: Any) -> None:
+        """Take the rates again, if they may have been set since `see_optimizer`."""
+        if self._rates:
+            self._rates |= _rates_of(optimizer)
 
     def see_metrics(self, step: int, row: Mapping[str, Any]) -> None:
         """Keep the losses and the gradient's norm among these numbers, which may be on a GPU."""
@@ -279,6 +282,14 @@ class Instruments:
             )
         elif passes.blocks and not has_blocks:
             self.gaps["blocks"] = "The job's health has no figures of the blocks' outputs."
+
+
+def _rates_of(optimizer: Any) -> dict[int, Any]:
+    """The rate of each parameter that it holds, by the parameter's id."""
+    rates = {}
+    for group in optimizer.param_groups:
+        rates |= {id(parameter): group.get("lr") for parameter in group["params"]}
+    return rates
 
 
 def _is_skipped(

@@ -30,6 +30,7 @@ class RunWatcher(LoopWatcher):
         self._rules = installed_rules(writer.registry, settings.ignore)
         self._instruments = Instruments(module, matrices)
         self._step = 0
+        self._optimizer: Any = None  # of the step that is to be read
         self._is_resumed = False
         self._is_read = False  # whether the latest step has been
         self._has_failed = False
@@ -52,11 +53,13 @@ class RunWatcher(LoopWatcher):
             return
         self._instruments.see_metrics(self._step, {"loss": loss, "grad_norm": grad_norm})
         if self._instruments.is_armed:
+            self._optimizer = optimizer
             with self._guarded():
                 self._instruments.see_optimizer(optimizer)
 
     def after_step(self) -> None:
         if self._instruments.is_armed:
+            self._instruments.see_rates(self._optimizer)  # an intervention may have set some
             self._read(is_last=self._step == self._writer.manifest.steps)
 
     def see_scores(self, row: Mapping[str, Any]) -> None:
