@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from other_device import DEVICE, OtherDevice
 from safetensors.torch import save_file
 from support import gaussian, refusal, rg_json
 
 import rgcore
-from rg_inspect import duration, health
+from rg_inspect import duration, health, inspection
 
 FIGURES = ["norm", "spectral_norm", "stable_rank", "tail_excess", "tail_excess_low"]
 
@@ -82,3 +83,15 @@ def test_only_a_long_inspection_names_the_quick_look(monkeypatch, capsys):
         monkeypatch.setattr(duration, "_work_per_second", lambda _, rate=work_per_second: rate)
         rgcore.inspect(blocks(1), quick=quick)
         assert ("--quick" in capsys.readouterr().err) == is_named
+
+
+def test_another_device_gives_the_same_figures(monkeypatch):
+    base = {"w": gaussian(300, 400).bfloat16(), "small": gaussian(20, 30)}
+    tuned = {name: w + 0.1 * w.flip(0) for name, w in base.items()}
+    on_cpu = rgcore.inspect(base, tuned, quick=True).health
+    monkeypatch.setattr(inspection, "Health", lambda *given: health.Health(*given[:2], DEVICE))
+    with OtherDevice():
+        elsewhere = rgcore.inspect(base, tuned, quick=True).health
+    for figure in [*FIGURES, "update_ratio"]:
+        expected = pytest.approx(list(on_cpu[figure]), rel=1e-3, nan_ok=True)
+        assert list(elsewhere[figure]) == expected
