@@ -12,7 +12,7 @@ from .lanczos import (
     top_singular,
 )
 from .matrices import seeded_rng
-from .newton_schulz import newton_schulz
+from .orthogonalize import newton_schulz
 from .products import Linear, gram, last_product, linear, times_transpose
 from .singular import suits_float32, unit_gram
 from .tail_windows import tail_excess

@@ -135,9 +135,7 @@ def test_panels_and_stretches_on_torchs_own_kernels(dtype, error, monkeypatch, t
     torch_threads(1)
     monkeypatch.setattr(plugin_module("optimizer"), "product_dtype", lambda *_: dtype)
     monkeypatch.setattr("rgcore.kernels.symmetric_products.CPU_PANEL", 16)
-    monkeypatch.setattr(
-        importlib.import_module("rgcore.kernels.newton_schulz"), "MIN_STRETCH_ROWS", 32
-    )
+    monkeypatch.setattr("rgcore.kernels.orthogonalize.MIN_STRETCH_ROWS", 32)
     shapes = [(33, 90), (40, 100), (40, 100), (100, 40), (100, 40), (90, 33), (48, 48)]
     gradients = [gaussian(*shape, seed=index) for index, shape in enumerate(shapes)]
     for gradient, ours in zip(gradients, updates(gradients, precision="bfloat16"), strict=True):
