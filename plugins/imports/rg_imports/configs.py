@@ -124,7 +124,8 @@ def _routing_fields() -> _Fields:
         return _Field(annotation, option(None, doc))
 
     def aux(name: str, annotation: Any, doc: str, **bounds: float) -> _Fields:
-        return {name: _Field(annotation, option(None, doc, one_of=name, **bounds))}
+        field = option(None, doc, one_of=name, part_of=None, **bounds)
+        return {name: _Field(annotation, field)}
 
     return {
         "applies_to": routing(Literal["all", "hidden"], "AdamW gets the other parameters."),
