@@ -45,6 +45,13 @@ class Logits(nn.Module):
         return self.inner(tokens, use_cache=False).logits.flatten(0, 1)
 
 
+class PlainSilu(nn.Module):
+    """curvlinops uses forward-mode derivatives, which torch lacks for the gradient of its SiLU."""
+
+    def forward(self, inputs):
+        return inputs * inputs.sigmoid()
+
+
 def mlp_job():
     """784-256-256-10 on MNIST, with 1,024 digits as the probe."""
     data = rgcore.choose("dataset", "mnist").build()
@@ -118,6 +125,10 @@ def by_eigenthings(model, batch, setting, must_converge=False):
 def by_curvlinops(model, batch, setting):
     from curvlinops import HessianLinearOperator
 
+    model = copy.deepcopy(model)
+    for layer in list(model.modules()):
+        if hasattr(layer, "act_fn"):
+            layer.act_fn = PlainSilu()
     parameters = list(model.parameters())
     hessian = HessianLinearOperator(
         model,
