@@ -7,7 +7,9 @@ import torch
 
 from ..contracts.training import DataInfo, Model
 from ..plugin.registry import Registry
-from ..spec.structure import structure, unstructure
+from ..spec.checking import check_config
+from ..spec.entries import Entry
+from ..spec.storing import unstructure
 
 
 def model_with_matrices(config: Any, data: DataInfo) -> Model:
@@ -21,7 +23,8 @@ def model_with_matrices(config: Any, data: DataInfo) -> Model:
 def rebuilt_model(config: Any, data: DataInfo, seed: int, changes: Mapping[str, Any]) -> Model:
     """The model that the seed gives with these options changed. torch's generator is left as is."""
     table = _merged(unstructure(config), changes)
-    changed = structure(type(config), table, Registry.discover(), source="", layers={})
+    entry = Entry(table, "model", Registry.discover(), layers={}, imports=False)
+    changed = check_config(type(config), entry, "[model]")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         return model_with_matrices(changed, data)

@@ -94,7 +94,7 @@ def _base_model(config: Mup, model: Model) -> Model:
     try:
         return model.rebuild(config.base)
     except InputError as error:
-        raise InputError(f"mup cannot build the base model from its base: {error}") from error
+        raise InputError(f"mup cannot build its base model. {error}") from error
 
 
 def _root_mean_square(weights: Tensor) -> Tensor:
