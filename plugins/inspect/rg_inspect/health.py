@@ -150,6 +150,8 @@ class Health:
         pair = Pair(Matrix(after), Matrix(before))
         old_norm = pair.before.norm
         new_norm = pair.after.norm
+        if old_norm == new_norm == 0:
+            return dict(_UNCHANGED)
         if not 0 < old_norm < math.inf:
             return {}
         distance = _distance(before, after)

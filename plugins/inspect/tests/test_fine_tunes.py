@@ -205,3 +205,47 @@ def test_a_quantised_copy_differs_by_its_quantisation_error(quick):
     run = rgcore.inspect(model(), "copy.gguf", quick=quick, nulls=[])
     assert run.health.query("step == 1").update_ratio.between(0.07, 0.1).all()
     assert opening(run).endswith("The error of quantising to Q4_0 is enough to explain that.")
+
+
+def test_rounding_in_most_matrices_does_not_explain_away_a_real_change():
+    base = model()
+    merged = base | {UP: base[UP] + low_rank(base[UP], 2, 0.3)}
+    run = inspect(base, {name: w.bfloat16() for name, w in merged.items()})
+    assert opening(run).startswith(f"Of 7 matrices, {UP} moved by 30% of its norm. Rank 2 holds")
+    assert opening(run).endswith("rounding to bfloat16 explains the difference in 6 more.")
+
+
+@pytest.mark.parametrize(
+    ("fill", "event"), [(0.0, "in place of the zeros of"), (np.nan, "no NaN or infinity left in")]
+)
+def test_a_matrix_that_had_no_norm_is_not_counted_as_unmoved(fill, event):
+    base = model()
+    start = base | {UP: torch.full_like(base[UP], fill)}
+    moved, other, *_ = rgcore.inspect(start, fine_tune(base), quick=True).rows("findings")
+    assert moved["text"].startswith("All 6 matrices whose change can be measured moved")
+    assert other["text"].endswith(f"{event} {UP}.")
+
+
+def test_a_quick_look_finds_two_matrices_of_zeros_equal():
+    weights = model() | {UP: torch.zeros(64, 32)}
+    run = rgcore.inspect(weights, weights, quick=True)
+    assert "equal in every matrix that they share (7)" in opening(run)
+
+
+def test_nothing_is_claimed_of_matrices_that_were_not_selected():
+    base = model()
+    run = rgcore.inspect(base, base | {UP: 2 * base[UP]}, matrices=["*q_proj*"], quick=True)
+    assert "equal in every selected matrix that they share (2)" in opening(run)
+
+
+def test_models_that_share_some_weights_are_not_called_separately_made():
+    base = model()
+    run = rgcore.inspect(base, model(seed=1) | {UP: base[UP]}, quick=True)
+    assert "separately" not in opening(run)
+    assert opening(run).endswith("They are alike in 1.")
+
+
+def test_the_matrix_that_a_fine_tune_broke_is_named():
+    base = model()
+    run = rgcore.inspect(base, base | {UP: base[UP] * np.nan}, spectra=["weight-esd"], nulls=[])
+    assert UP in opening(run)

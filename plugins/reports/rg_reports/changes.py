@@ -70,6 +70,10 @@ class Changes:
     added: Sequence[str] = ()  # the matrices that only the later one has
     removed: Sequence[str] = ()
     reshaped: Sequence[str] = ()
+    # These have changed, but had no norm that the change could be a share of.
+    were_zero: Sequence[str] = ()
+    were_not_finite: Sequence[str] = ()
+    is_selection: bool = False  # whether --matrices may have left some out
 
     @property
     def moved(self) -> list[Move]:
@@ -103,6 +107,11 @@ def read_changes(run: Run, last_fits: Iterable[FitRow]) -> Changes:
         for name in in_both
         if after[name].get("update_ratio") is not None
     ]
+    old_norms = {
+        name: before[name].get("norm")
+        for name in in_both
+        if name not in reshaped and after[name].get("update_ratio") is None
+    }
     # A live model lists its adapters too, though its layers' own rows include them already.
     factored = {matrix.name for matrix in run.matrices if matrix.is_factored}
     return Changes(
@@ -112,6 +121,9 @@ def read_changes(run: Run, last_fits: Iterable[FitRow]) -> Changes:
         added=[name for name in after if name not in before and name not in factored],
         removed=[name for name in before if name not in after],
         reshaped=reshaped,
+        were_zero=[name for name, norm in old_norms.items() if norm == 0 and after[name]["norm"]],
+        were_not_finite=[name for name, norm in old_norms.items() if not math.isfinite(norm or 0)],
+        is_selection=list(run.spec["analysis"]["matrices"]) != ["*"],
     )
 
 

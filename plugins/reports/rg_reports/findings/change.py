@@ -24,10 +24,9 @@ def about_change(changes: Changes) -> list[Claim]:
     if not changes.steps:
         return []
     if not changes.n_matched:
-        text = f"{_both(changes)} have no matrix in common, so no change can be measured."
+        matrix = "selected matrix" if changes.is_selection else "matrix"
+        text = f"{_both(changes)} have no {matrix} in common, so no change can be measured."
         return [Claim(NOTHING, "", text)]
-    if not changes.moves:
-        return []
 
     moved = changes.moved
     unrelated = [move for move in moved if move.is_unrelated]
@@ -37,11 +36,25 @@ def about_change(changes: Changes) -> list[Claim]:
     related = [move for move in moved if not move.is_unrelated]
     claims: list[Claim | None] = []
     if related:
-        claims += [_about_movement(changes, related), _about_intruders(related)]
-    else:
+        changed, rounded = _apart_from_rounding(related)
+        claims += [_about_movement(changes, changed, rounded), _about_intruders(changed)]
+    elif changes.moves:
         claims.append(_about_equal(changes, len(changes.moves) - len(unrelated)))
     claims.append(_about_other_matrices(changes, unrelated))
     return [claim for claim in claims if claim is not None]
+
+
+def _apart_from_rounding(moves: list[Move]) -> tuple[list[Move], list[Move]]:
+    """The matrices to describe, and those that would hide them, having only been rounded.
+
+    When an adapter is merged and saved in 16 bits, every matrix differs, but most only by rounding.
+    If no change is clearly more than rounding, then the rounding is what there is to describe.
+    """
+    if all(move.rounding_share > HIDES_THE_RANK for move in moves):
+        return moves, []
+    changed = [move for move in moves if move.rounding_share < ALL_ROUNDING]
+    rounded = [move for move in moves if move.rounding_share >= ALL_ROUNDING]
+    return changed, rounded
 
 
 def _both(changes: Changes) -> str:
@@ -50,38 +63,49 @@ def _both(changes: Changes) -> str:
     return f"The checkpoints of steps {changes.steps[-2]:,} and {changes.steps[-1]:,}"
 
 
+def _shared(changes: Changes) -> str:
+    """Nothing is known of the matrices that were not selected."""
+    return "selected" if changes.is_selection else "shared"
+
+
 def _about_equal(changes: Changes, n_equal: int) -> Claim:
-    text = (
-        f"{_both(changes)} are equal in {n_equal:,} of their {changes.n_matched:,} shared matrices."
-    )
+    which = f"{n_equal:,} of their {changes.n_matched:,} {_shared(changes)} matrices"
     if n_equal == changes.n_matched:
-        text = f"{_both(changes)} are equal in every matrix that they share ({n_equal:,})."
-    return Claim(NOTHING, "", text)
+        matrix = "selected matrix" if changes.is_selection else "matrix"
+        which = f"every {matrix} that they share ({n_equal:,})"
+    return Claim(NOTHING, "", f"{_both(changes)} are equal in {which}.")
 
 
 def _about_unrelated(changes: Changes, unrelated: Sequence[Move]) -> Claim:
     cosine = median(abs(move.cosine or 0) for move in unrelated)
-    text = (
-        f"{_both(changes)} differ as separately made models do: {len(unrelated):,} of their "
-        f"{changes.n_matched:,} shared matrices have next to nothing in common "
-        f"(median cosine {cosine:.3f})."
+    figures = (
+        f"{len(unrelated):,} of their {changes.n_matched:,} {_shared(changes)} matrices have next "
+        f"to nothing in common (median cosine {cosine:.3f})"
     )
+    n_related = len(changes.moves) - len(unrelated)
+    if not n_related:
+        text = f"{_both(changes)} differ as separately made models do: {figures}."
+    else:  # as when blocks were reordered or removed, or most of a model was initialised anew
+        text = f"{_both(changes)} are mostly unlike: {figures}. They are alike in {n_related:,}."
     return Claim(NOTHING, "", text)
 
 
-def _about_movement(changes: Changes, moves: Sequence[Move]) -> Claim:
-    """`moves` has the largest first."""
+def _about_movement(changes: Changes, moves: Sequence[Move], rounded: Sequence[Move]) -> Claim:
+    """`moves` has the largest first. The `rounded` matrices differ only by the error of storage."""
     most = moves[0]
     typical = median(move.ratio for move in moves)
+    total = len(changes.moves)
+    matrices = "selected matrices" if changes.is_selection else "matrices"
+    if total < changes.n_matched:
+        matrices += " whose change can be measured"
+
     if len(moves) == 1:
         text = f"{most.matrix} moved by {_percent(typical)} of its norm"
-        if changes.n_matched > 1:
-            text = f"Of {changes.n_matched:,} matrices, {text}"
+        if total > 1:
+            text = f"Of {total:,} {matrices}, {text}"
     else:
-        subject = f"{len(moves):,} of {changes.n_matched:,} matrices"
-        if len(moves) == changes.n_matched:
-            subject = f"All {len(moves):,} matrices"
-        text = f"{subject} moved, by a median of {_percent(typical)} of their norm"
+        count = f"All {total:,}" if len(moves) == total else f"{len(moves):,} of {total:,}"
+        text = f"{count} {matrices} moved, by a median of {_percent(typical)} of their norm"
         if most.ratio >= NOTABLE * typical:
             text += f", and most in {most.matrix} ({_percent(most.ratio)})"
         else:
@@ -90,14 +114,19 @@ def _about_movement(changes: Changes, moves: Sequence[Move]) -> Claim:
         text += f", between steps {changes.steps[-2]:,} and {changes.steps[-1]:,}"
 
     where = most.matrix if len(moves) == 1 or most.ratio >= NOTABLE * typical else ""
-    return Claim(CHANGE, where, f"{text}. {_kind_of_change(moves)}".strip(), movement_panel(moves))
+    text = f"{text}. {_kind_of_change(moves)}".strip()
+    if rounded:
+        text += f" {_storage_error(rounded)} explains the difference in {len(rounded):,} more."
+    return Claim(CHANGE, where, text, movement_panel(moves))
 
 
 def _kind_of_change(moves: Sequence[Move]) -> str:
     """That it is only the error of storage, or else its rank, if that is known."""
     rounding_share = _rounding_share(moves)
     if rounding_share >= ALL_ROUNDING:
-        return f"{_storage_error(moves)} is enough to explain that."
+        n_explained = sum(move.rounding_share >= ALL_ROUNDING for move in moves)
+        explained = "that" if n_explained == len(moves) else f"that in {n_explained:,} of them"
+        return f"{_storage_error(moves)} is enough to explain {explained}."
     ranked = [move for move in moves if move.rank_90 is not None]
     if not ranked:
         return ""
@@ -158,6 +187,8 @@ def _about_other_matrices(changes: Changes, unrelated: Sequence[Move]) -> Claim 
         "adds": changes.added,
         "drops": changes.removed,
         "resizes": changes.reshaped,
+        "has weights in place of the zeros of": changes.were_zero,
+        "has no NaN or infinity left in": changes.were_not_finite,
         "has unrelated weights in": [move.matrix for move in unrelated],
     }
     clauses = [f"{event} {listed(names)}" for event, names in names_by_event.items() if names]
