@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -108,7 +109,7 @@ def healthy_readings(count: int, blocks: int = 4, seed: int = 0) -> Iterator[Rea
 
 def _with_figures(reading: Reading, value: float | None) -> Reading:
     """The reading with this one value for the job's losses and all figures of its matrices."""
-    figures: dict = dict.fromkeys(_FIGURES, value)
+    figures: dict[str, Any] = dict.fromkeys(_FIGURES, value)
     matrices = {name: attrs.evolve(each, **figures) for name, each in reading.matrices.items()}
     job = JobHealth(loss=value, max_loss=value, val_loss=value, grad_norm=value)
     return Reading(step=reading.step, job=job, matrices=matrices)

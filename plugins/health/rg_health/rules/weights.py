@@ -44,7 +44,7 @@ class _Comparison:
             if matrix.type is not None and matrix.block is not None and matrix.role != "expert":
                 by_type[matrix.type].append(name)
 
-        medians = {}
+        medians: dict[str, float] = {}
         for names in by_type.values():
             if len(names) >= FEWEST_ALIKE:
                 medians |= _medians_of_others({name: values[name] for name in names})
