@@ -25,7 +25,7 @@ from .matrices import Followed, followed_matrices, place_of
 from .passes import NonFinite, PassMeter, is_compiled, is_compiler_in_use, origin_among
 from .weights import GradientFigures, WeightFigures, WeightMeter
 
-# The names under which jobs log each figure. The first that a row has is taken.
+# The names under which jobs log each figure, in any case. The first that a row has is taken.
 METRIC_NAMES = {
     "loss": ("loss", "train_loss", "train/loss", "batch_loss", "training_loss", "loss/train"),
     "val_loss": ("val_loss", "eval_loss", "valid_loss", "val/loss", "eval/loss", "loss/val"),
@@ -89,6 +89,7 @@ class Instruments:
 
     def see_metrics(self, step: int, row: Mapping[str, Any]) -> None:
         """Keep the losses and the gradient's norm among these numbers, which may be on a GPU."""
+        row = {name.lower(): value for name, value in row.items()}
         for figure, names in METRIC_NAMES.items():
             for name in names:
                 if hasattr(row.get(name), "__float__"):
@@ -115,7 +116,9 @@ class Instruments:
         attention = {} if is_skipped else self._attention()
         blocks = {} if is_skipped else self._blocks()
         if self.is_armed and not is_skipped:
-            self._note_gaps(bool(gradients), bool(attention), bool(blocks))
+            # A step that a GradScaler has skipped moves nothing, and so hides no gradient.
+            has_moved = any(each.update_norm for each in weights.values())
+            self._note_gaps(has_moved and not gradients, bool(attention), bool(blocks))
         self._disarm()
         return Reading(step=step, job=job, matrices=matrices, attention=attention, blocks=blocks)
 
@@ -259,11 +262,9 @@ class Instruments:
         sightings += [NonFinite(at, None) for at, loss in losses if not math.isfinite(loss)]
         return min(sightings, key=lambda sighting: sighting.step, default=None)
 
-    def _note_gaps(self, has_gradients: bool, has_attention: bool, has_blocks: bool) -> None:
+    def _note_gaps(self, lacks_gradients: bool, has_attention: bool, has_blocks: bool) -> None:
         passes = self._passes
-        # A GradScaler often skips the first step, so that one shows nothing.
-        is_blind = not (has_gradients or self._has_seen_optimizer) and passes.step > 1
-        if is_blind and self._followed:
+        if lacks_gradients and not self._has_seen_optimizer and passes.step > 1:
             self.gaps["gradients"] = (
                 "The job's health has no figures of gradients, since no optimizer of torch's was "
                 "seen to step. Count each step before the gradients are cleared."

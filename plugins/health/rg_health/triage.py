@@ -4,8 +4,11 @@ A rule's first symptom opens an *episode*, which lasts until the rule has found 
 `QUIET_READINGS` readings. An episode gives at most one alert. It gives none while another episode
 that has given one explains it: one in the same block, or one of a rule that it `follows`. Trouble
 in the whole job, such as a rising loss, is explained by any other that is recent.
+
+Weights that stop being finite always begin a new episode, since the job cannot go on from them.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 
@@ -51,11 +54,17 @@ class Triage:
         self._rules = {name: rules[name] for name in in_turn}
         self._on_failure = on_failure
         self._episodes: dict[str, _Episode] = {}  # by rule
+        self._had_finite_weights = True  # at the reading before
 
     def judge(self, reading: Reading) -> list[Alert]:
         """The new alerts of this reading."""
         alerts = []
         is_finite = reading.is_finite
+        has_finite_weights = all(math.isfinite(m.norm or 0) for m in reading.matrices.values())
+        if self._had_finite_weights and not has_finite_weights:
+            self._episodes.pop("non-finite", None)
+        self._had_finite_weights = has_finite_weights
+
         for episode in self._episodes.values():
             episode.readings += 1
         for name, rule in list(self._rules.items()):

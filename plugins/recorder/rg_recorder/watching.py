@@ -7,7 +7,7 @@ too only if the weights are sharded, since it then takes all of them to gather a
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -54,8 +54,13 @@ class Watcher:
                 # A restart may turn out to be at any step, so the first is always measured.
                 self._instruments.prepare(self._step + 1, is_read=True)
 
+    @property
+    def is_armed(self) -> bool:
+        """Whether the step that the job is taking is to be read."""
+        return self._instruments is not None and self._instruments.is_armed
+
     def see_optimizer(self, optimizer: Any) -> None:
-        if self._instruments and self._instruments.is_armed:
+        if self._instruments and self.is_armed:
             with self._guarded():
                 self._instruments.see_optimizer(optimizer)
 
@@ -148,13 +153,32 @@ def _on_optimizer_step(watcher: Watcher) -> Any:
     """Show it every optimizer that is about to step, for as long as the job holds on to it."""
     reference = weakref.ref(watcher)
 
-    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # what follows would break the job's graph
-            return
+            return None
         alive = reference()
-        if alive:
-            alive.see_optimizer(optimizer)
+        if alive is None or not alive.is_armed:
+            return None
+
+        # With a closure, as under Lightning, this step's gradients exist only once that has run.
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": _watched(kwargs["closure"], alive, optimizer)}
+        if len(args) == 2 and callable(args[1]):  # the first is the optimizer
+            return (args[0], _watched(args[1], alive, optimizer)), kwargs
+        alive.see_optimizer(optimizer)
+        return None
 
     handle = register_optimizer_step_pre_hook(hook)
     weakref.finalize(watcher, handle.remove)
     return handle
+
+
+def _watched(closure: Callable[..., Any], watcher: Watcher, optimizer: Any) -> Callable[..., Any]:
+    """The closure, but it also shows the watcher the gradients that it has made."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        watcher.see_optimizer(optimizer)
+        return loss
+
+    return run

@@ -119,14 +119,22 @@ class GradientSpike(Rule):
     order = 75
 
     def __init__(self) -> None:
-        self._curve = _Curve()  # of logarithms, since the norm's noise is in proportion to it
+        # A job logs its norm before clipping, perhaps seldom, and rg measures it after clipping.
+        # So each has its own curve: of logarithms, since a norm's noise is in proportion to it.
+        self._logged = _Curve()
+        self._measured = _Curve()
 
-    def check(self, reading: Reading) -> Iterator[Symptom]:
+    def check(self, reading: Reading) -> list[Symptom]:
         job = reading.job
-        norm = job.max_grad_norm or job.grad_norm
-        if not norm or job.is_skipped:
+        if job.is_skipped:
+            return []
+        logged = list(self._follow(self._logged, reading.step, job.max_grad_norm))
+        measured = list(self._follow(self._measured, reading.step, job.grad_norm))
+        return logged if job.max_grad_norm else measured
+
+    def _follow(self, curve: _Curve, step: int, norm: float | None) -> Iterator[Symptom]:
+        if not norm:
             return
-        curve = self._curve
         if len(curve.points) >= FEWEST_POINTS:
             level = curve.recent()
             margin = max(curve.scatter(), 3 * curve.largest_jump(), math.log(GRADIENT_RISE))
@@ -144,7 +152,7 @@ class GradientSpike(Rule):
                     ),
                     advice="clip the gradients, or lower the rate",
                 )
-        curve.add(reading.step, math.log(norm))
+        curve.add(step, math.log(norm))
 
 
 class RisingValidation(Rule):

@@ -38,16 +38,56 @@ class _Activity:
         return self.idle_readings >= IDLE_READINGS * (1 + 4 * self.longest_pause)
 
 
+class _Standstill:
+    """Notices a job that goes on while no optimizer applies a gradient, and no matrix changes.
+
+    A reading sees one step's update. The norms also show those of the steps between readings.
+    """
+
+    def __init__(self) -> None:
+        self._norms: list[float | None] = []
+        self._last_good_step = 0
+        self._idle_readings = 0
+        self._is_a_training_job = False
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        matrices = reading.matrices.values()
+        norms = [each.norm for each in matrices]
+        has_moved = norms != self._norms or any(each.update_ratio for each in matrices)
+        self._norms = norms
+        # Under a rate that is zero, or has decayed to nearly that, nothing is meant to move.
+        is_stepped = any(each.in_optimizer and each.grad_norm is not None for each in matrices)
+        if any(each.grad_norm is not None or each.in_optimizer for each in matrices):
+            self._is_a_training_job = True
+        if has_moved or is_stepped or not matrices:
+            self._last_good_step = reading.step
+            self._idle_readings = 0
+            return
+
+        self._idle_readings += 1
+        if self._is_a_training_job and self._idle_readings >= IDLE_READINGS:
+            yield Symptom(
+                since=self._last_good_step,
+                finding=f"no matrix has moved over the last {self._idle_readings} readings",
+                advice=(
+                    "check that the optimizer holds this model's parameters, that it steps before "
+                    "the gradients are cleared, and that a GradScaler is not skipping every step"
+                ),
+            )
+
+
 class NotTraining(Rule):
-    """A matrix that requires a gradient and does not learn, while the others do."""
+    """A matrix that requires a gradient and does not learn, or a model in which none does."""
 
     order = 20
     follows = ("non-finite", "dead-units", "attention-logits", "attention-collapse")
 
     def __init__(self) -> None:
         self._activity: dict[str, _Activity] = {}
+        self._standstill = _Standstill()
 
     def check(self, reading: Reading) -> Iterator[Symptom]:
+        yield from self._standstill.check(reading)
         matrices = list(reading.matrices.values())
         self._activity = {
             each.name: self._activity.get(each.name) or _Activity(reading.step) for each in matrices
@@ -68,7 +108,9 @@ class NotTraining(Rule):
             activity = self._activity[matrix.name]
             activity.add(reading.step, _is_training(matrix))
             # Many models have a head that the job never uses. It has no like that trains.
-            is_in_use = matrix.grad_norm or activity.has_trained or matrix.type in training_types
+            # A teacher or a moving average has such a like, but no optimizer holds it.
+            is_expected = matrix.type in training_types and matrix.in_optimizer is not False
+            is_in_use = matrix.grad_norm or activity.has_trained or is_expected
             if activity.has_stopped and is_in_use:
                 yield _stopped(matrix, activity, len(training))
 

@@ -1,0 +1,130 @@
+"""Loops that are out of the ordinary: the healthy get no alert, and the sick get one."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import rgcore
+
+CHEAP = {"capture": "none", "nulls": [], "spectra": ["weight-esd"], "every": 1000, "watch": 2}
+
+
+def network():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 12)) for _ in range(2)]
+    for block in blocks:
+        block.add_module("out", nn.Linear(12, 12))
+    return nn.Sequential(*blocks)
+
+
+def loss_of(model):
+    batch = torch.randn(64, 12)
+    return (model(batch) - batch).square().mean()
+
+
+def take_step(model, optimizer):
+    optimizer.zero_grad()
+    loss = loss_of(model)
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def sgd(model, lr=0.01):
+    return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+def alerts():
+    return [(row["kind"], row["step"]) for row in rgcore.open_run("run").rows("alerts")]
+
+
+def test_a_teacher_within_the_model_is_not_meant_to_train():
+    model = nn.ModuleDict({"student": network(), "teacher": network()})
+    optimizer = sgd(model.student)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for _ in range(14):
+            recorder.step(loss=take_step(model.student, optimizer))
+    assert alerts() == []
+
+
+def test_a_norm_that_is_seldom_logged_is_not_compared_with_the_clipped_one():
+    model = network()
+    optimizer = sgd(model)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for step in range(1, 21):
+            optimizer.zero_grad()
+            (1000 * loss_of(model)).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            recorder.step(grad_norm=norm if step == 16 else None)
+    assert norm > 100
+    assert alerts() == []
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_the_gradient_of_a_closure_is_that_of_its_own_step(by_keyword):
+    model = network()
+    optimizer = sgd(model)
+    norms = []
+
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_of(model)
+        loss.backward()
+        norms.append(model[0][0].weight.grad.norm().item())
+        return loss
+
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for _ in range(2):
+            loss = optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+            recorder.step(loss=loss)
+    health = rgcore.open_run("run").health
+    assert list(health[health.matrix == "0.0.weight"].grad_norm)[1:] == pytest.approx(norms)
+
+
+@pytest.mark.parametrize(("lr", "expected"), [(0.0, []), (None, [("not-training", 8)])])
+def test_a_model_that_stands_still_gets_an_alert_unless_its_rate_is_zero(lr, expected):
+    model = network()
+    optimizer = sgd(copy.deepcopy(model)) if lr is None else sgd(model, lr)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for _ in range(12):
+            recorder.step(loss=take_step(model, optimizer))
+    assert alerts() == expected
+
+
+@pytest.mark.parametrize(
+    ("overflows", "expected"), [(range(1, 4), []), (range(5, 99), [("not-training", 14)])]
+)
+def test_a_scaler_may_skip_some_steps_but_not_all(overflows, expected):
+    model = network()
+    optimizer = sgd(model)
+    scaler = torch.amp.GradScaler("cpu")
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for step in range(1, 17):
+            loss = loss_of(model)
+            scaler.scale(loss).backward()
+            if step in overflows:
+                model[0][0].weight.grad[0, 0] = math.inf
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            recorder.step(loss=loss)
+    assert alerts() == expected
+    assert "health" not in [row["event"] for row in rgcore.open_run("run").rows("events")]
+
+
+def test_a_job_that_restores_its_weights_hears_of_the_next_nan_too():
+    model = network()
+    optimizer = sgd(model)
+    saved = copy.deepcopy(model.state_dict())
+    options = CHEAP | {"on_alert": lambda alert: model.load_state_dict(saved)}
+    with rgcore.Recorder(model, "run", **options) as recorder:
+        for step in range(1, 13):
+            if step in (3, 9):
+                model[0][0].weight.data[0, 0] = math.nan
+            recorder.step(**{"Loss/train": take_step(model, optimizer)})
+    assert alerts() == [("non-finite", 4), ("non-finite", 10)]
+    assert rgcore.open_run("run").health.loss.dropna().iloc[-1] > 0
