@@ -73,32 +73,69 @@ def beats(contest):
     )
 
 
+def contest_of(losses):
+    """Of families that have one setting each, from losses as [families, seeds]."""
+    settings = [Setting(str(at), dict(enumerate(own))) for at, own in enumerate(losses.tolist())]
+    return Contest([Family(each.arm, [each]) for each in settings])
+
+
+def over_looks(deviations, looks, trials, lead=0, seed=0):
+    """The share of studies that name a winner at any look; with a lead, that one over all."""
+    rng = np.random.default_rng(seed)
+    count = 0
+    for _ in range(trials):
+        noise = rng.standard_normal((len(deviations), max(looks)))
+        losses = 3 * rng.standard_normal(max(looks)) + np.array(deviations)[:, None] * noise
+        losses[0] -= lead
+        for seeds in looks:
+            contest = contest_of(losses[:, :seeds])
+            if lead:
+                is_named = beats(contest) == len(deviations) - 1
+            else:
+                is_named = any(each.verdict.is_significant for each in contest.results)
+            if is_named:
+                count += 1
+                break
+    return count / trials
+
+
+def print_rate(name, share, trials):
+    error = math.sqrt(share * (1 - share) / trials)
+    print(f"{name:52} {share:6.1%} ± {error:.1%} of {trials}", flush=True)
+
+
 def main():
-    designs = {f"{count} arms": identical(count) for count in (2, 3, 5, 12, 20, 38)}
-    for budgets in ((2, 2), (5, 5, 5, 5), (1, 5), (1, 37), (2, 4, 32)):
-        designs[f"families of {budgets}"] = identical(*budgets)
-    designs["4 families, one peaked grid"] = [PEAKED] * 4
-    designs["a flat grid against a peaked"] = [np.zeros(5), PEAKED]
-    designs["a flat grid against 3 peaked"] = [np.zeros(5), *[PEAKED] * 3]
-    print("A false winner: 3 seeds, 8 seeds; 3 seeds with a target that all, and that half, reach")
-    for name, means in designs.items():
-        arms = len(means[0]) if len(means) == 1 else 5
-        trials = 20_000 if arms <= 3 else 2000 if arms <= 5 else 1000
-        rates = [rate(means, seeds, trials) for seeds in (3, 8)]
-        if sum(map(len, means)) < 20 or len(means) > 1:
-            races = min(trials // 2, 2000)
-            rates += [rate(means, 3, races, horizon) for horizon in (1000, 100)]
-        print(f"{name:32}", *(f"{x:6.1%}" for x in rates), flush=True)
-    print("One of four families leads: named over any, and over all; 3 seeds, then 5")
+    growing = range(3, 11)
+    studies = {
+        "4 arms, lead 5, 3 seeds": ([1] * 4, [3], 3000, 5),
+        "4 arms, lead 3, 3 seeds": ([1] * 4, [3], 500, 3),
+        "4 arms, lead 3, 5 seeds": ([1] * 4, [5], 500, 3),
+        "4 arms, lead 5, 5 seeds": ([1] * 4, [5], 500, 5),
+        "2 arms, lead 3, 5 seeds": ([1] * 2, [5], 500, 3),
+        "2 arms, lead 3, 8 seeds": ([1] * 2, [8], 500, 3),
+        "4 arms, no lead": ([1] * 4, [3], 2000, 0),
+        "4 arms, one 4 times as noisy": ([4, 1, 1, 1], [3], 4000, 0),
+        "6 arms, one 4 times as noisy": ([4, *[1] * 5], [3], 2000, 0),
+        "12 arms": ([1] * 12, [3], 2000, 0),
+        "38 arms": ([1] * 38, [3], 800, 0),
+        "2 arms, 3 to 10 seeds": ([1] * 2, growing, 1500, 0),
+        "4 arms, 3 to 10 seeds": ([1] * 4, growing, 1000, 0),
+        "4 arms, one 4 times as noisy, 3 to 10 seeds": ([4, 1, 1, 1], growing, 1500, 0),
+    }
+    for seed, (name, (deviations, looks, trials, lead)) in enumerate(studies.items(), 100):
+        print_rate(name, over_looks(deviations, looks, trials, lead, seed), trials)
+
     for name, grid in (("peaked", PEAKED), ("shallow", SHALLOW)):
-        for lead in (3, 5, 10, 20):
-            means = [grid - lead, grid, grid, grid]
-            rates = [
-                rate(means, seeds, 400, wanted=lambda c, least=least: beats(c) >= least)
-                for seeds in (3, 5)
-                for least in (1, 3)
-            ]
-            print(f"{name:8} by {lead:2}", *(f"{x:5.0%}" for x in rates), flush=True)
+        means = [grid - 5, grid, grid, grid]
+        share = rate(means, 3, 1000, wanted=lambda contest: beats(contest) == 3)
+        print_rate(f"4 {name} grids, lead 5, 3 seeds", share, 1000)
+    designs = {
+        "4 peaked grids, no lead": ([PEAKED] * 4, None),
+        "a flat grid against 3 peaked": ([np.zeros(5), *[PEAKED] * 3], None),
+        "3 arms, with a target": (identical(3), 1000),
+    }
+    for name, (means, horizon) in designs.items():
+        print_rate(name, rate(means, 3, 1000, horizon), 1000)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ The run is the unit of replication, and runs are paired by seed. Read the module
 4. `arrivals`: the time to a target loss, which is interval-censored by the evaluations.
 5. `families`: a method's settings, and the choice of the best one, with cross-validation.
 6. `tuning`: the tests between the settings of one family.
-7. `matches`: one family against another, with allowance for the choice of their settings.
-8. `contest`: all the matches under one correction. Only these may name a winner.
+7. `shared_variance`: paired t-tests that pool the noise of a few arms.
+8. `looks`: the level that allows for adding seeds, and how many more would settle a lead.
+9. `matches`: one family against another, with allowance for the choice of their settings.
+10. `contest`: all the matches under one correction. Only these may name a winner.
+11. `transfer`: whether the best rate holds still as a key, such as the width, changes.
 """

@@ -1,12 +1,13 @@
 """The tests that may name a winner: each family at its best setting against each other.
 
 A contest asks up to three questions: who has the lowest loss, and who reaches a target soonest in
-steps and in seconds. The chance of any false winner is held at the level in three stages:
+steps and in seconds. The chance of any false winner is held at the level in four stages:
 
 1. Each match's p-value is adjusted for the choice of settings, in `matches`.
 2. Holm's correction covers the matches of each question.
 3. A gate covers the questions: none is answered unless some match is significant after
    Bonferroni's correction over the matches of them all.
+4. The level itself, from `looks`, allows for comparing again after more seeds.
 """
 
 import functools
@@ -17,8 +18,9 @@ import attrs
 
 from .arrivals import CLOCKS
 from .families import LOSS, Family, Setting
+from .looks import level_at
 from .matches import Match, Result, play
-from .multiplicity import WITHHELD, holm_verdicts, pairs
+from .multiplicity import WITHHELD, WITHHELD_FOR_FAILURE, holm_verdicts, pairs
 from .tuning import Tuning, summarise_tuning
 
 
@@ -114,11 +116,13 @@ def _global_p(questions: Sequence[_Question]) -> float:
 def _answer(question: _Question, gate: float) -> list[Result]:
     matches = question.matches
     tests = [attrs.evolve(match.at_best, p=match.selection_adjusted_p) for match in matches]
-    verdicts = holm_verdicts(tests, question.unlisted, floor=gate)
+    verdicts = holm_verdicts(tests, question.unlisted, floor=gate, level_at=level_at)
 
     results = []
     for match, verdict in zip(matches, verdicts, strict=True):
         if match.leader.best.diverged:
             verdict = WITHHELD
-        results.append(Result(match, verdict))
+        elif match.leader.best.failed:
+            verdict = WITHHELD_FOR_FAILURE
+        results.append(Result(match, verdict, len(matches) + question.unlisted))
     return results

@@ -51,7 +51,7 @@ class Setting:
 
     @property
     def runs(self) -> int:
-        return len(self.losses) + self.diverged
+        return len(self.losses) + self.lost
 
     @property
     def lost(self) -> int:

@@ -15,7 +15,9 @@ from rgcore.base.console import Row
 from .arrivals import log_ratio
 from .families import LOSS, Family, Seed, Setting
 from .intervals import LEVEL
+from .looks import level_at, more_seeds
 from .multiplicity import Reading, Verdict
+from .shared_variance import Pair, shared_tests
 from .t_tests import Censored, TTest, censored_t_test, paired_t_tests
 
 
@@ -58,9 +60,9 @@ class Match:
         if self.at_best.p is None:
             return None
 
-        # A leader that diverges, or that misses the target, is judged on its luckier runs.
+        # A leader that loses runs, or that misses the target, is judged on its luckier runs.
         leader_misses = Bound.AT_MOST if self.leader is self.family else Bound.AT_LEAST
-        if self.leader.best.diverged or leader_misses in self.bounds | self.held_out_bounds:
+        if self.leader.best.lost or leader_misses in self.bounds | self.held_out_bounds:
             return 1.0
 
         # The lead must point the same way under cross-validation.
@@ -102,7 +104,7 @@ class Speedup:
             low=None if self.high is None else 1 / self.high,
             high=None if self.low is None else 1 / self.low,
             bound=None if self.bound is None else bounds.get(self.bound, self.bound),
-            verdict=Verdict(self.verdict.p_holm, reading),
+            verdict=attrs.evolve(self.verdict, reading=reading),
         )
 
 
@@ -112,6 +114,7 @@ class Result:
 
     match: Match
     verdict: Verdict
+    match_count: int  # in its question, and so in Holm's correction
 
     @property
     def metric(self) -> str:
@@ -129,6 +132,13 @@ class Result:
     @property
     def difference(self) -> TTest:
         return self.match.at_best
+
+    @property
+    def more_seeds(self) -> int | None:
+        """For a gap in loss that went undetected, about how many more seeds would detect it."""
+        if self.metric != LOSS or self.verdict.reading != Reading.UNDETECTABLE:
+            return None
+        return more_seeds(self.difference, self.match_count * self.match.budget_ratio)
 
     @property
     def bound(self) -> Bound | None:
@@ -150,7 +160,7 @@ class Result:
 
         readings = {Reading.LOWER: Reading.SOONER, Reading.HIGHER: Reading.LATER}
         reading = readings.get(self.verdict.reading, self.verdict.reading)
-        verdict = Verdict(self.verdict.p_holm, reading)
+        verdict = attrs.evolve(self.verdict, reading=reading)
         return Speedup(
             self.arm, self.versus_arm, ratio.mean, ratio.low, ratio.high, self.bound, verdict
         )
@@ -170,6 +180,9 @@ class Result:
             "budget_ratio": match.budget_ratio,
             "p_chosen": match.selection_adjusted_p,
             **self.verdict.columns(),
+            "level": level_at(self.difference.n),
+            "pooled_arms": self.difference.arms,
+            "more_seeds": self.more_seeds,
         }
         if self.metric == LOSS:
             return row
@@ -194,6 +207,7 @@ class _Sample:
     """The differences between two families, seed by seed."""
 
     differences: list[Censored]
+    seeds: frozenset[Seed]
     bounds: frozenset[Bound]
 
 
@@ -214,6 +228,11 @@ def play(listed: Sequence[tuple[Family, Family]], metric: str) -> list[Match]:
             held_out.append(_sample(family.chosen_without, versus.chosen_without, metric))
 
     tests = _test([*at_best, *held_out], metric)
+    if metric == LOSS:
+        for start, samples in ((0, at_best), (len(played), held_out)):
+            for index, test in _with_shared_variance(played, samples).items():
+                tests[start + index] = test
+
     matches = []
     for index, (family, versus) in enumerate(played):
         match = Match(
@@ -235,6 +254,28 @@ def _test(samples: Sequence[_Sample], metric: str) -> list[TTest]:
     return paired_t_tests(exact)
 
 
+def _with_shared_variance(
+    played: Sequence[tuple[Family, Family]], samples: Sequence[_Sample]
+) -> dict[int, TTest]:
+    """Sharper tests, by index, for the matches among families that all ran on the same seeds."""
+    if not played:
+        return {}
+    seeds = max((sample.seeds for sample in samples), key=len)
+    indices: dict[Pair, int] = {}
+    for index, (family, versus) in enumerate(played):
+        if samples[index].seeds == seeds and family.best.is_sound and versus.best.is_sound:
+            indices[frozenset((family.name, versus.name))] = index
+
+    names = {name for pair in indices for name in pair}
+    if len(indices) != math.comb(len(names), 2):
+        return {}
+    differences = {
+        pair: [each.estimate for each in samples[index].differences]
+        for pair, index in indices.items()
+    }
+    return {indices[pair]: test for pair, test in shared_tests(differences).items()}
+
+
 def _sample_at_best(family: Family, versus: Family) -> _Sample:
     seeds = family.best.scores(family.metric)
     ours = dict.fromkeys(seeds, family.best)
@@ -248,7 +289,7 @@ def _sample(ours: Mapping[Seed, Setting], theirs: Mapping[Seed, Setting], metric
     A seed that chose an arm in a qualification is left out. A run that never reaches the target
     enters with the time at which it ended, which puts a bound on the speed-up.
     """
-    differences = []
+    differences = {}
     bounds = set()
     for seed, one in ours.items():
         other = theirs.get(seed)
@@ -257,11 +298,11 @@ def _sample(ours: Mapping[Seed, Setting], theirs: Mapping[Seed, Setting], metric
 
         if metric == LOSS:
             if seed in one.losses and seed in other.losses:
-                differences.append(Censored.exactly(one.losses[seed] - other.losses[seed]))
+                differences[seed] = Censored.exactly(one.losses[seed] - other.losses[seed])
         elif seed in one.arrivals and seed in other.arrivals:
-            differences.append(log_ratio(one.time(seed, metric), other.time(seed, metric)))
+            differences[seed] = log_ratio(one.time(seed, metric), other.time(seed, metric))
             if not one.arrivals[seed].reached:
                 bounds.add(Bound.AT_MOST)
             if not other.arrivals[seed].reached:
                 bounds.add(Bound.AT_LEAST)
-    return _Sample(differences, frozenset(bounds))
+    return _Sample(list(differences.values()), frozenset(differences), frozenset(bounds))

@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -28,6 +28,7 @@ class Reading(enum.StrEnum):
     ONE_SEED = "one seed: no interval"
     NO_VARIANCE = "the same in every seed: no test"
     DIVERGED = "runs diverged: no winner"
+    FAILED = "runs failed: no winner"
 
 
 @attrs.frozen
@@ -36,10 +37,11 @@ class Verdict:
 
     p_holm: float | None
     reading: Reading
+    level: float = LEVEL
 
     @property
     def is_significant(self) -> bool:
-        return self.p_holm is not None and self.p_holm < LEVEL
+        return self.p_holm is not None and self.p_holm < self.level
 
     def columns(self) -> Row:
         return {"p_holm": self.p_holm, "reading": self.reading.value}
@@ -47,6 +49,8 @@ class Verdict:
 
 # For a difference that leaves out diverged runs, and so rests on an arm's luckier seeds.
 WITHHELD = Verdict(None, Reading.DIVERGED)
+# Likewise for runs that ended in an error, whose cause may lie in the arm.
+WITHHELD_FOR_FAILURE = Verdict(None, Reading.FAILED)
 
 
 def pairs(ranking: Sequence[T]) -> tuple[list[tuple[T, T]], int]:
@@ -74,7 +78,12 @@ def holm(p_values: Sequence[float], unlisted: int = 0) -> list[float]:
     return adjusted
 
 
-def holm_verdicts(tests: Sequence[TTest], unlisted: int = 0, floor: float = 0.0) -> list[Verdict]:
+def holm_verdicts(
+    tests: Sequence[TTest],
+    unlisted: int = 0,
+    floor: float = 0.0,
+    level_at: Callable[[int], float] = lambda seeds: LEVEL,
+) -> list[Verdict]:
     """A verdict for each test, with the family-wise error rate over them all held at the level.
 
     Tests without a p-value take no part in the correction. No adjusted p is below `floor`.
@@ -86,13 +95,13 @@ def holm_verdicts(tests: Sequence[TTest], unlisted: int = 0, floor: float = 0.0)
     for test in tests:
         if test.p is None:
             reason = Reading.ONE_SEED if test.n < 2 else Reading.NO_VARIANCE
-            verdicts.append(Verdict(None, reason))
+            verdicts.append(Verdict(None, reason, level_at(test.n)))
         else:
-            verdicts.append(_verdict(max(next(adjusted), floor), test.mean))
+            verdicts.append(_verdict(max(next(adjusted), floor), test.mean, level_at(test.n)))
     return verdicts
 
 
-def _verdict(p_holm: float, mean: float) -> Verdict:
-    if p_holm >= LEVEL:
-        return Verdict(p_holm, Reading.UNDETECTABLE)
-    return Verdict(p_holm, Reading.LOWER if mean < 0 else Reading.HIGHER)
+def _verdict(p_holm: float, mean: float, level: float) -> Verdict:
+    if p_holm >= level:
+        return Verdict(p_holm, Reading.UNDETECTABLE, level)
+    return Verdict(p_holm, Reading.LOWER if mean < 0 else Reading.HIGHER, level)

@@ -19,6 +19,7 @@ class TTest(Interval):
     """A mean difference with its interval, and the p-value before any correction."""
 
     p: float | None  # None if the sample is too small or has no variance
+    arms: int = 2  # how many arms its variance was estimated from
 
     def columns(self) -> Row:
         return super().columns() | {"p": self.p}
@@ -32,7 +33,7 @@ def paired_t_tests(samples: Sequence[Sequence[float]]) -> list[TTest]:
     # So all the samples of one size are tested in one call.
     indices_by_size = defaultdict(list)
     for index, sample in enumerate(samples):
-        if _has_variance(sample):
+        if has_variance(sample):
             indices_by_size[len(sample)].append(index)
 
     p_values: dict[int, float] = {}
@@ -52,7 +53,8 @@ def paired_t_tests(samples: Sequence[Sequence[float]]) -> list[TTest]:
     return tests
 
 
-def _has_variance(sample: Sequence[float]) -> bool:
+def has_variance(sample: Sequence[float]) -> bool:
+    """Whether the differences vary by more than rounding."""
     if len(sample) < 2:
         return False
     return max(sample) - min(sample) > ROUNDING * abs(fmean(sample))
@@ -107,9 +109,9 @@ def censored_t_test(sample: Sequence[Censored]) -> TTest:
     error_high = standard_error(highs, least_variance)
 
     if mean_low > 0 and error_low > 0:
-        p = _two_sided_p(mean_low / error_low, count - 1)
+        p = two_sided_p(mean_low / error_low, count - 1)
     elif mean_high < 0 and error_high > 0:
-        p = _two_sided_p(mean_high / error_high, count - 1)
+        p = two_sided_p(mean_high / error_high, count - 1)
     else:
         p = 1.0  # the limits allow a mean of zero
 
@@ -117,7 +119,8 @@ def censored_t_test(sample: Sequence[Censored]) -> TTest:
     return TTest(mean, mean_low - critical * error_low, mean_high + critical * error_high, count, p)
 
 
-def _two_sided_p(t: float, degrees_of_freedom: int) -> float:
+def two_sided_p(t: float, degrees_of_freedom: int) -> float:
+    """The chance of a t at least as far from zero."""
     from scipy.special import stdtr  # Student's distribution function
 
     return float(2 * stdtr(degrees_of_freedom, -abs(t)))

@@ -189,6 +189,9 @@ class Transfer:
             return Drift.UNTESTED
         if all(shift.log_ratio.n < 2 for shift in self.shifts):
             return Drift.ONE_SEED
+        # A rate at which a run failed is left out of its curve, though it may be the best.
+        if any(each.failed for curve in self.curves for each in curve.settings.values()):
+            return Drift.UNSETTLED
         if self.large_shifts:
             return Drift.MOVES
         has_no_gap = len(self.shifts) == len(self.curves) - 1

@@ -107,7 +107,7 @@ def summarise_tuning(families: Sequence[Family]) -> list[Tuning]:
         best, runner_up = family.ranking[:2]
         lead = verdicts[best.arm, runner_up.arm]
         # On seeds that the rest of the family lacks, the runner-up may be the one that leads.
-        if lead.reading == Reading.HIGHER or best.diverged:
+        if lead.reading == Reading.HIGHER or best.lost:
             lead = _NO_LEAD
         tunings.append(Tuning(family, runner_up, lead))
     return tunings

@@ -97,6 +97,9 @@ def gap_in(curve: RateCurve, transfer: Transfer) -> str:
         return ALL_DIVERGED
     if curve.best_rate is None:
         return NO_SOUND_RATE
+    failed = [rate for rate, setting in curve.settings.items() if setting.failed]
+    if failed:
+        return f"a run failed at the rate {some(f'{rate:g}' for rate in failed)}"
     missing = [rate for rate in rates_of(transfer) if rate not in curve.settings]
     if missing:
         return f"{NO_RUNS} at the rate {some(f'{rate:g}' for rate in missing)}"

@@ -12,7 +12,7 @@ from ...stats.arrivals import Arrival
 from ...stats.contest import Contest
 from ...stats.families import Family, Seed, Setting
 from ...stats.intervals import Interval, t_interval
-from ...stats.multiplicity import WITHHELD
+from ...stats.multiplicity import WITHHELD, WITHHELD_FOR_FAILURE
 from ..grouping import Arms
 from ..members import Trained, complete, ended
 from .contrasts import Contrast, outcome_contrasts, spectral_contrasts
@@ -102,6 +102,9 @@ class Comparison:
     def _has_diverged(self, arm: str) -> bool:
         return any(run.status == "diverged" for run in ended(self.members[arm]))
 
+    def _count_failed(self, arm: str) -> int:
+        return sum(run.status == "failed" for run in self.members[arm])
+
     def _rank(self, arm: str) -> tuple[bool, bool, float]:
         """An arm of one run has no interval, and one that has diverged shows its luckier runs."""
         losses = self._losses(arm)
@@ -121,6 +124,7 @@ class Comparison:
                 diverged=len(runs) - len(losses),
                 arrivals=self.arrivals.get(arm, {}),
                 chosen_on=runs[0].chosen_on,
+                failed=self._count_failed(arm),
             )
             settings_by_family[runs[0].family].append(setting)
         return [Family(name, settings) for name, settings in settings_by_family.items()]
@@ -140,10 +144,13 @@ class Comparison:
 
     def _contrasts(self) -> list[Contrast]:
         diverged = {arm for arm in self.complete if self._has_diverged(arm)}
+        failed = {arm for arm in self.complete if self._count_failed(arm)}
         contrasts = []
         for contrast in outcome_contrasts(self.outcomes, self.ranking):
             if contrast.test.n > 1 and diverged & {contrast.arm, contrast.versus}:
                 contrast = attrs.evolve(contrast, verdict=WITHHELD)
+            elif contrast.test.n > 1 and failed & {contrast.arm, contrast.versus}:
+                contrast = attrs.evolve(contrast, verdict=WITHHELD_FOR_FAILURE)
             contrasts.append(contrast)
 
             # A difference of losses is the log of a ratio of perplexities.

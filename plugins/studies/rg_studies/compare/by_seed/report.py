@@ -60,7 +60,8 @@ def _contest_sections(comparison: Comparison, panels: Panels) -> Iterator[Sectio
     yield Section(
         "Winners",
         "Matched by seed. Holm's p allows for the number of pairs and for the choice of each "
-        f"family's setting, and only it can name a winner. {_INTERVALS}",
+        f"family's setting, and only it can name a winner, by falling below the level. The level "
+        f"allows for comparing again as seeds are added. {_INTERVALS}",
         tables.winner_table(comparison.contest.results),
     )
     yield Section(

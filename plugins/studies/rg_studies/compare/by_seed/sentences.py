@@ -10,6 +10,8 @@ from statistics import fmean
 from ...stats.arrivals import mean_time
 from ...stats.contest import Contest
 from ...stats.families import LOSS, Setting
+from ...stats.intervals import LEVEL
+from ...stats.looks import MOST_SEEDS
 from ...stats.matches import Result
 from ...stats.multiplicity import Reading
 from ...stats.tuning import Tuning
@@ -22,6 +24,7 @@ _RACE_READINGS = {
     Reading.UNDETECTABLE: "no detectable difference, after Holm's correction",
     Reading.ONE_SEED: "one seed, so no winner",
     Reading.DIVERGED: "runs diverged, so no winner",
+    Reading.FAILED: "runs failed, so no winner",
 }
 
 
@@ -74,11 +77,46 @@ def _leads(leader: Setting, results: Sequence[Result]) -> list[str]:
             f"In best validation loss, {leader.arm} shows no detectable difference from "
             f"{rivals}, after Holm's correction."
         )
+        sentences += _open_question(by_reading[Reading.UNDETECTABLE])
     if by_reading[Reading.NO_VARIANCE]:
         rivals = _rivals_with_gaps(by_reading[Reading.NO_VARIANCE])
         sentences.append(
             f"{leader.arm} differs from {rivals} by the same in every seed, so there is no "
             "variance to test against, and no winner."
+        )
+    return sentences
+
+
+def _open_question(undetected: Sequence[Result]) -> list[str]:
+    """How large a lead is still possible over the nearest rival, and what would settle it."""
+    nearest = min(undetected, key=lambda result: abs(result.difference.mean))
+    low = nearest.difference.low
+    high = nearest.difference.high
+    if low is None or high is None or low == high:
+        return []
+
+    if high <= 0:
+        possible = f"a lead of up to {-low:.3g} is still possible"
+    elif low >= 0:
+        possible = f"a deficit of up to {high:.3g} is still possible"
+    else:
+        possible = (
+            f"anything from a lead of {-low:.3g} to a deficit of {high:.3g} is still possible"
+        )
+
+    count = nearest.more_seeds
+    if count is None:
+        needed = f"A gap of the size seen would take more than {MOST_SEEDS} seeds to settle."
+    else:
+        seeds = "1 more seed" if count == 1 else f"{count} more seeds"
+        needed = f"If the gap is as large as it seems, about {seeds} would settle it."
+
+    sentences = [f"Against {nearest.versus_arm}, {possible}.", needed]
+    p_holm = nearest.verdict.p_holm
+    if p_holm is not None and p_holm < LEVEL:
+        sentences.append(
+            f"Holm's p is {p_holm:.2g}, and on {nearest.difference.n} seeds a winner needs less "
+            f"than {nearest.verdict.level:.2g}, which allows for comparing as seeds are added."
         )
     return sentences
 
@@ -111,12 +149,17 @@ def divergences_of(settings: Sequence[Setting]) -> list[str]:
 def _untested(leader: Setting, others: Sequence[Setting], own: Sequence[Result]) -> list[str]:
     """The rivals against which the leader has no verdict, and why."""
     sentences = []
-    withheld = [result for result in own if result.verdict.reading == Reading.DIVERGED]
-    if withheld:
-        sentences.append(
-            f"No winner is named between {leader.arm} and {_rivals_with_gaps(withheld)}, since "
-            "the gap leaves out the seeds that diverged."
-        )
+    causes = {
+        Reading.DIVERGED: "diverged",
+        Reading.FAILED: "failed. Run those again to settle it",
+    }
+    for reading, cause in causes.items():
+        withheld = [result for result in own if result.verdict.reading == reading]
+        if withheld:
+            sentences.append(
+                f"No winner is named between {leader.arm} and {_rivals_with_gaps(withheld)}, "
+                f"since the gap leaves out the seeds that {cause}."
+            )
 
     paired = {result.versus_arm for result in own}
     unpaired = [other.arm for other in others if other.arm not in paired]

@@ -9,6 +9,7 @@ from rgcore.base.console import Row
 
 from ...stats.arrivals import CLOCKS, mean_time
 from ...stats.families import LOSS
+from ...stats.looks import level_at
 from ...stats.matches import Bound, Result
 from ...stats.tuning import Tuning
 from ..figures import with_exponents
@@ -125,6 +126,7 @@ def winner_table(results: Iterable[Result]) -> list[Row]:
             "seeds": result.difference.n,
             "p": None if result.bound == Bound.UNKNOWN else result.difference.p,
             "Holm's p": verdict.p_holm,
+            "level": level_at(result.difference.n),
             "reading": verdict.reading.value,
         }
         rows.append(row)
