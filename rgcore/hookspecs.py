@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -154,6 +155,17 @@ class ApplicationHooks:
         self, draft: Draft, changes: Mapping[str, Any], arm: str | None, registry: Registry
     ) -> list[NamedSpec] | None:
         """Every `NamedSpec` that a `Draft` stands for, which `rg check` then checks."""
+
+    @hookspec(firstresult=True)
+    def rg_sweep_panels(
+        self,
+        folders: Sequence[Path],
+        kinds: Sequence[str],
+        column: str | None,
+        spectrum: str | None,
+        across: str | None,
+    ) -> list[Any] | None:
+        """The plots that `rg figure` lays out for folders that hold many runs."""
 
     @hookspec(firstresult=True)
     def rg_loop_watcher(self, experiment: Experiment, writer: RunWriter) -> LoopWatcher | None:

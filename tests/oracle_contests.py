@@ -124,6 +124,30 @@ class Oracle:
                 | {"p_holm": rival and rival["p_holm"]}
             )
 
+    def shared(self, test, pair, seeds, held_out):
+        """The test again, with the variance of all the entrants, which must be alike in noise."""
+        entrants = list(self.entrants.values())
+        if not 3 <= len(entrants) <= 6:
+            return test
+        losses = np.array(
+            [
+                [self.losses[self.choose(arms, s if held_out else None)][s] for s in seeds]
+                for arms in entrants
+            ]
+        )
+        count = len(entrants)
+        variances = np.var(losses[:, None] - losses[None], axis=2, ddof=1)
+        if test["p"] is None or np.sum(variances < 1e-20) > count:
+            return test
+        residuals = losses - losses.mean(0) - losses.mean(1, keepdims=True) + losses.mean()
+        degrees = (count - 1) * (len(seeds) - 1)
+        own = [variances[entrants.index(arms)].sum() / (count - 1) for arms in pair]
+        variance = max(2 * np.sum(residuals**2) / degrees, *own)
+        mean = stats.t(degrees, test["mean"], np.sqrt(variance / len(seeds)))
+        low, high = mean.interval(0.95)
+        p = 2 * min(mean.cdf(0), mean.sf(0))
+        return test | {"low": low, "high": high, "p": p, "pooled_arms": count}
+
     def test(self, ours, theirs, seeds, metric):
         """Of each side's arm for each seed. Also, by side, whether a run fell short."""
         sides = [list(zip(arms, seeds, strict=True)) for arms in (ours, theirs)]
@@ -139,6 +163,10 @@ class Oracle:
         test, short = self.test([arm] * len(seeds), [other] * len(seeds), seeds, metric)
         held_out = ([self.choose(arms, s, metric) for s in seeds] for arms in (ours, theirs))
         check, held_out_short = self.test(*held_out, seeds, metric)
+        test["pooled_arms"] = 2
+        if metric == "val_loss":
+            test = self.shared(test, (ours, theirs), seeds, held_out=False)
+            check = self.shared(check, (ours, theirs), seeds, held_out=True)
         ahead = int(test["mean"] >= 0)
         budget = max(1, (len(ours) / len(theirs)) ** (1 - 2 * ahead))
         p = test["p"] and min(1, test["p"] * budget)
@@ -161,6 +189,7 @@ class Oracle:
 
     def winners(self):
         entrants = self.arms if len(self.arms) > 1 else {arm: [arm] for arm in self.losses}
+        self.entrants = entrants
         means = {k: np.mean([*self.losses[self.choose(x)].values()]) for k, x in entrants.items()}
         questions = [
             [
@@ -173,7 +202,30 @@ class Oracle:
         correct(every := [dict(row) for rows in questions for row in rows], "p_chosen")
         for rows in questions:
             correct(rows, "p_chosen", floor=min(present(every, "p_holm"), default=0))
+            for row in rows:
+                row["level"] = _level(row["n"])
+                if row["p_holm"] is not None and row["p_holm"] >= row["level"]:
+                    row["reading"] = "no detectable difference"
+                row["more_seeds"] = _more_seeds(row, len(rows))
         return questions[0] + [_speedup(row) for rows in questions[1:] for row in rows]
+
+
+def _level(seeds):
+    return 0.035 if seeds == 3 else min(0.003, 0.03 / seeds)
+
+
+def _more_seeds(row, matches):
+    """The fewest at which the expected t passes the critical one with a chance of 80%."""
+    if row["metric"] != "val_loss" or row["reading"] != "no detectable difference":
+        return None
+    others = row["pooled_arms"] - 1
+    error = (row["high"] - row["mean"]) / stats.t.ppf(0.975, others * (row["n"] - 1))
+    for seeds in range(row["n"] + 1, 101):
+        t = stats.t(others * (seeds - 1))
+        critical = t.isf(_level(seeds) / matches / row["budget_ratio"] / 2)
+        if error and t.cdf(abs(row["mean"]) / error * np.sqrt(seeds / row["n"]) - critical) >= 0.8:
+            return seeds - row["n"]
+    return None
 
 
 def _speedup(row):

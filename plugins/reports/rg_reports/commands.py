@@ -11,13 +11,14 @@ from rgcore.seams.commands import PATH, all_option, conclude, json_option, regis
 
 
 @click.command()
-@click.argument("runs", metavar="RUN...", type=PATH, nargs=-1, required=True)
+@click.argument("runs", metavar="RUN_OR_SWEEP...", type=PATH, nargs=-1, required=True)
 @click.option("--out", type=PATH, metavar="FILE", required=True, help="A .pdf, .svg or .png.")
 @click.option(
     "--kind",
     multiple=True,
     metavar="KIND",
-    help="depth, steps, types, map, tail, density or metric; several go side by side.  "
+    help="depth, steps, types, map, tail, density or metric; several go side by side. A sweep "
+    "has metric and steps, and with --across also rates, best-rate and coordinates.  "
     "[default: the first that suits the runs]",
 )
 @click.option(
@@ -30,10 +31,11 @@ from rgcore.seams.commands import PATH, all_option, conclude, json_option, regis
     "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only these names or layer types."
 )
 @click.option("--step", type=int, help="[default: the last]")
+@click.option("--across", metavar="KEY", help="For a sweep: a key to draw the rates across.")
 @click.option("--label", "labels", multiple=True, metavar="TEXT", help="One for each run.")
 @click.option("--width", default=5.5, show_default=True, help="In inches.")
 def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen: Any) -> None:
-    """Draw a figure for a paper, of chosen runs and layers."""
+    """Draw a figure for a paper, of chosen runs and layers or of a sweep's arms."""
     has_repeats = len(set(labels)) < len(labels)
     if labels and (has_repeats or len(labels) != len(runs)):
         raise InputError(f"Give each of the {len(runs)} runs a --label of its own, or give none.")

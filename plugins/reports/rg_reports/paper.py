@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from rgcore import InputError, Run, open_run, suggest
 from rgcore.base.files import user_path
 from rgcore.base.links import refuse_links_in
+from rgcore.seams.specs import Registry
 
 from .depth import MAX_LINES
 from .figures import Panel
@@ -18,6 +19,7 @@ from .selection import Choice, Selection, Selections
 
 RunOrPath = Run | str | os.PathLike[str]
 METRIC = "metric"  # the one kind that is of metrics.csv, and not of the fits
+SWEEP_RECORD = "sweep.json"
 MIN_WIDTH = 2  # inches
 MAX_WIDTH = 40
 
@@ -30,6 +32,7 @@ def figure(
     spectrum: str | None = None,
     matrices: str | Sequence[str] = (),
     step: int | None = None,
+    across: str | None = None,
     width: float = 5.5,
     out: str | os.PathLike[str] | None = None,
 ) -> Figure:
@@ -40,19 +43,29 @@ def figure(
     (by default alpha), or for "metric" of metrics.csv (val_loss). `matrices` are globs of names or
     of layer types. `step` is by default the last. `width` is in inches. With `out`, the figure is
     also saved there as .pdf, .svg or .png.
+
+    Of a sweep, each arm is drawn as its mean with a 95% band, in the kinds "metric" and "steps".
+    With `across`, a key such as "model.width", there are also "rates", "best-rate" and
+    "coordinates".
     """
     kinds = _as_list(kind)
-    _check_kinds(kinds)
     if not MIN_WIDTH <= width <= MAX_WIDTH:
         raise InputError(f"The width must be from {MIN_WIDTH} to {MAX_WIDTH} inches, not {width}.")
     path = None if out is None else _output_path(out)
 
-    labelled = _open_runs(runs)
+    if isinstance(runs, Run | str | os.PathLike):
+        runs = [runs]
+    items = runs.values() if isinstance(runs, Mapping) else runs
+    folders = [item.path if isinstance(item, Run) else user_path(item) for item in items]
     if out is not None:
-        refuse_links_in([run.path for run in labelled.values()], out)
+        refuse_links_in(folders, out)
 
     choice = Choice(column, spectrum, _as_list(matrices), step)
-    panels = _panels(labelled, kinds, choice)
+    if across or any((folder / SWEEP_RECORD).is_file() for folder in folders):
+        panels = _sweep_panels(folders, kinds, choice, across, isinstance(runs, Mapping))
+    else:
+        _check_kinds(kinds)
+        panels = _panels(_open_runs(runs), kinds, choice)
     if not panels:
         raise InputError("The chosen matrices have no values at that step; fits.csv says why.")
     check_count(len(panels))
@@ -81,10 +94,34 @@ def _output_path(out: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _open_runs(given: RunOrPath | Sequence[RunOrPath] | Mapping[str, RunOrPath]) -> dict[str, Run]:
+def _sweep_panels(
+    folders: Sequence[Path],
+    kinds: Sequence[str],
+    choice: Choice,
+    across: str | None,
+    has_labels: bool,
+) -> list[Panel]:
+    """The studies application knows what arms and seeds are, so it describes these plots."""
+    if has_labels or choice.matrices or choice.step is not None:
+        raise InputError(
+            "A sweep's figure is of all matrices and steps, and its arms label it. To choose "
+            "labels, matrices or a step, name the runs' folders."
+        )
+    panels: list[Panel] | None = Registry.discover().first(
+        "rg_sweep_panels",
+        folders=folders,
+        kinds=kinds,
+        column=choice.column,
+        spectrum=choice.spectrum,
+        across=across,
+    )
+    if panels is None:
+        raise InputError("A sweep's figure needs the studies application, which is not loaded.")
+    return panels
+
+
+def _open_runs(given: Sequence[RunOrPath] | Mapping[str, RunOrPath]) -> dict[str, Run]:
     """The runs by their labels."""
-    if isinstance(given, Run | str | os.PathLike):
-        given = [given]
     items = given.values() if isinstance(given, Mapping) else given
     runs = [_open(item) for item in items]
     if not 0 < len(runs) <= MAX_LINES:

@@ -1,7 +1,8 @@
 """The application that runs many arms on many seeds, and compares them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,9 @@ from rgcore.seams.specs import Draft, NamedSpec, Registry, Spec
 
 from .arms import arms_of, one_spec
 from .settings import Sweep
+
+if TYPE_CHECKING:
+    from rg_reports.api import Panel
 
 RG_API_VERSION = (1, 3)
 
@@ -45,6 +49,19 @@ def rg_list_specs(
     study = arms_of(draft, dict(changes), registry, only=arm)
     runs_here = not study.settings.slurm
     return [NamedSpec(name=each.name, spec=each.spec, runs_here=runs_here) for each in study.arms]
+
+
+@rgcore.hookimpl
+def rg_sweep_panels(
+    folders: Sequence[Path],
+    kinds: Sequence[str],
+    column: str | None,
+    spectrum: str | None,
+    across: str | None,
+) -> "list[Panel]":
+    from .compare.paper import sweep_panels  # numpy loads here, not at discovery
+
+    return sweep_panels(folders, kinds, column, spectrum, across)
 
 
 def _check_executor(chosen: rgcore.Component, **context: Any) -> None:

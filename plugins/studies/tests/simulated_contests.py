@@ -118,11 +118,12 @@ def main():
         "6 arms, one 4 times as noisy": ([4, *[1] * 5], [3], 2000, 0),
         "12 arms": ([1] * 12, [3], 2000, 0),
         "38 arms": ([1] * 38, [3], 800, 0),
+        "12 arms, 3 to 10 seeds": ([1] * 12, growing, 600, 0),
         "2 arms, 3 to 10 seeds": ([1] * 2, growing, 1500, 0),
         "4 arms, 3 to 10 seeds": ([1] * 4, growing, 1000, 0),
         "4 arms, one 4 times as noisy, 3 to 10 seeds": ([4, 1, 1, 1], growing, 1500, 0),
     }
-    for seed, (name, (deviations, looks, trials, lead)) in enumerate(studies.items(), 100):
+    for seed, (name, (deviations, looks, trials, lead)) in enumerate(studies.items(), 200):
         print_rate(name, over_looks(deviations, looks, trials, lead, seed), trials)
 
     for name, grid in (("peaked", PEAKED), ("shallow", SHALLOW)):

@@ -124,6 +124,16 @@ def test_an_arm_that_diverges_is_not_the_winner(rates):
         assert row["mean"] == pytest.approx(1, abs=0.01)  # the sound arm comes first
 
 
+def test_an_arm_with_a_failed_run_does_not_win_on_the_others():
+    make_sweep({"a": {0.1: around(1, 0, count=4)}, "b": {0.2: around(2, 1, count=4)}}, range(4))
+    shutil.rmtree("sw/a/seed-3")
+    assert rg_json("compare", "sw")["winners"][0]["reading"] == "lower"  # not yet run
+    Path("sw/a/seed-3.error").write_text("The SVD did not converge.")
+    result = rg_json("compare", "sw")
+    assert result["winners"][0]["reading"] == "runs failed: no winner"
+    assert "leaves out the seeds that failed" in result["findings"][0]
+
+
 def test_a_run_whose_loss_is_not_finite_has_diverged():
     make_sweep({"a": {0.1: around(1, 0)}, "b": {0.2: around(2, 1)}})
     set_losses("a/seed-1", {0: 3, 3: 2, 6: 1.5, 9: 1, 12: float("nan")})

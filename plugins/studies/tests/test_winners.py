@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from made_sweeps import around, make_sweep
 from scipy import stats
-from simulated_contests import PEAKED, beats, identical, rate
+from simulated_contests import PEAKED, beats, contest_of, identical, over_looks, rate
 from statsmodels.stats.multitest import multipletests
 from support import refusal, rg, rg_json
 
@@ -82,8 +82,32 @@ def test_a_lead_that_the_other_seeds_do_not_confirm_names_no_winner():
 
 def test_a_gap_that_is_not_detected_is_still_given():
     contest = Contest([family("a", [1.0, 1.2, 1.1]), family("b", [1.1, 1.9, 1.5])])
-    (finding,) = sentences.standing(contest)
+    finding, possible, needed = sentences.standing(contest)
     assert "a0 shows no detectable difference from b0 (mean 0.4 higher)" in finding
+    low, high = stats.ttest_1samp([-0.1, -0.7, -0.4], 0).confidence_interval()
+    assert f"from a lead of {-low:.3g} to a deficit of {high:.3g}" in possible
+
+    # With that many more seeds, the exact power of the test is about 80%.
+    more = contest.results[0].more_seeds
+    seeds = 3 + more
+    critical = stats.t.isf(0.003 * 10 / max(seeds, 10) / 2, seeds - 1)
+    assert 0.75 < stats.nct.sf(critical, seeds - 1, 0.4 / 0.3 * np.sqrt(seeds)) < 0.9
+    assert f"about {more} more seeds" in needed
+
+
+def test_four_arms_share_their_variance():
+    assert over_looks([1] * 4, [3], 200, lead=5) > 0.7
+
+
+def test_a_very_noisy_arm_does_not_hide_a_lead_among_the_others():
+    noise = np.random.default_rng(0).standard_normal((4, 3)) * [[1], [1], [1], [1000]]
+    first, *_ = contest_of(noise + np.array([[0], [20], [20], [5000]])).results
+    assert first.row()["pooled_arms"] == 3 and first.verdict.reading == "lower"
+
+
+def test_a_look_after_each_added_seed_does_not_multiply_false_winners():
+    # At 5% for each look, this is about 18%.
+    assert over_looks([1, 1], range(3, 11), 250) <= stats.binom.ppf(0.99, 250, 0.05) / 250
 
 
 def test_a_setting_that_diverged_on_one_seed_is_not_judged_by_the_others():
@@ -157,7 +181,7 @@ def test_the_findings_of_a_tuned_study():
 
     assert "Choose a lower target" in refusal("compare", "sw", "--target", 3)
     assert "not nan" in refusal("compare", "sw", "--target", "nan")
-    assert "No arm reaches" in rg_json("compare", "sw", "--target", 0.1)["findings"][1]
+    assert "No arm reaches" in " ".join(rg_json("compare", "sw", "--target", 0.1)["findings"])
 
     Path("sw/slow,lr=0.1/seed-2/log/timing.jsonl").unlink()  # as in an older run
     result = rg_json("compare", "sw", "--target", 2.2)

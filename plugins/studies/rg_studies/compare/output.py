@@ -27,6 +27,7 @@ TABLES = {
     "tuned": ("family", "arm", "at_edge"),
     "winners": ("family", "versus", "metric"),
     "transfer": ("family", "value", "lr", "at_edge"),
+    "coordinates": ("family", "type", "quantity", "width"),
     "target": ("arm", "target"),
     "spectra": ("arm", "spectrum", "matrix"),
     "blocks": ("arm", "spectrum", "block"),

@@ -11,8 +11,8 @@ from .intervals import t_critical
 from .t_tests import TTest
 
 USUAL_SEEDS = 3  # most studies end here, so this look gets most of the level
-USUAL_LEVEL = 0.04
-OTHER_LEVEL = 0.004
+USUAL_LEVEL = 0.035
+OTHER_LEVEL = 0.003
 LAST_EVEN_LOOK = 10  # after it the level shrinks, since the looks might never end
 
 POWER = 0.8  # the chance of detection at which a number of seeds "would settle" a lead

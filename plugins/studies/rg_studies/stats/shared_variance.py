@@ -20,7 +20,7 @@ from .t_tests import TTest, has_variance, two_sided_p
 
 FEWEST_ARMS = 3
 MOST_ARMS = 6
-UNEQUAL_NOISE = 0.002  # the level of the F-test that keeps an arm out of the pool
+UNEQUAL_NOISE = 0.0002  # the level of the F-test that keeps an arm out of the pool
 
 Pair = frozenset[str]  # the names of two arms
 

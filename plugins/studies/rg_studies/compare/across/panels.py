@@ -1,5 +1,6 @@
 """The plots across a key. A value of the key has one colour in all the plots of the loss."""
 
+from collections.abc import Iterable
 from statistics import median
 
 from rg_reports.api import Panel, Series, colour
@@ -7,6 +8,7 @@ from rg_reports.api import Panel, Series, colour
 from ...stats.intervals import t_interval
 from ...stats.transfer import RateCurve, Transfer
 from ..by_seed.panels import band
+from ..coordinates import QUANTITIES
 from .sentences import rates_of
 from .study import Across
 
@@ -63,9 +65,36 @@ def rate_panel(across: Across) -> Panel | None:
     for index, transfer in enumerate(across.transfers):
         optima = [curve.optimum for curve in transfer.curves]
         if any(optimum.n for optimum in optima):
-            series.append(band(transfer.family, across.values, optima, colour(index)))
+            # A figure has one legend, in which the values have taken the first colours.
+            shade = colour(len(across.values) + index)
+            series.append(band(transfer.family, across.values, optima, shade))
     if not series:
         return None
     title = f"best rate against {across.name}"
     log_x = across.values[0] > 0
     return Panel(title, series, across.key, across.rate_key, log_x=log_x, log_y=True)
+
+
+def coordinate_panels(across: Across, families: Iterable[str] | None = None) -> list[Panel]:
+    """For each family and quantity, each layer type's size against the width. Flat lines pass."""
+    trends = [trend for check in across.checks.values() for trend in check.trends]
+    types = [trend.type for trend in trends]
+    shades = {name: colour(index) for index, name in enumerate(dict.fromkeys(types))}
+
+    panels = []
+    for quantity in QUANTITIES:
+        # On an axis of its own, a flat line's small wobble would look like a trend.
+        sizes = [size for trend in trends if trend.quantity == quantity for size in trend.sizes]
+        if not sizes:
+            continue
+        limits = (min(sizes) / 2, max(sizes) * 2)
+        for family in families or across.checks:
+            series = []
+            for trend in across.checks[family].trends:
+                if trend.quantity == quantity:
+                    shade = shades[trend.type]
+                    series.append(Series(trend.type, trend.widths, trend.sizes, "line", shade))
+            if series:
+                panel = Panel(family, series, across.key, quantity, True, True, y_limits=limits)
+                panels.append(panel)
+    return panels

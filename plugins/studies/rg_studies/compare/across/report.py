@@ -13,7 +13,7 @@ from ..by_seed.report import report_arms
 from ..output import Output, shortened
 from ..phrases import interval_text, some
 from . import sentences
-from .panels import loss_panel, rate_panel
+from .panels import coordinate_panels, loss_panel, rate_panel
 from .study import Across
 
 _URGENT = ("alert", "diverged")  # the kinds of finding that stay in front
@@ -33,9 +33,27 @@ def report_across(across: Across) -> Output:
         else:
             remarks.append(f"{text} {detail}".strip())
 
+    checks = {family: check for family, check in across.checks.items() if check.applies}
+    for family, check in checks.items():
+        if check.verdict == "not checked":
+            remarks.append(f"{family}: {check.sentence}")
+        else:
+            panel = next(iter(coordinate_panels(across, [family])), None)
+            claims.append(Claim("coordinates", family, f"{family}: {check.sentence}", panel))
+
+    tables = {**output.tables, "transfer": list(_rows(across))}
+    if checks:
+        tables["coordinates"] = [
+            {"family": family, **row} for family, check in checks.items() for row in check.rows()
+        ]
+
     urgent = [claim for claim in output.findings if claim.kind in _URGENT]
     others = [claim for claim in output.findings if claim.kind not in (*_URGENT, NOTHING)]
-    findings = [*urgent, *claims, *others] or output.findings
+    findings = [*urgent, *claims, *others]
+    if findings:
+        remarks += [claim.text for claim in output.findings if claim.kind == NOTHING]
+    else:
+        findings = list(output.findings)
     caveats = list(output.caveats)
     if across.left_out:
         caveats.append(f"Not in transfer.csv, lacking the key or a rate: {some(across.left_out)}.")
@@ -48,8 +66,8 @@ def report_across(across: Across) -> Output:
         findings=findings,
         remarks=[*remarks, *output.remarks],
         caveats=caveats,
-        tables={**output.tables, "transfer": list(_rows(across))},
-        sections=[_section(across, title, table), *output.sections],
+        tables=tables,
+        sections=[_section(across, title, table), _coordinate_section(across), *output.sections],
         printed={title: table, **output.printed},
         short_table=title,
     )
@@ -64,6 +82,11 @@ def _section(across: Across, title: str, table: list[Row]) -> Section:
     )
     drawn = [panel for panel in (*panels, rate_panel(across)) if panel]
     return shortened(Section(title, text, table, panels=drawn))
+
+
+def _coordinate_section(across: Across) -> Section:
+    text = "Sizes in the first steps of training. A flat line is a layer that is scaled rightly."
+    return shortened(Section("Coordinate check", text, panels=coordinate_panels(across)))
 
 
 def _rows(across: Across) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """Sorts the arms of a comparison into a curve for each family and each value of a key."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ...stats.families import RATE, is_number, is_rate, keys_that_differ
 from ...stats.transfer import RateCurve, Transfer
 from ...sweep.folder import SweepFolder
 from ..by_seed.comparison import Comparison
+from ..coordinates import CoordinateCheck, coordinate_check
 from ..grouping import Arms, method_of
 from ..members import Trained, ended
 from ..phrases import some
@@ -45,6 +47,20 @@ class Across:
         self.transfers = [self._transfer(family) for family in self.cells]
         placed = {arm for family in self.cells for arm in self.arms_of(family)}
         self.left_out = [arm for arm in typical if arm not in placed]
+
+    @functools.cached_property
+    def checks(self) -> dict[str, CoordinateCheck]:
+        """Each family's coordinate check."""
+        checks = {}
+        for family, by_value in self.cells.items():
+            runs = []
+            for value, by_rate in by_value.items():
+                for rate, arm in by_rate.items():
+                    runs += [
+                        (value, rate, each.run) for each in ended(self.comparison.members[arm])
+                    ]
+            checks[family] = coordinate_check(runs)
+        return checks
 
     def arms_of(self, family: str) -> list[str]:
         """The family's arms, at all values and rates."""

@@ -51,7 +51,7 @@ class Panels:
             if result.arm == leader and result.difference.n > 1
         ]
         if not results:
-            panel = self._metric_curve("val_loss", entered[:MAX_ARMS_DRAWN])
+            panel = self.metric_curve("val_loss", entered[:MAX_ARMS_DRAWN])
             title = cut_title("val_loss", MAX_ARMS_DRAWN, len(entered), "arms")
             return attrs.evolve(panel, title=title) if panel else None
 
@@ -66,7 +66,7 @@ class Panels:
     def race(self, target: float) -> Panel | None:
         """The curves of the loss, near the target."""
         racing = [setting.arm for setting in self._contest.soonest("steps")]
-        panel = self._metric_curve("val_loss", racing[:MAX_ARMS_DRAWN])
+        panel = self.metric_curve("val_loss", racing[:MAX_ARMS_DRAWN])
         if not panel:
             return None
         title = cut_title("val_loss and its target", MAX_ARMS_DRAWN, len(racing), "arms")
@@ -150,11 +150,12 @@ class Panels:
         peaks = [name for name in _with_prefixes(names, ("max_",)) if name != "max_update_ratio"]
 
         for metric in dict.fromkeys([*scores, "update_ratio", *added, *peaks]):
-            panel = self._metric_curve(metric, self.drawn)
+            panel = self.metric_curve(metric, self.drawn)
             if panel:
                 yield panel
 
-    def _metric_curve(self, metric: str, arms: Sequence[str]) -> Panel | None:
+    def metric_curve(self, metric: str, arms: Sequence[str]) -> Panel | None:
+        """One column of metrics.csv against step, as each arm's mean with its band."""
         log_y = metric == "update_ratio"
         series = []
         for arm in arms:

@@ -135,15 +135,23 @@ def _rivals_with_gaps(results: Sequence[Result]) -> str:
 
 
 def divergences_of(settings: Sequence[Setting]) -> list[str]:
-    """One sentence on those of the settings that diverged in some run, if any did."""
-    counts = [
-        f"{setting.arm} diverged in {setting.diverged} of its {setting.runs} runs"
-        for setting in settings
-        if setting.diverged
-    ]
-    if not counts:
-        return []
-    return [f"{some(counts, MAX_RIVALS)}, and an arm that diverges cannot win."]
+    """A sentence on the settings that diverged in some run, and one on those that failed."""
+    diverged = []
+    failed = []
+    for setting in settings:
+        if setting.diverged:
+            diverged.append(
+                f"{setting.arm} diverged in {setting.diverged} of its {setting.runs} runs"
+            )
+        if setting.failed:
+            failed.append(f"{setting.arm} failed in {setting.failed} of its {setting.runs} runs")
+
+    sentences = []
+    if diverged:
+        sentences.append(f"{some(diverged, MAX_RIVALS)}, and an arm that diverges cannot win.")
+    if failed:
+        sentences.append(f"{some(failed, MAX_RIVALS)}, and cannot win until those are run again.")
+    return sentences
 
 
 def _untested(leader: Setting, others: Sequence[Setting], own: Sequence[Result]) -> list[str]:
@@ -151,7 +159,7 @@ def _untested(leader: Setting, others: Sequence[Setting], own: Sequence[Result])
     sentences = []
     causes = {
         Reading.DIVERGED: "diverged",
-        Reading.FAILED: "failed. Run those again to settle it",
+        Reading.FAILED: "failed",
     }
     for reading, cause in causes.items():
         withheld = [result for result in own if result.verdict.reading == reading]
