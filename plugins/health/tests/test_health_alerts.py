@@ -114,6 +114,23 @@ def test_an_alert_reaches_the_job_the_terminal_the_folder_and_tensorboard(capsys
     assert text.tensor_proto.string_val[0].decode().strip() == alert.message
 
 
+def test_the_page_marks_an_alert_and_says_why_its_sample_has_no_update():
+    model = network()
+    options = CHEAP | {"spectra": ["weight-esd", "update-esd"], "last_step": 100}
+    with rgcore.Recorder(model, "run", **options) as recorder:
+        train(recorder, model, range(1, 101))
+
+    run = rgcore.open_run("run")
+    (alert,) = run.rows("alerts")
+    (gap,) = [row for row in run.rows("events") if row["event"] == "no-earlier-step"]
+    assert gap["step"] == alert["step"]
+    assert "at an alert" in gap["message"]
+
+    page = Path("run/report.html").read_text("utf-8")
+    assert page.count('<strong class="alert">') == 1
+    assert "analysis seed" in page  # the job's own seed is unknown to rg
+
+
 def test_a_restart_repeats_no_alert_and_no_reading():
     heard = []
     model = network()

@@ -41,9 +41,10 @@ class Notices:
         missing = sorted(findings.analysed.missing)
         if missing:
             message = (
-                f"There is no {' or '.join(missing)} here: the recorder does not hold the earlier "
-                "weights. That happens at a last step that last_step= did not foretell, where "
-                "steps are passed over, and after a restart without captures."
+                f"This sample has no {' or '.join(missing)}, because the recorder has not kept "
+                "the weights of the earlier step. That is usual at an alert, at the job's end "
+                "unless you pass last_step=, after skipped steps, and after a restart without "
+                "captures."
             )
             self.announce_once(step, "no-earlier-step", message)
 

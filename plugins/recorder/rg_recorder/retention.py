@@ -33,7 +33,8 @@ class Retention:
         number = self._store.next_number()
         self._review(last_step, has_ended=False)
         copy = self._store.add(number, cause, last_step, shared_step, is_false_start)
-        note(f"{copy.describe(self._run.path)} That copy goes if the job only repeats it.")
+        where = copy.describe(self._run.path)
+        note(f"{where} rg will remove that copy if the job gives the same results again.")
 
     def remove_surplus(self, step: int) -> None:
         """Remove the false starts that are too many."""

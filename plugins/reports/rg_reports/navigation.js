@@ -4,6 +4,8 @@
 const NAME_PATTERN = /[Bb]lock \d+|[\p{L}\p{N}_](?:[\p{L}\p{N}_.,=/:+[\]-]*[\p{L}\p{N}_\]])?/gu;
 // Words with none of these may be plain English, so they are not taken for a layer's name.
 const MARK_OF_A_NAME = /[\d._]/;
+// Nor is a number, as in "step 0", although nn.Sequential names its layers by numbers.
+const LETTER = /\p{L}/u;
 const ROWS_SEARCHED_FOR_TERMS = 500;
 
 const otherPages = new Map(dataOf(document.getElementById("links")));
@@ -88,7 +90,8 @@ function nameLink(name, ownTable = null) {
 function linkNames(paragraph) {
   linkMatches(paragraph, NAME_PATTERN, (name) => {
     const isLayer = ["matrix", "type"].includes(targets.get(name)?.heading);
-    return isLayer && !MARK_OF_A_NAME.test(name) ? null : nameLink(name);
+    const looksLikeName = MARK_OF_A_NAME.test(name) && LETTER.test(name);
+    return isLayer && !looksLikeName ? null : nameLink(name);
   });
 }
 

@@ -35,6 +35,7 @@ class Finding:
     text: str
     panel: Panel | None = None
     detail: str = ""
+    is_alert: bool = False  # it tells of a fault in the job, and is marked in red
 
 
 @attrs.frozen

@@ -74,7 +74,9 @@ def render_run(evidence: Evidence, claims: Sequence[Claim]) -> Page:
         Section("Skipped tensors", rows=run.rows("skipped"), folded=True),
         Section("Spec", code=tomli_w.dumps(run.spec), folded=True),
     ]
-    findings = [Finding(claim.text, claim.panel) for claim in claims]
+    findings = [
+        Finding(claim.text, claim.panel, is_alert=claim.kind == "alert") for claim in claims
+    ]
     notes = _notes(evidence, events)
     parent = comparison_address(run)
     return render(page_title(run), _provenance(run), findings, sections, notes, parent=parent)
@@ -117,10 +119,12 @@ def _provenance(run: Run) -> str:
     spec = run.spec
     launch = run.record.launch
     components = [spec[table]["use"] for table in ("data", "model", "optimizer") if table in spec]
+    # Unless rg has trained the model, its seed is not the one that the weights came from.
+    seed_name = "seed" if run.record.kind == "training" else "analysis seed"
     parts = [
         *components,
         *run.record.sources[:MAX_SOURCES_NAMED],
-        f"seed {spec['seed']}",
+        f"{seed_name} {spec['seed']}",
         launch.device,
         f"rg {launch.versions['rgcore']}",
         f"torch {launch.versions['torch']}",

@@ -180,6 +180,12 @@ def test_names_are_links_and_terms_are_explained(tab):
     assert tab.locator("dt:visible").all_text_contents() == used
 
 
+def test_a_number_is_no_link_to_the_layer_of_that_name(tab):
+    layers = [{"matrix": "0.weight"}, {"matrix": "2.weight"}]
+    open_page(tab, ["From step 0 on, 2.weight grew by 2."], [Section("Matrices", rows=layers)])
+    assert tab.locator(".claim a").all_text_contents() == ["2.weight"]
+
+
 def test_a_comparison_and_its_runs_link_to_each_other(tab):
     for name, steeper in (("first #1", 1), ("second", 2)):
         options = {"matrices": "layers.0.*", "null_draws": 1, "metrics": []}
