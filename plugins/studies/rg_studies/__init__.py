@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,9 +11,6 @@ from rgcore.seams.specs import Draft, NamedSpec, Registry, Spec
 
 from .arms import arms_of, one_spec
 from .settings import Sweep
-
-if TYPE_CHECKING:
-    from rg_reports.api import Panel
 
 RG_API_VERSION = (1, 3)
 
@@ -58,7 +55,7 @@ def rg_sweep_panels(
     column: str | None,
     spectrum: str | None,
     across: str | None,
-) -> "list[Panel]":
+) -> list[Any]:
     from .compare.paper import sweep_panels  # numpy loads here, not at discovery
 
     return sweep_panels(folders, kinds, column, spectrum, across)

@@ -29,8 +29,12 @@ def interval_text(interval: Interval | None) -> str:
     """Such as "1.2 (1.1 to 1.3)". It is empty if there are no values."""
     if interval is None or interval.n == 0:
         return ""
-    if interval.low is None:
+    if interval.low is None and interval.high is None:
         return cell(interval.mean)
+    if interval.low is None:
+        return f"{cell(interval.mean)} (up to {cell(interval.high)})"
+    if interval.high is None:
+        return f"{cell(interval.mean)} (from {cell(interval.low)})"
     return f"{cell(interval.mean)} ({cell(interval.low)} to {cell(interval.high)})"
 
 

@@ -177,10 +177,14 @@ class Transfer:
         return [Shift.between(tuned[0], curve) for curve in tuned[1:]]
 
     @property
+    def test_count(self) -> int:
+        """How many shifts the correction allows for, over all the families."""
+        return self.family_count * len(self.shifts)
+
+    @property
     def large_shifts(self) -> list[Shift]:
         """The shifts that show the rate to move, after the correction."""
-        tests = self.family_count * len(self.shifts)
-        return [shift for shift in self.shifts if shift.is_large(LEVEL / tests)]
+        return [shift for shift in self.shifts if shift.is_large(LEVEL / self.test_count)]
 
     @property
     def drift(self) -> Drift:

@@ -37,7 +37,7 @@ def loss_panel(across: Across, transfer: Transfer) -> Panel | None:
     top = min(max(losses), bottom + 3 * (usual - bottom))
     margin = (top - bottom) / 12 or 0.1
 
-    crosses = []
+    crosses: list[Series] = []
     for index, curve in enumerate(transfer.curves):
         diverged = [rate for rate, setting in curve.settings.items() if setting.diverged]
         if diverged:

@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from ...stats.intervals import LEVEL
 from ...stats.transfer import STILL_WITHIN, Drift, RateCurve, Shift, Transfer
 from ..phrases import some
 
@@ -32,9 +33,20 @@ def headline(transfer: Transfer, name: str) -> str:
     if transfer.drift == Drift.ONE_SEED:
         return f"{opening} One seed gives no test of whether it holds still."
     if transfer.drift == Drift.UNSETTLED:
-        shift = _shift_text(transfer.shifts[-1], name)
-        return f"{opening} These runs do not settle whether it holds still: {shift}."
+        return (
+            f"{opening} These runs do not settle whether it holds still: {_doubt(transfer, name)}."
+        )
     return f"{opening} It takes a best rate at two values to say whether it holds still."
+
+
+def _doubt(transfer: Transfer, name: str) -> str:
+    """The widest shift that is not shown to be small, and why it may not count as a move."""
+    doubtful = [shift for shift in transfer.shifts if not shift.is_small]
+    shift = (doubtful or transfer.shifts)[-1]
+    text = _shift_text(shift, name)
+    if shift.is_large(LEVEL) and not transfer.large_shifts:
+        return f"{text}, which falls short after the correction for {transfer.test_count} tests"
+    return text
 
 
 def _shift_text(shift: Shift, name: str) -> str:
@@ -80,9 +92,10 @@ def _price(shift: Shift, name: str) -> list[str]:
 
 def carried_cost(shift: Shift) -> float | None:
     """The loss that the larger value gives up by keeping the smaller one's best rate."""
-    if shift.start.best_rate not in shift.end.settings or shift.end.best_rate is None:
+    rate = shift.start.best_rate
+    if rate is None or rate not in shift.end.settings or shift.end.best_rate is None:
         return None
-    carried = shift.end.settings[shift.start.best_rate]
+    carried = shift.end.settings[rate]
     if not carried.is_sound or not shift.end.seed_optima:
         return None
     best = shift.end.settings[shift.end.best_rate]
