@@ -31,6 +31,7 @@ METRIC_NAMES = {
     "val_loss": ("val_loss", "eval_loss", "valid_loss", "val/loss", "eval/loss", "loss/val"),
     "grad_norm": ("grad_norm", "train/grad_norm", "gradient_norm"),
 }
+MOST_SKIPPED_STEPS = 30  # at a job's start; by then a GradScaler has cut its factor a billionfold
 
 
 class Instruments:
@@ -72,8 +73,8 @@ class Instruments:
         rates = _rates_of(optimizer)
         trained = self._trained()
         held = [matrix for matrix in trained if id(matrix.parameter()) in rates]
-        if not held:
-            return
+        if not held and not any(id(each) in rates for each in self._model.parameters()):
+            return  # it is another model's
 
         # The first optimizer's turn may be the last chance to see a matrix that none holds.
         matrices = held if self._rates else trained
@@ -116,9 +117,11 @@ class Instruments:
         attention = {} if is_skipped else self._attention()
         blocks = {} if is_skipped else self._blocks()
         if self.is_armed and not is_skipped:
-            # A step that a GradScaler has skipped moves nothing, and so hides no gradient.
+            # A GradScaler skips some of the first steps, which then move nothing.
             has_moved = any(each.update_norm for each in weights.values())
-            self._note_gaps(has_moved and not gradients, bool(attention), bool(blocks))
+            is_under_way = has_moved or self._steps_prepared > MOST_SKIPPED_STEPS
+            lacks_gradients = is_under_way and bool(weights) and not gradients
+            self._note_gaps(lacks_gradients, bool(attention), bool(blocks))
         self._disarm()
         return Reading(step=step, job=job, matrices=matrices, attention=attention, blocks=blocks)
 

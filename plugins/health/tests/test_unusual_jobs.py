@@ -128,3 +128,27 @@ def test_a_job_that_restores_its_weights_hears_of_the_next_nan_too():
             recorder.step(**{"Loss/train": take_step(model, optimizer)})
     assert alerts() == [("non-finite", 4), ("non-finite", 10)]
     assert rgcore.open_run("run").health.loss.dropna().iloc[-1] > 0
+
+
+def test_a_job_may_train_its_biases_alone():
+    model = network()
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.ndim == 1], lr=0.01)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for _ in range(12):
+            recorder.step(loss=take_step(model, optimizer))
+    assert alerts() == []
+
+
+@pytest.mark.parametrize(("first_zero", "expected"), [(1, ["not-training"]), (2, [])])
+def test_a_gradient_of_zero_gets_an_alert_if_it_was_never_anything_else(first_zero, expected):
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = CHEAP | {"watch": {"every": 2, "ignore": ["dead-units"]}}
+    with rgcore.Recorder(model, "run", **options) as recorder:
+        for step in range(1, 13):
+            optimizer.zero_grad()
+            weight = 1 if step < first_zero else 0
+            (weight * loss_of(model)).backward()
+            optimizer.step()
+            recorder.step()
+    assert [kind for kind, _ in alerts()] == expected

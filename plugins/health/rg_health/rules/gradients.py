@@ -57,9 +57,10 @@ class _Standstill:
         self._norms = norms
         # Under a rate that is zero, or has decayed to nearly that, nothing is meant to move.
         is_stepped = any(each.in_optimizer and each.grad_norm is not None for each in matrices)
+        trains_only_vectors = all(each.in_optimizer is False for each in matrices)
         if any(each.grad_norm is not None or each.in_optimizer for each in matrices):
             self._is_a_training_job = True
-        if has_moved or is_stepped or not matrices:
+        if has_moved or is_stepped or trains_only_vectors:
             self._last_good_step = reading.step
             self._idle_readings = 0
             return
@@ -76,6 +77,30 @@ class _Standstill:
             )
 
 
+class _NoSignal:
+    """Notices a job whose gradient is zero from the start. Later, it may be a perfect fit."""
+
+    def __init__(self) -> None:
+        self._first_step: int | None = None
+        self._zero_readings = 0
+        self._has_had_signal = False
+
+    def check(self, reading: Reading) -> Iterator[Symptom]:
+        if self._first_step is None:
+            self._first_step = reading.step
+        if reading.job.grad_norm:
+            self._has_had_signal = True
+        if self._has_had_signal or reading.job.grad_norm is None:
+            return
+        self._zero_readings += 1
+        if self._zero_readings >= IDLE_READINGS:
+            yield Symptom(
+                since=self._first_step,
+                finding=f"the gradient has been zero at all {self._zero_readings} readings so far",
+                advice="look for labels that are all masked, or a zero that multiplies the loss",
+            )
+
+
 class NotTraining(Rule):
     """A matrix that requires a gradient and does not learn, or a model in which none does."""
 
@@ -85,9 +110,11 @@ class NotTraining(Rule):
     def __init__(self) -> None:
         self._activity: dict[str, _Activity] = {}
         self._standstill = _Standstill()
+        self._no_signal = _NoSignal()
 
     def check(self, reading: Reading) -> Iterator[Symptom]:
         yield from self._standstill.check(reading)
+        yield from self._no_signal.check(reading)
         matrices = list(reading.matrices.values())
         self._activity = {
             each.name: self._activity.get(each.name) or _Activity(reading.step) for each in matrices

@@ -35,7 +35,9 @@ class NonFinite(Rule):
 
         where = job.non_finite_layer or ""
         if where:
-            finding = f"{where} is the first layer seen with a NaN or an infinity"
+            # A member of an nn.Sequential may have a bare number for its name.
+            name = f"layer {where}" if where.isdecimal() else where
+            finding = f"{name} is the first layer seen with a NaN or an infinity"
         elif not _is_finite(job.loss):
             finding = "the loss has been NaN or infinite"
         elif not _is_finite(job.val_loss):
