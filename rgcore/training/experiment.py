@@ -102,7 +102,8 @@ class Experiment:
             return 0
         module = self.model.module
         captured = set(self.exactly_captured())
-        tensors = [each for name, each in module.named_parameters() if name not in captured]
+        parameters = module.named_parameters()
+        tensors: list[torch.Tensor] = [each for name, each in parameters if name not in captured]
         tensors += module.buffers()
         for parameter in self.model.parameters().values():
             tensors += [parameter, parameter]
