@@ -162,3 +162,15 @@ def test_the_tests_equal_scipys():
     )
     welch = stats.ttest_ind_from_stats(3, 2, 16, 1, 2, 16, equal_var=False)
     assert Estimate(3, 0.5, 15).minus(Estimate(1, 0.5, 15)).p == pytest.approx(welch.pvalue)
+
+
+@pytest.mark.parametrize("factor", [0, 10])
+def test_peers_are_not_said_to_agree_when_half_of_them_are_odd(factor):
+    model = noise(blocks=4)
+    assert "no matrix is far from its peers" in findings(model)["nothing"]["text"]
+
+    for block in (0, 1):
+        model[f"blocks.{block}.attn.v.weight"] *= factor
+    text = findings(model)["nothing"]["text"]
+    assert "peers" not in text
+    assert ("only zeros in blocks.0.attn.v.weight and blocks.1" in text) == (factor == 0)

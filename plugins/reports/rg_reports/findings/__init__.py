@@ -8,6 +8,7 @@ matter. `claim.py` has the chance of a false finding that they share.
 import attrs
 
 from ..fits import WEIGHTS
+from ..wording import listed
 from . import change, claim, curvature, spectra, tails, training, unusual
 from .claim import NOTHING, Claim, or_nothing
 from .evidence import Evidence
@@ -64,13 +65,17 @@ def _nothing_in_words(evidence: Evidence) -> str:
     if not evidence.summary and not evidence.weights:
         return "Nothing stands out. No spectrum has been analysed."
     absent = []
-    if unusual.has_peers(evidence.weights):
+    if unusual.peers_agree(evidence.weights):
         absent.append("no matrix is far from its peers")
     if tails.comparable(evidence.weights):
         absent.append("no tail was shown to be heavier than that of noise")
-    if not absent:
-        return "Nothing stands out: no test has passed."
-    return f"Nothing stands out: {', and '.join(absent)}."
+    text = f"Nothing stands out: {', and '.join(absent) or 'no test has passed'}."
+
+    # Many zeros are no outliers, since some models start so. But no test speaks for them.
+    zeros = [each.name for each in evidence.weights if each.sizes.get("norm") == 0]
+    if zeros:
+        text += f" There are only zeros in {listed(zeros)}."
+    return text
 
 
 def write_tables(evidence: Evidence, claims: list[Claim]) -> None:

@@ -72,9 +72,21 @@ def find_outliers(weights: Sequence[Weights]) -> list[Outlier]:
     return sorted(found.values(), key=lambda outlier: -outlier.factor)
 
 
-def has_peers(weights: Sequence[Weights]) -> bool:
-    """Whether any matrix has enough of its like to be set against them."""
-    return any(len(peers) >= MIN_PEERS for peers in _peer_groups(weights))
+def peers_agree(weights: Sequence[Weights]) -> bool:
+    """Whether some matrices have peers, and every figure is near the median of its peers'.
+
+    That no outlier was found does not show this: if half of the peers are odd, none stands out.
+    """
+    groups = [peers for peers in _peer_groups(weights) if len(peers) >= MIN_PEERS]
+    return bool(groups) and all(_agree(peers, figure) for peers in groups for figure in SIZES)
+
+
+def _agree(peers: Sequence[Weights], figure: Column) -> bool:
+    values = [each.sizes[figure.name] for each in peers if figure.name in each.sizes]
+    if not values:
+        return True
+    median = float(np.median(values))
+    return median / MIN_RATIO <= min(values) and max(values) <= median * MIN_RATIO
 
 
 def _peer_groups(weights: Sequence[Weights]) -> list[list[Weights]]:

@@ -123,5 +123,8 @@ def _first_and_last(run: Run, columns: Sequence[Column]) -> list[Snapshot]:
 def _fits_of(run: Run, columns: Sequence[Column]) -> Fits:
     fits = read_fits(run, columns)
     if not fits.steps:
-        raise InputError(f"{run.path} has no fits yet, so it cannot be compared.")
+        raise InputError(
+            f"{run.path} has no fits yet, so it cannot be compared. "
+            "If it is a quick look, inspect the model again without --quick."
+        )
     return fits
