@@ -68,7 +68,7 @@ def test_an_inspection_says_it_before_its_tables():
     sentence = "The latest results are not finite. At step 2, b.weight holds NaN or infinity."
     assert lines[:2] == ["Warning: at step 2, b.weight holds NaN or infinity.", sentence]
     assert first_note("run") == sentence
-    assert any(line.startswith("3 of 6 spectra are not finite.") for line in lines)
+    assert sum(line.startswith("b.weight") and "non-finite" in line for line in lines) == 3
 
 
 def test_rg_run_says_it_before_its_tables(spec):
