@@ -115,6 +115,10 @@ def _drop_repeated_labels(axes: Axes, panel: Panel, left_neighbour: Panel) -> No
 def _add_legend(figure: Figure, lines: dict[str, Line2D], width: float, height: float) -> None:
     """The figure grows by the legend's height, so that the plots keep theirs."""
     labels = list(lines)
-    n_columns = legend_columns(labels, width)
-    figure.legend(lines.values(), labels, loc="outside upper center", ncols=n_columns)
+    # The estimate from the labels' lengths can be too wide, so the legend is measured too.
+    for n_columns in range(legend_columns(labels, width), 0, -1):
+        legend = figure.legend(lines.values(), labels, loc="outside upper center", ncols=n_columns)
+        if n_columns == 1 or legend.get_window_extent().width <= width * figure.dpi:
+            break
+        legend.remove()
     figure.set_figheight(height + LEGEND_LINE * math.ceil(len(labels) / n_columns))

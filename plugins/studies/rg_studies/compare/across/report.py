@@ -58,7 +58,7 @@ def report_across(across: Across) -> Output:
     if across.left_out:
         caveats.append(f"Not in transfer.csv, lacking the key or a rate: {some(across.left_out)}.")
 
-    title = f"The best rate at each {across.name}"
+    title = f"The best rate at each value of {across.key}"
     table = _screen_table(across)
     return attrs.evolve(
         output,
