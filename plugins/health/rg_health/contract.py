@@ -19,7 +19,7 @@ class LayerHealth:
 
     # Of a matrix.
     norm: float | None = None  # Frobenius
-    spectral_norm: float | None = None
+    spectral_norm: float | None = None  # the largest singular value; never an overestimate
     stable_rank: float | None = None  # (norm / spectral_norm)^2, or 0 for a matrix of zeros
     grad_norm: float | None = None  # as the optimizer got it, so after any clipping
     update_ratio: float | None = None  # |this step's update| / |weights|; 0 if nothing moved
@@ -54,11 +54,11 @@ class JobHealth:
 class Reading:
     """All that was measured at one step. The layers are by name, in the model's order."""
 
-    step: int
-    job: JobHealth = JobHealth()
+    step: int  # the number of updates so far
+    job: JobHealth = JobHealth()  # the figures of the whole job
     matrices: Mapping[str, LayerHealth] = attrs.Factory(dict)  # those that require a gradient
-    attention: Mapping[str, LayerHealth] = attrs.Factory(dict)
-    blocks: Mapping[str, LayerHealth] = attrs.Factory(dict)
+    attention: Mapping[str, LayerHealth] = attrs.Factory(dict)  # the attention layers
+    blocks: Mapping[str, LayerHealth] = attrs.Factory(dict)  # with the sizes of their outputs
 
     @property
     def is_finite(self) -> bool:
@@ -91,7 +91,7 @@ class Alert:
     since: int  # the last good step
     kind: str  # the name of the rule
     where: str  # the layer, or "" for the whole job
-    message: str
+    message: str  # the sentence that rg prints
 
 
 class Rule(ABC):

@@ -290,7 +290,7 @@ class Instruments:
 
 def _rates_of(optimizer: Any) -> dict[int, Any]:
     """The rate of each parameter that it holds, by the parameter's id."""
-    rates = {}
+    rates: dict[int, Any] = {}
     for group in optimizer.param_groups:
         rates |= {id(parameter): group.get("lr") for parameter in group["params"]}
     return rates

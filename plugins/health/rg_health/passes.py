@@ -138,7 +138,7 @@ class PassMeter:
 
     def _is_training(self, layer: nn.Module) -> bool:
         """Many jobs train in eval mode, and checkpointing may run a layer without gradients."""
-        if self.is_paused or torch.jit.is_tracing():
+        if self.is_paused or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return False
         return layer.training or torch.is_grad_enabled()
 

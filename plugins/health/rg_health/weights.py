@@ -22,10 +22,13 @@ WARM_STEPS = 3  # from the vector of the reading before
 SAMPLED_ENTRIES = 4096  # of an update, or two for each row if that is more
 STACKS = 24  # a stack holds no more than about this share of all entries
 LARGEST_CPU_STACK = 2**18  # entries; beyond that, copying costs a CPU more than it saves
+LARGEST_FLOAT32_NORM = 1e18  # beyond that, the squares of finite weights may overflow
 
 
 @attrs.frozen
 class WeightFigures:
+    """The sizes of one matrix, and of its latest update if that was measured."""
+
     norm: float
     spectral_norm: float
     update_norm: float | None
@@ -33,6 +36,8 @@ class WeightFigures:
 
 @attrs.frozen
 class GradientFigures:
+    """The norm of one matrix's gradient, and the share of its rows that are all zero."""
+
     norm: float
     dead_rows: float
 
@@ -79,10 +84,13 @@ class WeightMeter:
         figures = {}
         for names, stack in _stacks(matrices, _weights):
             norms = frobenius_norms(stack).tolist()
+            if any(norm > LARGEST_FLOAT32_NORM for norm in norms):
+                stack = stack.double()
+                norms = frobenius_norms(stack).tolist()
             spectral_norms = self._spectral_norms(names, stack)
             update_norms = self._update_norms(names, stack)
-            for name, *values in zip(names, norms, spectral_norms, update_norms, strict=True):
-                figures[name] = WeightFigures(*values)
+            for at, name in enumerate(names):
+                figures[name] = WeightFigures(norms[at], spectral_norms[at], update_norms[at])
         return figures
 
     def _spectral_norms(self, names: list[str], stack: Tensor) -> list[float]:

@@ -152,3 +152,34 @@ def test_a_gradient_of_zero_gets_an_alert_if_it_was_never_anything_else(first_ze
             optimizer.step()
             recorder.step()
     assert [kind for kind, _ in alerts()] == expected
+
+
+def test_huge_weights_are_still_finite():
+    model = network()
+    weight = model[0][0].weight.data.mul_(1e25).double()
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        recorder.step()
+    row = rgcore.open_run("run").rows("health")[0]
+    assert row["norm"] == pytest.approx(weight.norm().item())
+    assert row["spectral_norm"] == pytest.approx(torch.linalg.matrix_norm(weight, 2).item())
+    assert alerts() == []
+
+
+@pytest.mark.parametrize("left_out", [["A", "B"], ["B"]])
+def test_an_adapter_that_the_optimizer_lacks_is_said_to_be_left_out(left_out):
+    model = network()
+    model.add_module("lora_A", nn.Linear(12, 4, bias=False))
+    model.add_module("lora_B", nn.Linear(4, 12, bias=False))
+    nn.init.zeros_(model.lora_B.weight)
+    model.forward = lambda batch: model[:2](batch) + model[2:](batch)
+    lacking = [f"lora_{factor}.weight" for factor in left_out]
+    held = [each for name, each in model.named_parameters() if name not in lacking]
+    optimizer = torch.optim.SGD(held, lr=0.01)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+            recorder.step()
+    message = rgcore.open_run("run").alerts.message.item()
+    assert "lora_B.weight is not in the optimizer" in message

@@ -151,19 +151,23 @@ def _stopped(matrix: LayerHealth, activity: _Activity, training: int) -> Symptom
     if matrix.grad_norm is None:
         state = "has had no gradient"
         advice = "look for a detach() or a branch that skips it, or else freeze it"
-    elif matrix.grad_norm == 0:
-        state = "has had a gradient of zero"
-        advice = "look for a zero that multiplies it, such as an adapter's other factor"
     elif matrix.in_optimizer is False:
         state = "is not in the optimizer, and has not moved"
         advice = "give it to the optimizer, or else freeze it"
+    elif matrix.grad_norm == 0:
+        state = "has had a gradient of zero"
+        advice = "look for a zero that multiplies it, such as an adapter's other factor"
     else:
         state = "has a gradient, but has not moved"
         advice = "check that it is in the optimizer, and that its updates are not lost to rounding"
     others = "1 other matrix trains" if training == 1 else f"{training:,} other matrices train"
     finding = f"{matrix.name} {state} at the last {activity.idle_readings} readings, while {others}"
     since = activity.last_good_step
-    return Symptom(where=matrix.name, since=since, finding=finding, advice=advice)
+    # An adapter's factor that is left out stays zero, which starves the other factor.
+    severity = 1.0 if matrix.in_optimizer is False else 0.0
+    return Symptom(
+        where=matrix.name, since=since, finding=finding, advice=advice, severity=severity
+    )
 
 
 class DeadUnits(Rule):
