@@ -126,8 +126,10 @@ class Oracle:
 
     def shared(self, test, pair, seeds, held_out):
         """The test again, with the variance of all the entrants, which must be alike in noise."""
-        entrants = list(self.entrants.values())
-        if not 3 <= len(entrants) <= 6:
+        seeds_of = {name: set(self.losses[self.choose(x)]) for name, x in self.entrants.items()}
+        entrants = [x for name, x in self.entrants.items() if seeds_of[name] >= set(seeds)]
+        most = max(len(a & b) for a, b in itertools.combinations(seeds_of.values(), 2))
+        if not 3 <= len(entrants) <= 6 or len(seeds) < max(2, most):
             return test
         losses = np.array(
             [

@@ -143,7 +143,7 @@ def test_a_speed_up_reads_the_same_from_the_other_side():
 @pytest.mark.figures
 @pytest.mark.slow
 def test_the_page_opens_with_a_picture_for_each_finding():
-    make_sweep({"a<b>": {0.1: around(1, 0), 1.0: None}, "c": {0.1: around(2, 1)}})
+    make_sweep({"a<b>": {0.1: around(1, 0), 1.0: None}, "c": {0.1: around(2.3, 1)}})
     rg("compare", "sw", "--target", 2.5)
     page = Path("sw/comparison/report.html").read_text()
     cards = re.findall(r"<article.*?</article>", page, re.S)
