@@ -150,7 +150,7 @@ class Lanczos:
 
     def _converged_least(self, ritz: _Ritz, is_semidefinite: bool) -> float | None:
         value = float(ritz.values[-1])
-        if is_semidefinite and value <= self._tolerance * self._scale:
+        if is_semidefinite and abs(value) <= self._tolerance * self._scale:
             return 0.0  # the true one lies between 0 and this Ritz value
         allowed = LEAST_LOOSER_BY * self._tolerance * abs(value) + self._rounding
         if ritz.residuals[-1] > allowed:

@@ -15,6 +15,8 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from rgcore import Probe, ProbePart
 
+from .gradients import differentiable_gradient
+
 PART_BYTES = 2**29  # of the graph of one part, unless a single example takes more
 KEPT_BYTES = 2**30  # of all the graphs that are kept
 
@@ -48,7 +50,8 @@ class _Backward:
 
 def hessian_product(part: ProbePart, parameters: Sequence[Tensor]) -> Product:
     """v -> H v. The Hessian is the Jacobian of the gradient, and is symmetric."""
-    gradient = torch.autograd.grad(part.loss(), parameters, create_graph=True, allow_unused=True)
+    loss = part.loss()
+    gradient = differentiable_gradient([loss], parameters, [torch.ones_like(loss)])
     return _Backward(gradient, parameters)
 
 
@@ -57,14 +60,12 @@ def gauss_newton_product(part: ProbePart, parameters: Sequence[Tensor]) -> Produ
     loss, outputs = part.loss_and_outputs()
     times_jacobian_transpose = _Backward(outputs, parameters)
 
-    slopes = torch.autograd.grad(loss, outputs, create_graph=True, allow_unused=True)
+    slopes = differentiable_gradient([loss], outputs, [torch.ones_like(loss)])
     times_loss_hessian = _Backward(slopes, outputs)
 
     # J^T u is linear in u, so a backward pass through it multiplies by J, whatever u is.
-    dummies = [torch.zeros_like(output, requires_grad=True) for output in outputs]
-    pulled_back = torch.autograd.grad(
-        outputs, parameters, dummies, create_graph=True, allow_unused=True
-    )
+    dummies = [torch.ones_like(output, requires_grad=True) for output in outputs]
+    pulled_back = differentiable_gradient(outputs, parameters, dummies)
     times_jacobian = _Backward(pulled_back, dummies)
 
     return lambda vector: times_jacobian_transpose(times_loss_hessian(times_jacobian(vector)))

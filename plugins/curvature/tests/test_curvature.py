@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import rgcore
 import rgcore.testing
@@ -124,6 +125,83 @@ def test_gauss_newton_equals_its_formula_in_parts_that_are_not_kept(loss, monkey
     expected = torch.linalg.eigvalsh(dense).flip(0)[:10]
     np.testing.assert_allclose(top(run, "gauss-newton"), expected, rtol=1e-3)
     assert run.fits.least_eigenvalue.iloc[0] == 0
+
+
+INPUTS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+LABELS = torch.arange(12) % 4
+
+
+def perceptron():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+
+def loss_of(logits):
+    return functional.cross_entropy(logits, LABELS)
+
+
+def test_reentrant_checkpointing_hides_no_layer():
+    def probe():
+        inputs = INPUTS.clone().requires_grad_()
+        return loss_of(model[2](checkpoint(model[:2], inputs, use_reentrant=True)))
+
+    model = perceptron()
+    expected = top(inspect(model, lambda: loss_of(model(INPUTS))))
+    np.testing.assert_allclose(top(inspect(model, probe)), expected, rtol=1e-3)
+    assert "Checkpoint" in checkpoint(model, model(INPUTS), use_reentrant=True).grad_fn.name()
+
+
+def test_a_16_bit_model_takes_its_16_bit_batch():
+    narrow = perceptron().bfloat16()
+    wide = perceptron().bfloat16().float()
+    batch = INPUTS.bfloat16()
+    run = inspect(narrow, lambda: loss_of(narrow(batch)))
+    expected = top(inspect(wide, lambda: loss_of(wide(batch.float()))))
+    np.testing.assert_allclose(top(run), expected, rtol=1e-3)
+    assert narrow(batch).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("use", ["hessian", "gauss-newton"])
+@pytest.mark.parametrize("wrap", [None, torch.autograd.function.once_differentiable, torch.no_grad])
+def test_a_custom_operation_gives_right_values_or_none(use, wrap):
+    def slope(context, gradient):
+        return gradient * (1 - context.saved_tensors[0].tanh() ** 2)
+
+    class Fused(torch.autograd.Function):
+        backward = staticmethod(wrap(slope) if wrap else slope)
+
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x.tanh()
+
+    model = perceptron()
+    run = inspect(model, lambda: loss_of(model[2](Fused.apply(model[0](INPUTS)))), use)
+    if wrap:
+        assert run.fits.status.iloc[0] == "error"
+        assert "Fused has no second derivative" in run.fits.reason.iloc[0]
+    else:
+        expected = top(inspect(model, lambda: loss_of(model(INPUTS)), use), use)
+        np.testing.assert_allclose(top(run, use), expected, rtol=1e-3)
+
+
+def test_gauss_newton_counts_each_term_of_the_loss_once():
+    def run_of(loss):
+        return inspect(model, lambda: loss(model(INPUTS)), "gauss-newton")
+
+    model = perceptron()
+    plain = run_of(lambda out: loss_of(out) + out.square().mean())
+    viewed = run_of(lambda out: loss_of(out.view(-1, 4)) + out.square().mean())
+    np.testing.assert_allclose(top(viewed, "gauss-newton"), top(plain, "gauss-newton"), rtol=1e-3)
+
+    nested = run_of(lambda out: loss_of(out) + loss_of(out / 2))
+    assert "computed from another" in nested.fits.reason.iloc[0]
+    cloned = run_of(lambda out: loss_of(out.clone()) + loss_of(out.clone()))
+    single = run_of(loss_of).fits.sharpness.iloc[0]
+    assert cloned.fits.sharpness.iloc[0] == pytest.approx(2 * single, rel=1e-3)
+
+    concave = run_of(lambda out: -loss_of(out))
+    assert concave.fits.least_eigenvalue.iloc[0] == pytest.approx(-single, rel=1e-2)
 
 
 EDGES = {

@@ -1,6 +1,6 @@
 """Runs the model on a part of the fixed batch, in full precision and twice differentiably."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -75,13 +75,48 @@ class Part(ProbePart):
         with self._module.register_forward_hook(keep), _Predictions() as seen:
             loss = self.loss()
 
-        by_id = {id(each): each for each in seen.predictions or returned if each.requires_grad}
+        predictions = [_whole_output(each, returned) for each in seen.predictions] or returned
+        by_id = {id(each): each for each in predictions if each.requires_grad}
         if not by_id:
             raise probe_error(
                 "rg cannot tell the model's predictions from its loss. Compute the loss with one "
                 "of torch's loss functions, or from a tensor that the model returns"
             )
-        return loss, list(by_id.values())
+        outputs = list(by_id.values())
+        _check_independent(outputs)
+        return loss, outputs
+
+
+def edges_behind(tensors: Iterable[Tensor]) -> set[tuple[Any, int]]:
+    """All that the tensors were computed from. Each is a graph's node and its output's number."""
+    edges = set()
+    nodes = [each.grad_fn for each in tensors if each.grad_fn is not None]
+    while nodes:
+        for edge in nodes.pop().next_functions:
+            if edge[0] is not None and edge not in edges:
+                edges.add(edge)
+                nodes.append(edge[0])
+    return edges
+
+
+def _whole_output(prediction: Tensor, returned: list[Tensor]) -> Tensor:
+    """A view of the model's output stands for all of it, since other terms may read it too."""
+    base = prediction._base
+    if base is not None and any(each is base or each._base is base for each in returned):
+        return base
+    return prediction
+
+
+def _check_independent(outputs: list[Tensor]) -> None:
+    """The loss's derivative in one output would otherwise count another's terms a second time."""
+    if len(outputs) == 1:
+        return
+    behind = edges_behind(outputs)
+    if any((each.grad_fn, each.output_nr) in behind for each in outputs):
+        raise probe_error(
+            "one of the loss's predictions is computed from another, so rg cannot tell where "
+            "the model ends. Give each term of the loss a clone() of its prediction"
+        )
 
 
 def _check_loss(loss: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import attrs
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from ...analysis.probed import ProbeError
 from ...contracts.analysis import Unavailable
@@ -21,7 +23,7 @@ from ...kernels.matrices import seeded_rng
 from ..batches import example_count, move, rows_of
 from ..preserving import preserved
 from .optimizers import OptimizerView, first_names
-from .parts import Part, probe_error
+from .parts import Part, edges_behind, probe_error
 
 DEFAULT_TERMS = 1024  # of the loss on a fixed batch: examples, or predicted tokens
 REPEATS_WITHIN = 1e-5  # of a loss; some GPU kernels add in another order each time
@@ -166,30 +168,43 @@ class _ModuleProbe(Probe):
 def _depends_on(loss: Tensor, parameters: Iterable[Tensor]) -> bool:
     """Whether any of the parameters is in the loss's graph. It computes no gradient."""
     wanted = {id(parameter) for parameter in parameters}
-    seen = set()
-    nodes = [loss.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is None or node in seen:
-            continue
-        if id(getattr(node, "variable", None)) in wanted:
-            return True
-        seen.add(node)
-        nodes += [following for following, _ in node.next_functions]
-    return False
+    return any(id(getattr(node, "variable", None)) in wanted for node, _ in edges_behind([loss]))
 
 
 def _widen(module: nn.Module) -> None:
     """Give 16-bit tensors 32 bits. Rounding would otherwise be 1% of a second derivative."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.dtype in (torch.float16, torch.bfloat16):
-            tensor.grad = None
-            tensor.data = tensor.data.float()
+    narrow = [each for each in (*module.parameters(), *module.buffers()) if _is_narrow(each)]
+    if not narrow:
+        return
+    for tensor in narrow:
+        tensor.grad = None
+        tensor.data = tensor.data.float()
+
+    # The batch was made for the narrow model, and the model may cast to 16 bits between its layers.
+    for layer in module.modules():
+        if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+            layer.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+
+
+def _widen_inputs(layer: nn.Module, inputs: Any, keywords: Any) -> tuple[Any, Any]:
+    def widened(value: Any) -> Any:
+        return value.float() if _is_narrow(value) else value
+
+    return tuple(map(widened, inputs)), {key: widened(value) for key, value in keywords.items()}
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
 @contextlib.contextmanager
 def _without_wrappers() -> Iterator[None]:
-    """Compiled code has no second derivatives, and DDP would wait for the other ranks."""
+    """Turn off what stands between the loss and its derivatives.
+
+    Compiled code has no second derivatives, DDP would wait for the other ranks, and reentrant
+    activation checkpointing hides its layers' parameters from the graph.
+    """
+    checkpoint: Any = CheckpointFunction
     ddp: Any = nn.parallel.DistributedDataParallel
     with contextlib.ExitStack() as undo:
         if "torch._dynamo" in sys.modules:
@@ -197,8 +212,14 @@ def _without_wrappers() -> Iterator[None]:
         # In the class, since the probe may call a wrapper that rg has not been given.
         undo.callback(setattr, ddp, "forward", ddp.forward)
         ddp.forward = _forward_alone
+        undo.callback(setattr, checkpoint, "apply", inspect.getattr_static(checkpoint, "apply"))
+        checkpoint.apply = staticmethod(_run_in_the_graph)
         yield
 
 
 def _forward_alone(wrapper: Any, *inputs: Any, **keywords: Any) -> Any:
     return wrapper.module(*inputs, **keywords)
+
+
+def _run_in_the_graph(function: Callable[..., Any], keeps_rng: bool, *inputs: Any) -> Any:
+    return function(*inputs)
