@@ -103,6 +103,24 @@ def test_gaps_are_marked_and_bad_keys_are_refused():
     assert np.isnan(diverged).all() and axes.lines[-1].get_marker() == "x"
 
 
+def test_a_list_of_equal_widths_counts_as_that_width():
+    def set_hidden(size, hidden):
+        for file in Path("sw").glob(f"a,size={size},*/*/manifest.json"):
+            manifest = json.loads(file.read_text())
+            manifest["spec"]["model"]["hidden"] = hidden
+            file.write_text(json.dumps(manifest))
+
+    sweep_across({"a": {8: bowl([0.015, 0.016, 0.018]), 32: bowl([0.0036, 0.0041, 0.0044])}})
+    set_hidden(8, [16, 16])
+    set_hidden(32, [64, 64])
+    rows = rg_json("compare", "sw", "--across", "model.hidden")["transfer"]
+    assert [(row["value"], row["lr"]) for row in rows] == [(16, 0.016), (64, 0.004)]
+
+    for hidden in ([64, 32], [64, 64, 64]):
+        set_hidden(32, hidden)
+        assert "repeats one number" in refusal("compare", "sw", "--across", "model.hidden")
+
+
 def test_a_rate_at_the_edge_is_never_said_to_hold_still():
     beyond = bowl([0.5, 0.6, 0.7])
     transfer = transfer_of(beyond, beyond)

@@ -31,8 +31,12 @@ class Across:
         self.name = self.key.rpartition(".")[2]  # such as "width"
         self.values = _numbers(self.key, [*specs.values(), *planned])
 
+        specs = {
+            arm: {**spec, self.key: _as_number(spec.get(self.key))} for arm, spec in specs.items()
+        }
+        specs = {arm: spec for arm, spec in specs.items() if spec[self.key] is not None}
+
         # Each family's arms, by value and then by rate.
-        specs = {arm: spec for arm, spec in specs.items() if is_number(spec.get(self.key))}
         self.rate_key = _rate_key(specs.values(), self.key)
         self.cells: dict[str, dict[float, dict[float, str]]] = {}
         for family, own in self._families(typical, specs).items():
@@ -113,8 +117,20 @@ def _planned_changes(arms: Arms) -> list[Values]:
     return [arm["changes"] for record in records for arm in record["arms"].values()]
 
 
+def _as_number(value: Any) -> Any:
+    """The number that a value stands for, or None. Widths such as [64, 64] stand for 64."""
+    entries = value if isinstance(value, list) else [value]
+    if all(map(is_number, entries)) and len(set(entries)) == 1:
+        return entries[0]
+    return None
+
+
 def _numbers(key: str, specs: Iterable[Values]) -> list[float]:
-    return sorted({spec[key] for spec in specs if is_number(spec.get(key))})
+    values = [spec[key] for spec in specs if _as_number(spec.get(key)) is not None]
+    lengths = {len(value) if isinstance(value, list) else None for value in values}
+    if len(lengths) > 1:  # [64, 64] and [64, 64, 64] would be taken for the same model
+        return []
+    return sorted({_as_number(value) for value in values})
 
 
 def _full_key(key: str, specs: Sequence[Values]) -> str:
@@ -130,6 +146,9 @@ def _full_key(key: str, specs: Sequence[Values]) -> str:
         raise InputError("--across takes a key other than the rate, such as model.width.")
 
     problem = f"--across needs a number that the arms vary, and {key} is not one."
+    if any(isinstance(spec.get(key), list) for spec in specs):
+        rule = "Lists count only if they are equally long and each repeats one number, as [64, 64]."
+        raise InputError(f"{problem} {rule}")
     if not varied:
         raise InputError(f"{problem} They vary none, apart from the rate.")
     hint = f"They vary {some(varied)}." if key in known else suggest(key, varied)
