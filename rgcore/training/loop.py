@@ -134,8 +134,9 @@ class Trainer:
 
     def _progress_text(self) -> str:
         text = f"step {self.step:,}"
-        if self.evaluation.latest:
-            text += f", val loss {self.evaluation.latest['val_loss']:.4f}"
+        latest = self.evaluation.latest
+        if latest:
+            text += f", val loss {latest['val_loss']:.4f} at step {latest['step']:,}"
         return text
 
     def state_dict(self) -> dict[str, Any]:
