@@ -172,3 +172,10 @@ def test_bfloat16_on_a_cpu_without_it_is_called_slow(spec, monkeypatch, has_it):
     monkeypatch.setattr("rgcore.training.launch.cpu_has_bfloat16", lambda: has_it)
     changes = sets("train.precision=bfloat16", "train.max_steps=1", "train.device=cpu")
     assert ("no bfloat16 instructions" in rg("run", spec, *changes).stderr) != has_it
+
+
+def test_the_progress_line_says_which_step_its_loss_is_from(monkeypatch, capsys):
+    monkeypatch.setattr("rgcore.base.console.SECONDS_BETWEEN_LOG_LINES", -1)
+    train_toy("run", CPU | {"train.eval_every": 4})
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "step 6, val" in line]
+    assert line.endswith(" at step 4")
