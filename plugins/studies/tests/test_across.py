@@ -128,6 +128,13 @@ def test_a_rate_at_the_edge_is_never_said_to_hold_still():
     assert transfer.curves[0].at_edge and transfer.curves[0].optimum.high is None
 
 
+def test_the_plot_of_best_rates_marks_one_at_the_edge():
+    sweep_across({"a": {8: bowl([0.5, 0.6, 0.7]), 32: bowl([0.015, 0.016, 0.018])}})
+    (axes,) = rgcore.figure("sw", "best-rate", across=KEY).axes
+    (crosses,) = [line for line in axes.lines if line.get_marker() == "x"]
+    assert crosses.get_xydata().tolist() == [pytest.approx([8, max(RATES)])]
+
+
 def test_noise_seldom_makes_a_rate_move_or_hold_still():
     rng = np.random.default_rng(0)
     verdicts = []

@@ -60,19 +60,29 @@ def _loss_line(curve: RateCurve, rates: list[float], label: str, shade: str) -> 
 
 
 def rate_panel(across: Across) -> Panel | None:
-    """Each family's best rate against the key. A flat line is a rate that carries over."""
+    """Each family's best rate against the key. A flat line is a rate that carries over.
+
+    A rate at the grid's edge has no band on one side, and would look certain without its cross.
+    """
     series = []
+    crosses = []
     for index, transfer in enumerate(across.transfers):
         optima = [curve.optimum for curve in transfer.curves]
         if any(optimum.n for optimum in optima):
             # A figure has one legend, in which the values have taken the first colours.
             shade = colour(len(across.values) + index)
             series.append(band(transfer.family, across.values, optima, shade))
+            edges = [each for each in transfer.curves if each.may_be_lower or each.may_be_higher]
+            if edges:
+                values = [curve.value for curve in edges]
+                rates = [curve.optimum.mean for curve in edges]
+                crosses.append(Series("", values, rates, "crosses", shade))
     if not series:
         return None
     title = f"best rate against {across.name}"
     log_x = across.values[0] > 0
-    return Panel(title, series, across.key, across.rate_key, log_x=log_x, log_y=True)
+    x_label = f"{across.key}\n(a cross: at the grid's edge)" if crosses else across.key
+    return Panel(title, series + crosses, x_label, across.rate_key, log_x=log_x, log_y=True)
 
 
 def coordinate_panels(across: Across, families: Iterable[str] | None = None) -> list[Panel]:

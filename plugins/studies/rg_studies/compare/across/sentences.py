@@ -54,8 +54,14 @@ def _shift_text(shift: Shift, name: str) -> str:
     span = f"from {name} {shift.start.value:g} to {shift.end.value:g}"
     if not ratio.n:
         return f"{span}, the rates share no seed"
-    limits = "" if ratio.low is None else f" ({ratio.low:.2g} to {ratio.high:.2g})"
-    return f"{span} it is multiplied by {ratio.mean:.2g}{limits}"
+    limits = "" if ratio.low is None else f" ({_rounded(ratio.low)} to {_rounded(ratio.high)})"
+    return f"{span} it is multiplied by {_rounded(ratio.mean)}{limits}"
+
+
+def _rounded(factor: float | None) -> str:
+    """To two digits, as 390 rather than 3.9e+02."""
+    two_digits = float(f"{factor:.2g}")
+    return f"{two_digits:g}"
 
 
 def details(transfer: Transfer, name: str) -> list[str]:
