@@ -12,10 +12,12 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from .families import Family, Seed, Setting
-from .intervals import LEVEL, Interval
+from .intervals import LEVEL, Interval, t_interval
 from .t_tests import Censored, TTest, censored_t_test
 
 STILL_WITHIN = 2  # a factor; grids of rates are seldom finer than this
+WIDEST_STEP = 4  # between rates; over a wider one, a parabola says little of the curve's shape
+STEP_SLACK = 1.1  # grids are written in round numbers, such as 0.003, 0.0063 and 0.0125
 
 
 class Drift(enum.StrEnum):
@@ -74,6 +76,43 @@ class RateCurve:
         """Whether the mean, or any seed, is best at the highest rate tried."""
         return max(self.settings, default=None) in self._chosen_rates
 
+    def is_worse(self, rate: float | None) -> bool:
+        """Whether a rate diverged here, or has a detectably higher loss than the best rate."""
+        if rate is None or rate not in self.settings or self.best_rate is None:
+            return False
+        if rate not in self._stable:
+            return self.settings[rate].diverged > 0
+        losses = self._stable[rate].losses
+        least = self._stable[self.best_rate].losses
+        excess = [losses[seed] - least[seed] for seed in self._family.seeds]
+        low = t_interval(excess).low
+        return low is not None and low > 0
+
+    @property
+    def has_valley(self) -> bool:
+        """Whether the loss is shown to rise on both sides of the best rate, as noise does not."""
+        if self.best_rate is None:
+            return False
+        below = [rate for rate in self.settings if rate < self.best_rate]
+        above = [rate for rate in self.settings if rate > self.best_rate]
+        return any(map(self.is_worse, below)) and any(map(self.is_worse, above))
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the rates beside the best one are too far off to place the optimum.
+
+        That error is the same on every seed, so the interval over seeds does not show it.
+        """
+        if self.best_rate is None:
+            return False
+        for rate in self._around(self.best_rate):
+            # Toward a rate that diverged there is no parabola: the optimum may be anywhere between.
+            widest = WIDEST_STEP if rate in self._stable else STILL_WITHIN
+            step = max(rate / self.best_rate, self.best_rate / rate)
+            if step > widest * STEP_SLACK:
+                return True
+        return False
+
     @functools.cached_property
     def _stable(self) -> dict[float, Setting]:
         return {rate: each for rate, each in self.settings.items() if each.is_sound}
@@ -91,12 +130,16 @@ class RateCurve:
     def _best_rate_on(self, seed: Seed) -> float:
         return min(self._stable, key=lambda rate: self._stable[rate].losses[seed])
 
+    def _around(self, rate: float) -> list[float]:
+        """A rate, and its neighbours among those that were tried."""
+        rates = list(self.settings)
+        index = rates.index(rate)
+        return rates[max(0, index - 1) : index + 2]
+
     def _optimum(self, seed: Seed) -> Censored:
         """The vertex of the parabola, in the log of the rate, through the three lowest points."""
-        rates = list(self.settings)
         best = self._best_rate_on(seed)
-        index = rates.index(best)
-        near = rates[max(0, index - 1) : index + 2]
+        near = self._around(best)
         logs = [math.log(rate) for rate in near]
 
         if len(near) == 3 and all(rate in self._stable for rate in near):
@@ -143,19 +186,27 @@ class Shift:
 
     @property
     def is_small(self) -> bool:
-        """Whether the whole interval lies within the tolerance, and no edge could hide more."""
-        if any(curve.may_be_lower or curve.may_be_higher for curve in (self.start, self.end)):
-            return False
+        """Whether the whole interval lies within the tolerance, and both optima are well placed."""
+        for curve in (self.start, self.end):
+            if curve.may_be_lower or curve.may_be_higher or curve.is_coarse or not curve.has_valley:
+                return False
         low = self.log_ratio.low
         high = self.log_ratio.high
         if low is None or high is None:
             return False
         return max(-low, high) < math.log(STILL_WITHIN)
 
+    @property
+    def has_cost(self) -> bool:
+        """Whether one value's best rate is shown to be worse at the other value."""
+        return self.end.is_worse(self.start.best_rate) or self.start.is_worse(self.end.best_rate)
+
     def is_large(self, level: float) -> bool:
         """Whether it is detectable, and beyond the tolerance, wherever past an edge a rate lies."""
         test = self.log_ratio
         if test.p is None or test.p >= level or abs(test.mean) < math.log(STILL_WITHIN):
+            return False
+        if not self.has_cost:
             return False
         if test.mean > 0:
             return not (self.start.may_be_higher or self.end.may_be_lower)
