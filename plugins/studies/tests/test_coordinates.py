@@ -61,11 +61,19 @@ def test_names_the_one_layer_whose_scaling_is_broken(optimizer, layer):
     assert f"The update grows with width in {layer} (+" in result.sentence
 
 
+def test_a_key_that_changes_shapes_but_is_no_width_gets_no_check():
+    short = gpt_run(8)
+    long = rgcore.run(short.spec | {"data": short.spec["data"] | {"context": 32}}, "long")
+    assert [each.shape for each in short.matrices] != [each.shape for each in long.matrices]
+    assert not coordinate_check([(8, 0.01, short), (32, 0.01, long)]).applies
+
+
 def test_says_why_it_cannot_check():
     narrow = gpt_run(8)
     unwatched = gpt_run(32, watch={"every": 0})
     assert not coordinate_check([(8, 0.01, narrow), (32, 0.01, narrow)]).applies
-    for width, rate, reason in [(32, 0.01, "readings"), (32, 0.1, "no rate"), (16, 0.01, "span")]:
-        result = coordinate_check([(8, 0.01, narrow), (width, rate, unwatched)])
+    cases = [(unwatched, 32, 0.01, "readings"), (unwatched, 32, 0.1, "no rate")]
+    for run, width, rate, reason in [*cases, (gpt_run(16), 16, 0.01, "span")]:
+        result = coordinate_check([(8, 0.01, narrow), (width, rate, run)])
         assert result.verdict == "not checked"
         assert reason in result.sentence

@@ -27,6 +27,7 @@ from .coordinate_sizes import (
 
 FLAT = 0.25  # the largest power of the width that passes
 LEAST_SPAN = 3  # of the widths; over less, noise alone could give such a power
+IN_PROPORTION = 1.1  # the slack for a fan-in that is rounded to a whole number
 QUANTITIES = (UPDATE, INITIAL, ACTIVATION)
 
 
@@ -121,12 +122,12 @@ def coordinate_check(runs: Iterable[tuple[float, float | None, Run]]) -> Coordin
     Widths are compared at one rate: the middle one of those that every width has.
     """
     runs = list(runs)
-    if not _differ_in_width([run for _, _, run in runs]):
+    if not _differ_in_width([(width, run) for width, _, run in runs]):
         obstacle = "these models are not the same layers at different widths"
         return CoordinateCheck(obstacle=obstacle, applies=False)
 
     widths = sorted({width for width, _, _ in runs})
-    if widths[0] <= 0 or widths[-1] < LEAST_SPAN * widths[0]:
+    if widths[-1] < LEAST_SPAN * widths[0]:
         return CoordinateCheck(obstacle=f"the widths span less than a factor of {LEAST_SPAN}")
     for _, _, run in runs:
         if not has_known_updates(run):
@@ -148,11 +149,23 @@ def coordinate_check(runs: Iterable[tuple[float, float | None, Run]]) -> Coordin
     return CoordinateCheck(obstacle=obstacle)
 
 
-def _differ_in_width(runs: Sequence[Run]) -> bool:
-    """Whether they have the same matrices, in more than one set of shapes."""
-    names = {tuple(matrix.name for matrix in run.matrices) for run in runs}
-    shapes = {tuple(matrix.shape for matrix in run.matrices) for run in runs}
-    return len(names) == 1 and len(shapes) > 1
+def _differ_in_width(runs: Sequence[tuple[float, Run]]) -> bool:
+    """Whether they have the same matrices, and some matrix's fan-in is in proportion to the key.
+
+    Other keys change shapes too, as the context does those of the positions. A power of such a key
+    says nothing of how the model scales with its width.
+    """
+    names = {tuple(matrix.name for matrix in run.matrices) for _, run in runs}
+    widths = {width for width, _ in runs}
+    if len(names) != 1 or len(widths) < 2 or min(widths) <= 0:
+        return False
+
+    ratios = defaultdict(set)
+    for width, run in runs:
+        for matrix in run.matrices:
+            fan_in = math.prod(matrix.shape[1:])
+            ratios[matrix.name].add(fan_in / width)
+    return any(max(own) <= IN_PROPORTION * min(own) for own in ratios.values())
 
 
 def _trends(runs: Sequence[tuple[float, Run]], widths: Sequence[float]) -> tuple[Trend, ...]:
