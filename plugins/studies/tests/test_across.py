@@ -121,6 +121,16 @@ def test_a_list_of_equal_widths_counts_as_that_width():
         assert "repeats one number" in refusal("compare", "sw", "--across", "model.hidden")
 
 
+def test_a_key_that_changes_together_with_the_key_is_named():
+    sweep_across({"a": {8: bowl([0.015, 0.016, 0.018]), 32: bowl([0.0036, 0.0041, 0.0044])}})
+    for file in Path("sw").glob("*size=32*/*/manifest.json"):
+        manifest = json.loads(file.read_text())
+        manifest["spec"]["optimizer"]["weight_decay"] = 0.37
+        file.write_text(json.dumps(manifest))
+    told = " ".join(rg_json("compare", "sw", "--across", KEY)["findings"])
+    assert f"The arms change optimizer.weight_decay together with {KEY}," in told
+
+
 def test_a_rate_at_the_edge_is_never_said_to_hold_still():
     beyond = bowl([0.5, 0.6, 0.7])
     transfer = transfer_of(beyond, beyond)

@@ -55,6 +55,11 @@ def report_across(across: Across) -> Output:
     else:
         findings = list(output.findings)
     caveats = list(output.caveats)
+    if across.confounded:
+        caveats.append(
+            f"The arms change {some(across.confounded)} together with {across.key}, so what is "
+            f"said of {across.name} is the effect of changing them together."
+        )
     if across.left_out:
         caveats.append(f"Not in transfer.csv, lacking the key or a rate: {some(across.left_out)}.")
 

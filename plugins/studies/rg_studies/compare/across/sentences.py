@@ -46,6 +46,13 @@ def _doubt(transfer: Transfer, name: str) -> str:
     text = _shift_text(shift, name)
     if shift.is_large(LEVEL) and not transfer.large_shifts:
         return f"{text}, which falls short after the correction for {transfer.test_count} tests"
+
+    for curve in (shift.start, shift.end):
+        place = f"{name} {curve.value:g}"
+        if curve.is_coarse:
+            return f"{text}, but at {place} the rates beside the best are too far off to place it"
+        if not curve.has_valley and not curve.at_edge:
+            return f"{text}, but at {place} the loss is not shown to rise on both sides of the best"
     return text
 
 

@@ -52,6 +52,14 @@ class Across:
         placed = {arm for family in self.cells for arm in self.arms_of(family)}
         self.left_out = [arm for arm in typical if arm not in placed]
 
+        # Keys that change only when the key does. Their effects cannot be told from its own.
+        confounded = set()
+        for family in self.cells:
+            recipes = [specs[arm] for arm in self.arms_of(family)]
+            varied = set(keys_that_differ(recipes, []))
+            confounded |= varied - set(keys_that_differ(recipes, [self.key]))
+        self.confounded = sorted(confounded - {self.key, self.rate_key})
+
     @functools.cached_property
     def checks(self) -> dict[str, CoordinateCheck]:
         """Each family's coordinate check."""
