@@ -81,7 +81,7 @@ def rate_panel(across: Across) -> Panel | None:
         return None
     title = f"best rate against {across.name}"
     log_x = across.values[0] > 0
-    x_label = f"{across.key}\n(a cross: at the grid's edge)" if crosses else across.key
+    x_label = f"{across.name} (x: at the grid's edge)" if crosses else across.key
     return Panel(title, series + crosses, x_label, across.rate_key, log_x=log_x, log_y=True)
 
 
