@@ -132,6 +132,27 @@ def test_idle_experts_unused_rows_and_adapters_of_rank_one_give_no_alert(figures
     assert alerts(changed("matrices", MATRIX, **figures)) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "role"), [("blocks.3.down.weight", None), (MATRIX, "embedding")], ids=["head", "table"]
+)
+def test_a_head_or_a_table_may_fall_to_rank_one(name, role, alerts):
+    readings = changed("matrices", name, onset=-1, type="only", block=None, role=role)
+    assert alerts(changed("matrices", name, readings=readings, stable_rank=1.02)) == []
+
+
+def test_a_matrix_with_no_like_gives_an_alert_only_if_it_stays_at_rank_one(alerts):
+    alone = changed("matrices", MATRIX, onset=-1, type="only")
+    fallen = changed("matrices", MATRIX, readings=alone, stable_rank=1.02)
+    assert alerts(changed("matrices", MATRIX, ONSET + 40, fallen, stable_rank=1.5)) == []
+    [alert] = alerts(fallen)
+    assert (alert.kind, alert.step, alert.since) == ("rank-collapse", 250, ONSET)
+
+
+def test_a_matrix_that_leaves_its_like_for_rank_one_gives_an_alert_sooner(alerts):
+    [alert] = alerts(changed("matrices", MATRIX, stable_rank=1.02))
+    assert (alert.kind, alert.step) == ("rank-collapse", 220)
+
+
 def test_pretrained_attention_may_be_sharp(alerts):
     sharp = changed("attention", ATTENTION, onset=0, max_logit=3000.0, attention_entropy=0.01)
     assert alerts(sharp) == []

@@ -19,6 +19,7 @@ MOVED = 3.0  # how far it must have moved from its like, as a factor
 STILL_GOOD = 1.5
 READINGS = 2
 NEARLY_ONE = 1.15  # as a stable rank: one direction has 87% of the squared norm
+LASTING = 5  # readings; a healthy matrix may pass through a rank of nearly one on its way
 
 
 class _Standing(NamedTuple):
@@ -135,14 +136,20 @@ class RankCollapse(Rule):
             is_bad = is_hidden and rank < NEARLY_ONE and fall > COLLAPSE
             usual = f"{figure(earlier.value)} at step {earlier.step:,}"
             standing = standings.get(name)
+            is_apart = False
+            if standing:
+                has_left = standing.ratio < 1 / COLLAPSE and standing.moved < 1 / MOVED
+                is_apart = has_left and fall > MOVED
             if standing and not is_bad:
                 is_good = standing.moved > 1 / STILL_GOOD
-                is_apart = standing.ratio < 1 / COLLAPSE and standing.moved < 1 / MOVED
-                is_bad = is_apart and fall > MOVED
+                is_bad = is_apart
                 usual = f"a median of {figure(standing.median)} in the other layers of its type"
 
+            # The layers that feed the head help it to learn those frequencies, and then recover.
+            # So a fall that does not set a matrix apart from its like must last.
+            needed = READINGS if is_apart else LASTING
             point = Point(reading.step, rank)
-            if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < READINGS:
+            if self._onsets.count(name, point, is_good=is_good, is_bad=is_bad) < needed:
                 continue
             yield Symptom(
                 where=name,
