@@ -75,7 +75,7 @@ def test_rg_run_says_it_before_its_tables(spec):
     changes = sets("optimizer.lr=1e30", "train.clip_norm=0")
     output = rg("run", spec, "--out", "run", *changes, status=1).output
     alert, summary = output.split("\n", 1)
-    assert alert.startswith("Alert: At step 1, fc2.weight is the first layer seen with a NaN")
+    assert alert.startswith("Alert: At step 1, the norm of fc")
     assert summary.startswith("The run diverged")
     assert first_note("run").startswith("The run diverged")
 

@@ -162,7 +162,7 @@ def test_huge_weights_are_still_finite():
     row = rgcore.open_run("run").rows("health")[0]
     assert row["norm"] == pytest.approx(weight.norm().item())
     assert row["spectral_norm"] == pytest.approx(torch.linalg.matrix_norm(weight, 2).item())
-    assert alerts() == []
+    assert "the norm of 0.0.weight has reached" in rgcore.open_run("run").alerts.message.item()
 
 
 @pytest.mark.parametrize("left_out", [["A", "B"], ["B"]])

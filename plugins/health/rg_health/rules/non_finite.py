@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from ..contract import Reading, Rule, Symptom
+from ..contract import LayerHealth, Reading, Rule, Symptom
 from .memory import figure
 
 SKIPPED_READINGS = 5
+LARGEST_NORM = 2.0**64  # its square overflows float32, which is where `rg run` gives up
 _ADVICE = "go back to a checkpoint from before then, and lower the rate or raise the precision"
 
 
@@ -29,6 +30,10 @@ class NonFinite(Rule):
         if job.is_skipped and not is_stuck and _is_finite(job.loss):
             return
         if reading.is_finite and not is_stuck:
+            huge = [each for each in reading.matrices.values() if (each.norm or 0) >= LARGEST_NORM]
+            if huge:
+                yield self._too_large(reading.step, huge)
+                return
             self._last_good_step = reading.step
             self._last_loss = job.loss
             return
@@ -53,6 +58,13 @@ class NonFinite(Rule):
             # Every step's loss was seen. The last finite one came from the update before it.
             since = min(max(since, job.non_finite_step - 2), reading.step)
         yield Symptom(where=where, since=since, finding=finding, advice=_ADVICE)
+
+    def _too_large(self, step: int, matrices: list[LayerHealth]) -> Symptom:
+        worst = max(matrices, key=lambda matrix: matrix.norm or 0)
+        norm = figure(worst.norm or 0)
+        finding = f"the norm of {worst.name} has reached {norm}, whose square overflows float32"
+        since = step if self._last_good_step is None else self._last_good_step
+        return Symptom(where=worst.name, since=since, finding=finding, advice=_ADVICE)
 
 
 def _is_finite(value: float | None) -> bool:
