@@ -99,7 +99,8 @@ def test_every_column_of_rgs_own_is_reserved():
     later = {"w": NOISE["w"] + 0.1 * gaussian(60, 600, seed=1)}
     options = {"spectra": "update-esd", "bootstrap": 3, "drop_largest": 1}
     columns = set(rgcore.inspect(NOISE, later, metrics=[], **options).fits.columns)
-    assert columns == RESERVED - {"measured", "nulls", "lr_refused"}
+    of_the_spectrum = {"norm", "spectral_norm", "stable_rank"}  # which its plugin gives
+    assert columns - of_the_spectrum == RESERVED - {"measured", "nulls", "lr_refused"}
 
 
 def test_a_fit_without_an_xmin_still_gets_its_metrics():

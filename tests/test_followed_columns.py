@@ -40,7 +40,7 @@ def check_followed(titles, runs, drawn):
     drawn.clear()
     Path(runs[-1].path, "summary.csv").unlink()
     rg("report", runs[-1].path)
-    printed = rg("compare", "runs", "--out", "comparison").stdout
+    printed = rg("compare", "runs", "--all", "--out", "comparison").stdout
     (compared,) = pd.read_csv("comparison/spectra.csv").to_dict("records")
     for name, title in titles.items():
         for run in runs:

@@ -172,4 +172,6 @@ def test_a_recorder_settles_each_metric_at_the_call():
         "1,0.5,good,warm-up",
         "2,,,",
     ]
-    assert "At step 1, validation loss is 0.5." in Path("run/report.html").read_text()
+    # One loss is no finding, and the text among the losses must not stop the report.
+    assert recorder.error is None and Path("run/report.html").exists()
+    assert "loss" not in set(rgcore.open_run("run").table("findings").kind)

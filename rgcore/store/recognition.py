@@ -62,6 +62,10 @@ def _tables(folder: Path) -> Iterator[str]:
         if _is_journal(journal):
             yield f"log/{journal.name}"
             yield f"{journal.stem}.csv"
+    for derived in folder.glob("log/*.json"):
+        if holds(derived, b'{"columns": [') and holds(derived, b'], "rows": ['):
+            yield f"log/{derived.name}"
+            yield f"{derived.stem}.csv"
 
 
 def _analyses(folder: Path) -> Iterator[str]:

@@ -234,7 +234,9 @@ def test_the_defaults_follow_the_size(width, blocks, flows):
 
     model, registry = nn.Sequential(*(layer() for _ in range(32))), Registry.discover()
     (found,) = Layouts(registry).find([live_checkpoint(model)])
-    options = SimpleNamespace(model=model, analysis={}, capture="none", trackers=(), seed=0)
+    options = SimpleNamespace(
+        model=model, analysis={}, capture="none", trackers=(), seed=0, probe=None
+    )
     settings = choose_settings(options, registry, found, 1)
     kept = [matrix.block for name, matrix in found.matrices.items() if name not in settings.skipped]
     assert kept == list(blocks)
