@@ -89,5 +89,7 @@ def test_new_plugin_refuses_bad_names():
 
 def test_the_component_reference_is_current():
     subprocess.run([sys.executable, ROOT / "tools/write_reference.py", "."], check=True)
-    for name in ("reference.md", "python.md"):
-        assert Path(name).read_text() == (ROOT / "docs" / name).read_text(), "run: make docs"
+    for name in ("keys.md", "python.md"):
+        assert Path(name).read_text() == (ROOT / "docs/reference" / name).read_text(), (
+            "run: make docs"
+        )

@@ -145,7 +145,7 @@ def _entry_lines(entry, title):
 
 
 def lines():
-    """The lines of docs/python.md."""
+    """The lines of docs/reference/python.md."""
     yield from ("# Python reference", "", "Generated from the code by `make docs`.", "")
     for module in ("rgcore", *MODULES):
         yield from (f"## `{module}`", "", importlib.import_module(module).__doc__.strip(), "")

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the config classes and the commands, and docs/python.md.
+"""Writes the two generated pages of docs/reference: keys.md and python.md.
 
 python tools/write_reference.py [FOLDER]
 """
@@ -35,7 +35,7 @@ def table(options):
 
 def lines():
     yield from (
-        "# Reference",
+        "# Spec keys, components and commands",
         "",
         "Generated from the code by `make docs`. [Python](python.md) has the API.",
         "",
@@ -64,8 +64,10 @@ def lines():
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "docs"
-    for name, text in (("reference.md", lines()), ("python.md", api_reference.lines())):
+    folder = (
+        Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "docs/reference"
+    )
+    for name, text in (("keys.md", lines()), ("python.md", api_reference.lines())):
         (folder / name).write_text("\n".join(text), encoding="utf-8")
     if lacking := list(api_reference.undocumented()):
         sys.exit(f"These are public, and have no docstring or comment: {', '.join(lacking)}")
