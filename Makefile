@@ -14,8 +14,9 @@ endif
 
 .PHONY: install demo test test-slow test-wheels lint docs benchmark $(if $(KEPT),,.venv/installed)
 
-install: .venv/installed
+install: .venv/tools-installed
 
+# rg and the libraries that it runs on, which is all that the demo needs.
 .venv/installed: pyproject.toml setup.py constraints.txt
 ifeq ($(KEPT),)
 	@test -n "$(call version,$(PYTHON))" || { \
@@ -28,10 +29,15 @@ ifeq ($(TORCH_INDEX),)
 else
 	$(PIP_INSTALL) --index-url "$(TORCH_INDEX)" torch
 endif
+	$(PIP_INSTALL) --editable .
+	touch $@
+
+# The test tools, and every library that rg is tested with.
+.venv/tools-installed: .venv/installed
 	$(PIP_INSTALL) --editable ".[dev]"
 	touch $@
 
-demo: install
+demo: .venv/installed
 	$(BIN)/rg run specs/mnist_muon.toml --resume
 
 test: install

@@ -34,10 +34,14 @@ def _checkout(_isolated):
 
 
 def demo(*arguments):
+    return make("demo", *arguments)
+
+
+def make(*arguments):
     """What make said, and the calls of pip and rg."""
     Path("calls").write_text("")
     plain = {"PATH": os.environ["PATH"]}  # without the settings of a make that runs these tests
-    done = subprocess.run(["make", "demo", *arguments], capture_output=True, text=True, env=plain)
+    done = subprocess.run(["make", *arguments], capture_output=True, text=True, env=plain)
     calls = Path("calls").read_text().splitlines()
     assert bool(done.returncode) == (not calls), done.stderr
     return done.stdout + done.stderr, calls
@@ -68,3 +72,12 @@ def test_torch_may_come_from_another_index_and_is_always_pinned():
     _, (torch, rest, _) = demo("PYTHON=./py11", "TORCH_INDEX=file:///cpu")
     assert torch.endswith("--index-url file:///cpu torch") and "--index-url" not in rest
     assert all("--constraint constraints.txt" in call for call in (torch, rest))
+
+
+def test_the_demo_installs_no_test_tools_and_the_tests_add_them():
+    _, (install, _) = demo("PYTHON=./py11")
+    assert install.endswith("--editable .")
+    Path(".venv/mine").touch()
+    _, (tools,) = make("install")
+    assert tools.endswith("--editable .[dev]")
+    assert Path(".venv/mine").exists()
