@@ -1,5 +1,7 @@
 """An intervention sets one parameter's rate. The reference is torch, with a group for it."""
 
+from pathlib import Path
+
 import pytest
 import schedulefree
 import torch
@@ -108,6 +110,37 @@ def test_mistakes(needs, moment, rate, cause):
     setattr(intervention, moment, lambda step: step.set_rate(NAME, rate))
     with pytest.raises(rgcore.RgError, match=cause):
         train("run", {}, intervention)
+
+
+@pytest.mark.parametrize(
+    ("use", "needs", "cause"),
+    [
+        ("pytorch_optimizer.Prodigy", [NAME], "does not follow a separate rate"),
+        # Here the first group, whose rate Prodigy takes for all, is among those that are set.
+        ("pytorch_optimizer.Prodigy", None, "does not follow a separate rate"),
+        ("torch.optim.Rprop", [NAME], "does not follow a separate rate"),  # only in its first step
+        ("torch.optim.LBFGS", [NAME], "fails if a parameter has a group of its own"),
+    ],
+)
+def test_an_optimizer_that_would_not_obey_is_refused_before_the_run(use, needs, cause):
+    intervention = Scaler()
+    intervention.needs_rates = needs or list(toy.ToyModel().build(toy.INFO).parameters())
+    with pytest.raises(rgcore.InputError, match=cause):
+        train("run", {"optimizer": use}, intervention)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "pytorch_optimizer.SOAP",
+        {"use": "pytorch_optimizer.SAM", "base_optimizer": "adamw"},
+        {"use": "torch.optim.SGD", "lr": 1.0},
+    ],
+)
+def test_a_late_start_a_closure_or_a_high_rate_is_no_reason_to_refuse(optimizer, capsys):
+    assert train("run", {"optimizer": optimizer}).status == "complete"
+    assert "could not check" not in capsys.readouterr().err
 
 
 def test_the_shape_of_an_input(digits):

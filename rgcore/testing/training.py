@@ -26,9 +26,9 @@ from ..spec.sections import Spec
 from ..store.folder import RunFolder
 from ..store.run import open_run
 from ..store.weights import load_checkpoint, save_checkpoint
-from ..training.learner import has_modes, step_optimizer
 from ..training.start import Permissions, start
 from ..training.state import IS_PLAIN, state_keeper
+from ..training.stepping import has_modes, step_optimizer
 from . import toy
 from .expect import ContractError, expect, gaussian, same_bits
 
@@ -98,6 +98,7 @@ def check_model(chosen: Component, data: DataInfo = toy.INFO) -> None:
 
     numbers = gaussian(8, data.input_size)
     tokens = (numbers.abs() * 1e4).long() % data.classes
+    numbers = numbers.view(8, *data.batch_shape)
     batch = (tokens, tokens.roll(1)) if data.kind == "tokens" else (numbers, tokens[:, 0])
     loss = model.loss(batch)
     expect(loss.shape == () and loss.isfinite(), "The loss must be one finite number.")

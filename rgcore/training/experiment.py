@@ -31,6 +31,7 @@ from ..store.manifest import digest
 from ..writing.capture_plan import FILE_OVERHEAD, CapturePlan, tensor_names
 from .device import seed_everything
 from .own_groups import give_own_group, group_of
+from .rate_trial import rate_problem
 from .rates import describe_groups
 from .rebuilding import model_with_matrices, rebuilt_model
 from .sizing import build_within_memory
@@ -72,6 +73,7 @@ class Experiment:
         for intervention in self.interventions:
             if hasattr(intervention, "see_optimizer"):
                 intervention.see_optimizer(self.optimizer)
+        self._check_rates_are_obeyed()
         self.groups = describe_groups(spec.optimizer, self.optimizer, self.schedule, self.horizon)
 
         # What is captured and analysed, and when.
@@ -178,6 +180,19 @@ class Experiment:
                 give_own_group(self.optimizer, self.parameters[name])
                 names.add(name)
         return names
+
+    def _check_rates_are_obeyed(self) -> None:
+        """Refuse an optimizer that would ignore a rate that an intervention sets."""
+        for chosen, intervention in self.chosen_interventions():
+            names = sorted(getattr(intervention, "needs_rates", ()))
+            if not names:
+                continue
+            problem = rate_problem(self.spec.optimizer, self.model, names)
+            if problem:
+                raise InputError(
+                    f"The {chosen} sets the rate of {names[0]}, but the {self.spec.optimizer} "
+                    f"{problem}. Choose another optimizer."
+                )
 
     def _check_needs(self, chosen: Component, intervention: Intervention) -> None:
         """Refuse a spec whose analysis lacks a fit or a metric that the intervention reads."""

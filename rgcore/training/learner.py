@@ -1,7 +1,7 @@
 """One step, as every rank takes it: backward, clip, optimizer, interventions, in that order."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,8 @@ from .ranks import Ranks
 from .rates import LearningRates
 from .state import state_keeper
 from .step import LiveStep
+from .stepping import Closure, has_modes, step_optimizer
 from .watcher import LoopWatcher
-
-Closure = Callable[[], Tensor]  # as in torch: computes the loss and the gradients again
 
 
 class Learner:
@@ -220,27 +219,6 @@ class Learner:
                 return list(parameters.values())
             names.update(intervention.needs_updates)
         return [parameter for name, parameter in parameters.items() if name in names]
-
-
-def has_modes(optimizer: object) -> bool:
-    """Whether the optimizer has `train()` and `eval()`, as schedule-free ones do."""
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
-
-
-def step_optimizer(optimizer: Any, closure: Closure, needs_closure: bool = False) -> bool:
-    """Call `optimizer.step`, and return whether it needed the closure.
-
-    It gets the closure only if it must, since any other optimizer would compute a second gradient.
-    """
-    if not (needs_closure or getattr(optimizer, "needs_closure", False)):
-        try:
-            optimizer.step()
-            return False
-        except Exception as error:
-            if "closure" not in f"{type(error).__name__} {error}".lower():
-                raise
-    optimizer.step(closure)
-    return True
 
 
 @contextlib.contextmanager
