@@ -25,6 +25,7 @@ FIRST_PARTY = [
 ]
 # These need files, tokens, attention, a cluster or an offline mode.
 WITH_THEIR_PLUGIN = ("text", "fineweb-edu", "gpt", "slurm", "wandb", "qk-clip", "transformers")
+WITH_THEIR_PLUGIN += ("images",)
 WITH_THEIR_PLUGIN += ("mup",)  # it needs a model that has a width
 # The first three need options that suit each other, and their plugins test the others.
 TESTED_APART = ("dataset", "model", "intervention", "reader", "layout", "executor", "tracker")

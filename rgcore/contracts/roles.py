@@ -35,7 +35,7 @@ def trial_pass(model: Model, data: DataInfo) -> tuple[Tensor | None, list[Tensor
     """The logits of one example, and the parameters in order of use. It sizes lazy layers."""
     module = model.module
     dtype = torch.long if data.kind == "tokens" else None
-    inputs = torch.zeros(1, data.input_size, dtype=dtype)
+    inputs = torch.zeros(1, *data.batch_shape, dtype=dtype)
     modes = {layer: layer.training for layer in module.modules()}
     is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))  # and so draws its weights now
     module.eval()

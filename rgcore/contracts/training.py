@@ -32,10 +32,16 @@ class DataInfo:
     classes: int  # or the size of the vocabulary
     vocabulary: Callable[[], dict[str, int]] | None = None  # gives each token's id, if it is known
     # The axes of one example, such as (channels, height, width). By default it is (input_size,).
-    # A batch may hold each example flat, so a model that needs the axes reshapes its input.
     input_shape: tuple[int, ...] = attrs.field(
         default=attrs.Factory(lambda self: (self.input_size,), takes_self=True), kw_only=True
     )
+    # Whether a batch holds each example as one vector, or else with the axes of `input_shape`.
+    is_flat: bool = attrs.field(default=True, kw_only=True)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes of a batch's inputs, after the first, which counts the examples."""
+        return (self.input_size,) if self.is_flat else self.input_shape
 
     def __attrs_post_init__(self) -> None:
         if math.prod(self.input_shape) != self.input_size:

@@ -14,6 +14,7 @@ import rgcore
 from rgcore import REQUIRED, option
 
 from .calls import Call
+from .data.torch_dataset import build_dataset
 from .models import DATA_ARGUMENTS, build_model
 from .optimizers import AUX_NAMES, Arguments, build_optimizer, wants_muon_groups
 from .signatures import Signature, is_subclass, option_type
@@ -66,6 +67,10 @@ def config_class(kind: str, target: Any, keys: frozenset[str]) -> type | None:
         if is_subclass(target, torch.nn.Module):
             raise rgcore.InputError(f"{target.__name__} is no optimizer.")
         return _optimizer_config(target, keys)
+    if kind == "dataset":
+        if is_torch_class:
+            raise rgcore.InputError(f"{target.__name__} is no data set.")
+        return _dataset_config(target, keys)
     return None
 
 
@@ -84,6 +89,17 @@ def _model_config(target: Any, keys: frozenset[str]) -> type:
     own = {"roles": _Field(_Roles, option(None, "For each role, matrices or globs."))}
     fields = _target_fields(signature, keys - own.keys(), optional=DATA_ARGUMENTS)
     return _make_class(target, signature, fields, own, build_model)
+
+
+def _dataset_config(target: Any, keys: frozenset[str]) -> type:
+    signature = Signature.of(target)
+    own = {
+        "validation": _Field(int, option(None, "Examples held out for validation.", ge=1)),
+        "test": _Field(int, option(None, "Examples held out for test.", ge=1)),
+        "classes": _Field(int, option(None, "By default one more than the largest label.", ge=1)),
+    }
+    fields = _target_fields(signature, keys - own.keys())
+    return _make_class(target, signature, fields, own, build_dataset)
 
 
 def _optimizer_config(target: Any, keys: frozenset[str]) -> type:

@@ -17,7 +17,7 @@ from .roles import with_roles
 _INPUTS = ("input_size", "input_dim", "in_features", "in_dim", "context", "block_size", "seq_len")
 _CLASSES = ("classes", "num_classes", "n_classes", "out_features", "output_size", "vocab_size")
 # A constructor that requires one of these gets it from the data set, unless the spec gives it.
-DATA_ARGUMENTS = ("data", *_INPUTS, *_CLASSES)
+DATA_ARGUMENTS = ("data", "input_shape", "in_channels", *_INPUTS, *_CLASSES)
 
 
 class ImportedModel(Model):
@@ -78,7 +78,8 @@ def build_model(call: Call, own: Mapping[str, Any], data: DataInfo) -> Model:
 
 def _arguments_from_data(call: Call, data: DataInfo) -> dict[str, Any]:
     """The required arguments that the spec has left out and the data set can give."""
-    known: dict[str, Any] = {"data": data}
+    known: dict[str, Any] = {"data": data, "input_shape": data.input_shape}
+    known["in_channels"] = data.input_shape[0]
     known |= dict.fromkeys(_INPUTS, data.input_size)
     known |= dict.fromkeys(_CLASSES, data.classes)
     return {name: value for name, value in known.items() if call.value(name) is Parameter.empty}

@@ -28,6 +28,8 @@ def build(data: DataInfo, hidden: tuple[int, int], activation: str) -> Model:
         nn.init.zeros_(layer.bias)
 
     layers: OrderedDict[str, nn.Module] = OrderedDict()
+    if not data.is_flat:
+        layers["flatten"] = nn.Flatten()
     layers["fc1"] = fc1
     layers[f"{activation}1"] = ACTIVATIONS[activation]()
     layers["fc2"] = fc2

@@ -1,0 +1,1 @@
+"""The user's own data: a folder of images, or any torch Dataset."""
