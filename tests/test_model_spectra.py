@@ -137,7 +137,7 @@ def test_the_top_ten_equal_the_dense_ones_and_training_keeps_its_bits(name):
         assert_top_ten(run, "(all)", spectrum, matrix)
 
     last = run.fits.query("spectrum == 'preconditioned-hessian'").iloc[-1]
-    assert last.edge == pytest.approx(38 / 1e-3)
+    assert last.edge == pytest.approx(38 / 1e-3 * (1 - 1e-3 * 0.01 / 2))
     assert last.sharpness_over_edge == pytest.approx(last.sharpness / last.edge)
     plain = train("plain", []).weights()
     assert all(plain[key].equal(tensor) for key, tensor in run.weights().items())

@@ -35,7 +35,9 @@ class Curvature:
         le=0.1,
     )
     max_products: int | None = option(
-        None, "Give up after this many matrix-vector products; by default 250 + 5 x top.", ge=1
+        None,
+        "Give up a search after this many matrix-vector products; by default 250 + 5 x top.",
+        ge=1,
     )
 
     def build(self) -> Spectrum:

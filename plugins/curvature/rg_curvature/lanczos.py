@@ -6,8 +6,7 @@ eigenvalue lies within the *residual* of each, so the search stops when the resi
 When the basis is full, it is cut down to the Ritz vectors near the ends, which bounds the memory.
 
 One starting vector shows a repeated eigenvalue only once. So the vectors that were found are then
-*locked*, and a short search at right angles to them looks for a value that has been missed,
-unless the first search was long enough for rounding to have shown it.
+*locked*, and a second search at right angles to them looks for a copy of any of their values.
 
 Every search starts from random numbers, and never from the last step's vectors. Those would save
 products, but can hide a value that has overtaken them, and would make a row depend on the others.
@@ -28,9 +27,10 @@ CHUNK = 2**18  # entries that are summed in the vectors' own precision; longer s
 ROUNDINGS = 16  # a product's error, in units of the last place of the largest eigenvalue
 LEAST_LOOSER_BY = 10  # the least value lies near to many others, and so converges slowly
 # Residuals are held this far under the tolerance, since a value of which the starting vector has
-# little can hide beside a close neighbour until the residual is small.
-MARGIN = 16
-MAX_CHECK = 20  # products in a search for a missed value
+# little can hide beside a close neighbour until the residual is small. The chance of that is about
+# the residual over the distance between the two.
+MARGIN = 1000
+MISS_CHANCE = 1e-3  # that the second search stops before a copy has shown
 
 
 class SymmetricMatrix(Protocol):
@@ -104,11 +104,11 @@ class Lanczos:
             if is_done or not self._can_extend():
                 break
 
-        needs_check = found >= self.count and self._may_hide_a_copy(ritz)
         self._lock(ritz, min(found, self.count))
-        if needs_check:
-            self._add_missed_values(lowest=ritz.values[-1])
+        is_sure = found < self.count or self._add_missed_values()
         top = np.sort(self._locked)[::-1]
+        if not is_sure:  # a copy could displace any value but the largest
+            top = top[:1]
         return Ends(np.where(abs(top) > self.resolution, top, 0.0), least)
 
     def trace(self, draws: int) -> tuple[float, float]:
@@ -162,63 +162,43 @@ class Lanczos:
 
     # Values that were missed.
 
-    def _may_hide_a_copy(self, ritz: _Ritz) -> bool:
-        """False if a second copy of the top value would have shown by now, and none has.
-
-        Rounding adds a little of such a copy to each vector, and that part grows as fast as the
-        top value's residual falls (Paige's theorem). So a long search needs no check.
-        """
-        is_unbroken = len(self._projection) == self.products and self._projection.diagonal(1).all()
-        has_repeats = self._has_repeats(ritz.values[: self.count])
-        seed = torch.finfo(self._matrix.dtype).eps / (100 * math.sqrt(self._matrix.size))
-        residual = max(ritz.residuals[0], np.finfo(float).eps * self._scale)
-        return bool(has_repeats or not is_unbroken or residual > seed * self._scale)
-
-    def _has_repeats(self, values: np.ndarray) -> bool:
-        resolved = np.sort(values[abs(values) > self.resolution])
-        return bool((np.diff(resolved) <= self._tolerance * abs(resolved[1:])).any())
-
-    def _add_missed_values(self, lowest: float) -> None:
-        """Search at right angles to the locked vectors, until that shows nothing above them."""
+    def _add_missed_values(self) -> bool:
+        """Lock each value that belongs among the locked ones. False if the products run out."""
+        self._max_products += self.products  # the least value may have used up the first allowance
         while len(self._locked) < self._matrix.size:
             last = self._locked.min()
             bar = max(last + self._tolerance * abs(last), self.resolution)
-            if self._locked.max() <= bar:  # another copy of these would change nothing
-                return
+            above = self._locked[self._locked > bar]  # a copy of another would change nothing
+            if len(above) == 0:
+                break
 
-            # If one value repeats, so may any, and only a converged search can rule that out.
-            is_thorough = self._has_repeats(self._locked)
-            ritz = self._search_above(bar, self._products_to_show_a_copy(lowest), is_thorough)
-            may_be_missing = is_thorough or ritz.values[0] > bar
-            if may_be_missing and self._count_converged(ritz) == 0:
-                self._locked = np.array([])  # none is sure of its place
-                return
-            if ritz.values[0] <= bar:
-                return
+            ritz = self._search_above(bar, hidden=above.min())
+            if ritz is None:
+                break
+            if ritz.values[0] <= bar or self._count_converged(ritz) == 0:
+                return False
             self._replace_last_locked(ritz)
+        return True
 
-    def _products_to_show_a_copy(self, lowest: float) -> int:
-        """After so many, a second copy of the top value would have risen above the other values.
+    def _search_above(self, bar: float, hidden: float) -> _Ritz | None:
+        """Search until a value above the bar has converged, or the products have run out.
 
-        A random vector has 1 / sqrt(size) of it. That grows as a Chebyshev polynomial does.
+        None if no value passes the bar, and a value as high as `hidden` would have shown by now.
+        Each product multiplies the next vector's share of that value's eigenvector by a factor that
+        the Ritz pairs give. The share cannot pass 1, so the factors bound the starting vector's
+        share. A random vector has about 1 / sqrt(size), and seldom far less.
         """
-        last = self._locked.min()
-        gap = (self._locked.max() - last) / max(last - lowest, self._rounding)
-        growth = math.acosh(1 + 2 * gap)
-        needed = math.log(100 * math.sqrt(self._matrix.size)) / growth
-        return min(MAX_CHECK, 1 + math.ceil(needed))
-
-    def _search_above(self, bar: float, products: int, is_thorough: bool) -> _Ritz:
-        """Take that many products. If thorough, or a value passes the bar, go on to convergence."""
         self._start_search()
-        end = self.products + products
+        largest_share = 1.0
         while True:
             ritz = self._extend(keep_least=False)
-            if is_thorough or ritz.values[0] > bar:
-                is_done = self._count_converged(ritz) > 0 or not self._can_extend()
-            else:
-                is_done = self.products >= end or self._used == self._matrix.size
-            if is_done:
+            if ritz.values[0] <= bar:
+                largest_share *= abs(ritz.vectors[-1]) @ (ritz.residuals / (hidden - ritz.values))
+                if largest_share < MISS_CHANCE / math.sqrt(self._matrix.size):
+                    return None
+            elif self._count_converged(ritz) > 0:
+                return ritz
+            if not self._can_extend():
                 return ritz
 
     def _replace_last_locked(self, ritz: _Ritz) -> None:

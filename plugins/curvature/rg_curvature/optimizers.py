@@ -42,27 +42,53 @@ def adam_scales(probe: Probe, names: Iterable[str]) -> list[Tensor] | Unavailabl
     return scales
 
 
-def edge_of_stability(probe: Probe, names: Iterable[str], is_preconditioned: bool) -> float | None:
-    """The edge at this step's rate, if it is known and all these parameters have the same."""
-    edges = {_edge(probe.optimizer_settings(name), is_preconditioned) for name in names}
-    return edges.pop() if len(edges) == 1 else None
+def edge_of_stability(
+    probe: Probe, names: Iterable[str], is_preconditioned: bool, tolerance: float
+) -> float | None:
+    """The edge at this step's rate, if it is known to within the relative tolerance.
+
+    Parameters have different edges if, say, only the matrices decay. The whole model's edge then
+    lies between theirs, at a place that depends on the top eigenvector. The lowest is the safe one.
+    """
+    edges = []
+    for name in names:
+        edge = _edge(probe.optimizer_settings(name), is_preconditioned)
+        if edge is None or edge <= 0:  # in the second case, the decay alone is unstable
+            return None
+        edges.append(edge)
+    lowest = min(edges)
+    return lowest if max(edges) - lowest <= tolerance * lowest else None
 
 
 def _edge(settings: Mapping[str, Any], is_preconditioned: bool) -> float | None:
-    rate = settings.get("lr")
-    if not rate:
+    if not settings.get("lr"):
         return None
-    algorithms = ADAM if is_preconditioned else SGD
-    if settings["algorithm"] not in algorithms:
-        return None
-
     if is_preconditioned:
-        momentum = settings["betas"][0]
-        rate *= 1 - momentum  # Adam's momentum is a mean, and not a sum
-    else:
-        momentum = settings["momentum"]
-        if settings["nesterov"]:
-            rate *= 1 + 2 * momentum
-        elif momentum:
-            rate *= 1 - settings.get("dampening", 0)
-    return float((2 + 2 * momentum) / rate)
+        return _adam_edge(settings) if settings["algorithm"] in ADAM else None
+    return _sgd_edge(settings) if settings["algorithm"] in SGD else None
+
+
+def _sgd_edge(settings: Mapping[str, Any]) -> float:
+    """SGD adds the weight decay to the gradient, and so to the curvature in every direction."""
+    rate = settings["lr"]
+    momentum = settings["momentum"]
+    if settings["nesterov"]:
+        rate *= 1 + 2 * momentum
+    elif momentum:
+        rate *= 1 - settings.get("dampening", 0)
+    return float((2 + 2 * momentum) / rate - settings.get("weight_decay", 0))
+
+
+def _adam_edge(settings: Mapping[str, Any]) -> float | None:
+    """Decoupled decay shrinks the weights by rate * decay, which leaves less room to overshoot.
+
+    Coupled decay adds decay * P^-1 to the matrix. The sharpness alone does not say what that does.
+    """
+    rate = settings["lr"]
+    momentum = settings["betas"][0]
+    decay = settings.get("weight_decay", 0)
+    is_decoupled = settings["algorithm"] != "Adam" or settings.get("decoupled_weight_decay")
+    if decay and not is_decoupled:
+        return None
+    # Adam's momentum is a mean, and not a sum.
+    return float((2 - rate * decay) * (1 + momentum) / (rate * (1 - momentum)))

@@ -49,7 +49,7 @@ class CurvatureSpectrum(ModelSpectrum):
         if len(ends.top):
             columns["sharpness"] = ends.top[0]
         if len(ends.top) and matrix == WHOLE_MODEL:  # stability is a matter of the whole model
-            edge = edge_of_stability(probe, parameters, config.is_preconditioned)
+            edge = edge_of_stability(probe, parameters, config.is_preconditioned, config.tolerance)
             if edge is not None:
                 columns["edge"] = edge
                 columns["sharpness_over_edge"] = ends.top[0] / edge

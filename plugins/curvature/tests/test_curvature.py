@@ -68,6 +68,44 @@ def test_finds_both_ends_and_the_trace(name, restarts, monkeypatch):
     assert (row.status, row.unconverged) == ("few-values", 0)
 
 
+class Dense:
+    """A matrix with these eigenvalues and random eigenvectors."""
+
+    dtype = torch.float32
+    device = torch.device("cpu")
+
+    def __init__(self, eigenvalues):
+        self.size = len(eigenvalues)
+        basis, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(self.size, self.size)))
+        self.entries = torch.from_numpy(basis * eigenvalues @ basis.T).float()
+
+    def multiply(self, vector, out):
+        torch.mv(self.entries, vector, out=out)
+
+
+@pytest.mark.parametrize(
+    ("count", "place", "gap", "searches"),
+    [(1, 0, 0.002, 200), (10, 8, 0, 20)],
+    ids=["a close pair at the top", "only a lower value repeats"],
+)
+def test_no_start_passes_over_a_value(count, place, gap, searches):
+    eigenvalues = np.arange(1, 201) ** -0.5
+    eigenvalues[place + 1] = eigenvalues[place] * (1 - gap)
+    matrix = Dense(eigenvalues)
+    lanczos = module_of("lanczos").Lanczos
+    for seed in range(searches):
+        solver = lanczos(matrix, count, 1e-3, 300, np.random.default_rng(seed))
+        ends = solver.ends(with_least=False, is_semidefinite=False)
+        np.testing.assert_allclose(ends.top, eigenvalues[:count], rtol=1e-3)
+
+
+def test_a_slow_least_value_does_not_cost_the_top_values():
+    eigenvalues = 1 / np.arange(1, 1001)
+    run = of_quadratic(eigenvalues, max_products=40)
+    assert run.fits.unconverged.iloc[0] == 1
+    np.testing.assert_allclose(top(run), eigenvalues[:10], rtol=1e-3)
+
+
 def test_a_low_rank_gives_only_its_own_values():
     np.testing.assert_allclose(top(of_quadratic([3, 2, 2] + [0] * 97)), [3, 2, 2], rtol=1e-4)
 
@@ -210,6 +248,10 @@ EDGES = {
     "dampened": (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
     "Nesterov": (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
     "Adam": (torch.optim.Adam, {"eps": 1.0}),  # whose denominator is 1, for tiny gradients
+    "decay": (torch.optim.SGD, {"weight_decay": 3}),
+    "momentum and decay": (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 3}),
+    "Nesterov and decay": (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 3}),
+    "AdamW": (torch.optim.AdamW, {"eps": 1.0, "weight_decay": 3}),
 }
 
 
@@ -220,7 +262,7 @@ def test_the_optimizer_diverges_just_above_its_edge(name, ratio):
     model = nn.Linear(2, 2, bias=False).double()
     optimizer = kind(model.parameters(), lr=0.1, **options)
     settings = {"algorithm": kind.__name__, **optimizer.param_groups[0]}
-    edge = module_of("optimizers")._edge(settings, is_preconditioned=kind is torch.optim.Adam)
+    edge = module_of("optimizers")._edge(settings, is_preconditioned=kind is not torch.optim.SGD)
 
     nn.init.constant_(model.weight, 1e-100)
     sizes = []
@@ -229,3 +271,36 @@ def test_the_optimizer_diverges_just_above_its_edge(name, ratio):
         optimizer.step()
         sizes.append(model.weight.abs().max().item())
     assert (max(sizes[150:]) > max(sizes[100:150])) == (ratio > 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "decays", "expected"),
+    [
+        (torch.optim.SGD, (3, 3), 17),
+        (torch.optim.SGD, (0.01, 0), 19.99),
+        (torch.optim.SGD, (3, 0), None),
+        (torch.optim.SGD, (30, 30), None),
+        (torch.optim.AdamW, (3, 3), 323),
+        (torch.optim.Adam, (3, 3), None),
+    ],
+)
+def test_the_edge_is_blank_where_weight_decay_leaves_it_unknown(kind, decays, expected):
+    model = nn.Linear(4, 4)
+    groups = [
+        {"params": [model.weight], "weight_decay": decays[0]},
+        {"params": [model.bias], "weight_decay": decays[1]},
+    ]
+    optimizer = kind(groups, lr=0.1)
+    use = "hessian" if kind is torch.optim.SGD else "preconditioned-hessian"
+    spectra = [{"use": use, "scope": "model", "top": 1}]
+
+    def probe():
+        return loss_of(model(INPUTS))
+
+    recorder = rgcore.Recorder(model, "run", probe=probe, spectra=spectra)
+    probe().backward()
+    optimizer.step()
+    recorder.step()
+    row = recorder.close().fits.iloc[-1]
+    assert row.sharpness > 0
+    assert row.get("edge") == (expected and pytest.approx(expected))
