@@ -72,7 +72,9 @@ def test_the_best_rate_and_its_shift_follow_their_formulas():
         found = [rows[1][name], rows[1][f"{name}_low"], rows[1][f"{name}_high"]]
         assert found == pytest.approx(wanted if name == "loss" else np.exp(wanted))
     assert rows[1]["carried_cost"] == pytest.approx(np.mean(losses[0.016]) - np.mean(losses[0.004]))
-    assert result["findings"][0].startswith("The best rate of moving moves with batch_size")
+    assert result["findings"][0].startswith(
+        "The best learning rate of moving moves with batch_size"
+    )
 
     # Without the flag the table goes, and each plot says over what it takes the least loss.
     rg("compare", "sw")
@@ -143,6 +145,17 @@ def test_the_plot_of_best_rates_marks_one_at_the_edge():
     (axes,) = rgcore.figure("sw", "best-rate", across=KEY).axes
     (crosses,) = [line for line in axes.lines if line.get_marker() == "x"]
     assert crosses.get_xydata().tolist() == [pytest.approx([8, max(RATES)])]
+
+
+def test_the_panels_of_rates_share_their_axes():
+    sound = bowl([0.015, 0.016, 0.018])
+    higher = {rate: [loss + 1 for loss in losses] for rate, losses in sound.items()}
+    sweep_across({"a": {8: sound, 32: sound | {0.064: None}}, "b": {8: higher, 32: higher}})
+    first, second = rgcore.figure("sw", across=KEY).axes
+    assert first.get_ylim() == second.get_ylim()
+    assert first.get_ylim()[0] < 1 and first.get_ylim()[1] > max(higher[0.004])
+    # A label under one narrow panel would run off the figure's edge.
+    assert "a cross marks a divergence" in first.figure.get_supxlabel()
 
 
 def test_noise_seldom_makes_a_rate_move_or_hold_still():

@@ -133,7 +133,8 @@ def test_lost_runs_are_listed_and_each_pair_uses_the_seeds_that_it_shares():
     shutil.rmtree("sw/muon,lr=0.01/seed-3")
     assert one(rg_json("compare", "sw")["arms"], arm=ARMS[0], **which)["n"] == 2
     page = Path("sw/comparison/report.html").read_text()
-    assert "diverged (2): sgd seed 2" in page and "missing (1): muon,lr=0.01 seed 3" in page
+    assert "2 runs whose status is diverged: sgd seed 2" in page
+    assert "1 run whose status is missing: muon,lr=0.01 seed 3" in page
     assert "Finish the sweep" in refusal("qualify", "sw")
 
 
@@ -225,7 +226,8 @@ def test_other_data_is_not_paired():
 
 @pytest.mark.figures
 def test_loose_runs_are_grouped_by_recipe():
-    result = rg_json("compare", "sw/sgd", *Path("sw/muon,lr=0.01").glob("seed-?"), "--out", "out")
+    shutil.copytree("sw/muon,lr=0.01", "loose")
+    result = rg_json("compare", "sw/sgd", *Path("loose").glob("seed-?"), "--out", "out")
     assert {row["arm"] for row in result["arms"]} == {"sgd", "muon"} and len(result["seeds"]) == 3
     assert one(result["differences"], key="optimizer.lr", arm="muon")["value"] == "0.01"
     assert Path("out/plots/best-val_loss.svg").exists()

@@ -93,7 +93,7 @@ def test_one_training_run_is_a_model_among_models_and_several_are_arms():
     assert row["matrix"] == "fc2.weight" and row["distance"] < 1e-6
     listed = rg_json("compare", "runs", "--out", "out")["runs"]
     assert [run["status"] for run in listed] == ["complete", "complete", "not trained by rg"]
-    assert "not trained by rg (1)" in rg("compare", "runs/1", "runs/2", "runs/best").stdout
+    assert "status is not trained by rg" in rg("compare", "runs/1", "runs/2", "runs/best").stdout
 
 
 def test_a_model_that_is_not_finite_is_the_first_finding():

@@ -58,7 +58,7 @@ def test_fails_the_standard_model_with_the_powers_that_theory_gives():
 def test_names_the_one_layer_whose_scaling_is_broken(optimizer, layer):
     result = check([MUP | {"skip": [f"*.{layer}.weight"]}], optimizer)
     assert result.wrong == [layer]
-    assert f"The update grows with width in {layer} (+" in result.sentence
+    assert f"The update grows with width in {layer} (as width^" in result.sentence
 
 
 def test_a_key_that_changes_shapes_but_is_no_width_gets_no_check():

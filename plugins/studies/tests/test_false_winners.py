@@ -131,7 +131,7 @@ def test_an_arm_with_a_failed_run_does_not_win_on_the_others():
     Path("sw/a/seed-3.error").write_text("The SVD did not converge.")
     result = rg_json("compare", "sw")
     assert result["winners"][0]["reading"] == "runs failed: no winner"
-    assert "leaves out the seeds that failed" in result["findings"][0]
+    assert "since runs failed" in result["findings"][0]
 
 
 def test_a_run_whose_loss_is_not_finite_has_diverged():

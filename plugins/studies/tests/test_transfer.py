@@ -52,7 +52,7 @@ def test_a_rate_is_not_placed_between_distant_neighbours():
     gapped = curve([0.001, 0.002, 0.004, 0.064], bowl(0.008))
     assert drift(whole, gapped) == "not settled"
     transfer = Transfer("a", [RateCurve(8, whole), RateCurve(32, gapped)])
-    assert "at width 32 the rates beside the best are too far off" in headline(transfer, "width")
+    assert "at width=32 the grid is too coarse" in headline(transfer, "width")
     # The optima are a factor of eight apart, between the same two rates.
     assert drift(curve(COARSE, cliff(0.011)), curve(COARSE, cliff(0.09))) == "not settled"
 

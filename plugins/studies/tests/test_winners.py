@@ -82,10 +82,11 @@ def test_a_lead_that_the_other_seeds_do_not_confirm_names_no_winner():
 
 def test_a_gap_that_is_not_detected_is_still_given():
     contest = Contest([family("a", [1.0, 1.2, 1.1]), family("b", [1.1, 1.9, 1.5])])
-    finding, possible, needed = sentences.standing(contest)
-    assert "a0 shows no detectable difference from b0 (mean 0.4 higher)" in finding
+    finding, gap, possible, needed = sentences.standing(contest)
+    assert finding == "a0 shows no detectable difference in best validation loss from b0."
+    assert gap == "The mean loss of a0 is 0.4 below that of b0."
     low, high = stats.ttest_1samp([-0.1, -0.7, -0.4], 0).confidence_interval()
-    assert f"from a lead of {-low:.3g} to a deficit of {high:.3g}" in possible
+    assert f"from {-low:.3g} below that of b0 to {high:.3g} above it" in possible
 
     # With that many more seeds, the exact power of the test is about 80%.
     more = contest.results[0].more_seeds
@@ -93,6 +94,14 @@ def test_a_gap_that_is_not_detected_is_still_given():
     critical = stats.t.isf(0.003 * 10 / max(seeds, 10) / 2, seeds - 1)
     assert 0.75 < stats.nct.sf(critical, seeds - 1, 0.4 / 0.3 * np.sqrt(seeds)) < 0.9
     assert f"about {more} more seeds" in needed
+
+
+def test_an_interval_that_excludes_zero_is_not_taken_for_a_win():
+    contest = Contest([family("a", [1.0] * 5), family("b", [1.1, 1.2, 1.3, 1.4, 1.5])])
+    _, _, possible, threshold, _ = sentences.standing(contest)
+    low, high = stats.ttest_1samp([0.1, 0.2, 0.3, 0.4, 0.5], 0).confidence_interval()
+    assert f"from {low:.3g} to {high:.3g} below that of b0, but the test" in possible
+    assert "on 5 seeds needs p < 0.003" in threshold
 
 
 def test_four_arms_share_their_variance():
@@ -167,17 +176,18 @@ def test_the_findings_of_a_tuned_study():
     )["findings"]
     assert printed.startswith(f"- {standing}")
     assert standing.startswith("fast,lr=0.1 has a detectably lower best validation loss than slow")
-    assert "Holm's p" in standing and "its family's runner-up, fast,lr=0.01" in standing
+    assert "Holm's p" in standing and "its family's next best setting (fast,lr=0.01)" in standing
     assert re.match(
         r"fast,lr=0.1 reaches a validation loss of 2.2 in about 4.8\d* \(.*\) steps", race
     )
     assert re.search(
         r"is 2.08x \(.*\) over slow,lr=0.1 and at least 2.5x \(from .*\) over never", race
     )
-    assert "never reach it: 3 of 3 of never." in race
+    assert "never reached in 3 of the 3 runs of never." in race
     assert "grid for slow (optimizer.lr = 0.1 is the highest tried), so" in tuning
-    assert "unequal, in settings: 3 for fast; 2 for slow; 1 for never." in tuning
-    assert "a lower effective rank of weight-esd" in spectrum and "diverged (3)" in caveats
+    assert "unequal: 3 settings for fast; 2 settings for slow; 1 setting for never." in tuning
+    assert "a lower effective rank of weight-esd" in spectrum
+    assert "3 runs whose status is diverged" in caveats
 
     assert "Choose a lower target" in refusal("compare", "sw", "--target", 3)
     assert "not nan" in refusal("compare", "sw", "--target", "nan")
@@ -216,12 +226,23 @@ def test_a_spectral_figure_is_not_compared_across_different_steps():
 def test_the_last_stage_of_a_qualification_is_decided_by_its_fresh_seeds():
     seeds = (1337, 2027, 4099, 5003, 6007, 7013, 8017, 9011)
     lucky = [*around(1, 0), *around(2.1, 1, count=5)]
-    make_sweep({"a": {0.1: lucky}, "b": {0.1: around(2, 2, count=8)}}, seeds, stage="replicate")
+    make_sweep({"a": {0.1: lucky}, "b": {0.2: around(2, 2, count=8)}}, seeds, stage="replicate")
     result = rg_json("compare", "sw")
     (row,) = result["winners"]
     assert (row["arm"], row["n"], row["mean"]) == ("b", 5, pytest.approx(-0.1, abs=0.01))
     assert "fresh seeds 5003, 6007, 7013, 8017 and 9011 alone" in result["findings"][0]
     assert result["tuned"][0]["held_out_loss"] == pytest.approx(np.mean(lucky[3:]))
+    assert rg_json("compare", "sw/a", "sw/b", "--out", "out")["winners"][0]["n"] == 5
+
+
+def test_arms_that_are_named_by_their_folders_keep_their_names():
+    make_sweep({"a b": {0.1: around(1, 0)}, "c[1]": {0.2: around(2, 1)}})
+    folders = sorted(Path("sw").glob("*%*"))
+    (row,) = rg_json("compare", *folders, "--out", "out")["winners"]
+    assert (row["arm"], row["versus_arm"]) == ("a b", "c[1]")
+
+    Path("sw/sweep.json").write_text("{")
+    assert rg_json("compare", *folders, "--out", "out")["winners"][0]["reading"] == "lower"
 
 
 def test_nothing_that_a_stored_spec_names_is_run():

@@ -87,23 +87,21 @@ class CoordinateCheck:
         if not self.wrong:
             steepest = max(abs(trend.slope) for trend in self.trends)
             return (
-                "The coordinate check passes: no size that it follows changes faster than the "
-                f"width to the power {steepest:.2f}, and the limit is {FLAT}."
+                "The coordinate check passes: no measured size changes faster than "
+                f"width^{steepest:.2f}, and the limit is width^{FLAT}."
             )
 
         clauses = []
         for quantity in QUANTITIES:
             for verdict in ("grows", "shrinks"):
                 layers = [
-                    f"{trend.type} ({trend.slope:+.2f})"
+                    f"{trend.type} (as width^{trend.slope:.2f})"
                     for trend in self.trends
                     if trend.quantity == quantity and trend.verdict == verdict
                 ]
                 if layers:
                     clauses.append(f"The {quantity} {verdict} with width in {', '.join(layers)}.")
-        return (
-            f"The coordinate check fails. {' '.join(clauses)} Each figure is a power of the width."
-        )
+        return f"The coordinate check fails. {' '.join(clauses)}"
 
     def rows(self) -> list[Row]:
         """A row for each layer type, quantity and width."""

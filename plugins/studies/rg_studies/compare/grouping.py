@@ -73,6 +73,9 @@ def _arm_names(runs: Sequence[Member]) -> list[str]:
         return [first.arm, f"{first.sweep.name}/{first.arm}", f"{first.sweep}/{first.arm}"]
 
     path = first.path.resolve()
+    if first.arm:
+        return [first.arm, f"{path.parents[1].name}/{first.arm}", str(path)]
+
     folder_name = path.parent.name if path.name.startswith("seed-") else path.name
     if len(runs) > 1 and isinstance(first, Trained):
         return [recipes.label_of(first.manifest.spec["optimizer"]), folder_name, str(path)]

@@ -3,6 +3,7 @@
 Only data is read: nothing that a spec names is loaded.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -166,11 +167,25 @@ def _search(folder: Path, visited: set[Path]) -> Iterator[Member]:
 
     member = _read(folder)
     if member.status != "missing":
+        _look_up_arm(member)
         yield member
         return
 
     for child in sorted(folder.iterdir()):
         yield from _search(child, visited)
+
+
+def _look_up_arm(member: Member) -> None:
+    """A run that is named apart from its sweep keeps its arm's name, and the seeds that chose it.
+
+    Its `sweep` stays unset, so that it is pooled with other runs of its recipe.
+    """
+    path = member.path.resolve()
+    sweep = SweepFolder(path.parent.parent)
+    with contextlib.suppress(DamagedError):  # the run can be compared without that record
+        member.arm = sweep.arm_of(path)
+        if member.arm:
+            member.chosen_on = chosen_on(sweep.record()["settings"])
 
 
 def _members_of(sweep: SweepFolder) -> Iterator[Member]:

@@ -8,7 +8,7 @@ import attrs
 from rg_reports.api import ALPHA, WEIGHTS, FigureKey, Panel
 from rgcore import InputError, note, suggest
 
-from .across.panels import coordinate_panels, loss_panel, rate_panel
+from .across.panels import coordinate_panels, loss_panels_on_one_scale, rate_panel
 from .across.study import Across
 from .by_seed.comparison import Comparison
 from .by_seed.panels import Panels
@@ -77,10 +77,10 @@ def _across_panels(across: Across, kind: str) -> list[Panel]:
         return panels
 
     if kind == "rates":
-        plots = [loss_panel(across, transfer) for transfer in across.transfers]
+        panels = loss_panels_on_one_scale(across)
     else:
-        plots = [rate_panel(across)]
-    panels = [panel for panel in plots if panel]
+        panel = rate_panel(across)
+        panels = [panel] if panel else []
     if not panels:
         raise InputError(f"No family has a best rate at any {across.name}.")
     return panels

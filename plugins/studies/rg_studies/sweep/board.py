@@ -72,7 +72,7 @@ def _arm_row(arm: str, runs: Sequence[TaskState]) -> Row:
     return {
         "arm": arm,
         "complete": f"{complete}/{len(runs)}",
-        "mean val loss": fmean(losses) if losses else None,
+        "mean final val_loss": fmean(losses) if losses else None,
         **counts,
         "running": ", ".join(running[:MAX_RUNNING_SHOWN]),
     }

@@ -45,11 +45,14 @@ class SweepFolder:
     def _arms(self) -> Record:
         return self.record()["arms"] if self.exists() else {}
 
-    def task(self, arm: str, seed: int) -> SweepTask:
+    def _arm_folder(self, arm: str) -> Path:
         name = safe_name(arm)
         if arm.lower() in _OWN_NAMES:
             name += "%"
-        return SweepTask(arm, seed, self.path / name / f"seed-{seed}")
+        return self.path / name
+
+    def task(self, arm: str, seed: int) -> SweepTask:
+        return SweepTask(arm, seed, self._arm_folder(arm) / f"seed-{seed}")
 
     def tasks(self) -> list[SweepTask]:
         """The runs of the spec as it was last swept."""
@@ -57,6 +60,13 @@ class SweepFolder:
         for name, arm in self._arms().items():
             tasks += [self.task(name, seed) for seed in arm["seeds"]]
         return tasks
+
+    def arm_of(self, run: Path) -> str:
+        """The name of the arm that a run folder belongs to. Empty if the sweep has no such arm."""
+        for name in self._arms():
+            if self._arm_folder(name) == run.parent:
+                return name
+        return ""
 
     def check_claim(self) -> None:
         """Refuses a folder that holds anything but a sweep, or the traces of a false start."""

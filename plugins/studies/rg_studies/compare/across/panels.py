@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from statistics import median
+from typing import Final
+
+import attrs
 
 from rg_reports.api import Panel, Series, colour
 
@@ -12,12 +15,44 @@ from ..coordinates import QUANTITIES
 from .sentences import rates_of
 from .study import Across
 
+_DOT: Final = "large"  # the style that marks a best rate
+
 
 def loss_panel(across: Across, transfer: Transfer) -> Panel | None:
     """A family's loss against the rate, with a curve for each value and a dot on each best rate.
 
     A rate that was not run leaves a gap in its curve, and one that diverged leaves a cross too.
     """
+    series = _loss_series(across, transfer)
+    span = _loss_span(series)
+    return _loss_panel(across, transfer, series, span) if span else None
+
+
+def loss_panels_on_one_scale(across: Across) -> list[Panel]:
+    """The loss panel of each family, with the same axes, so that a figure's panels compare."""
+    drawn = []
+    spans = []
+    for transfer in across.transfers:
+        series = _loss_series(across, transfer)
+        span = _loss_span(series)
+        if span:
+            drawn.append((transfer, series))
+            spans.append(span)
+    if not drawn:
+        return []
+
+    bottoms, tops = zip(*spans, strict=True)
+    span = (min(bottoms), max(tops))
+    panels = [_loss_panel(across, transfer, series, span) for transfer, series in drawn]
+    # Crosses raise a panel's upper limit, and add their explanation to its x label.
+    tallest = max(panels, key=lambda panel: panel.y_limits or span)
+    limits = tallest.y_limits
+    x_label = tallest.x_label
+    return [attrs.evolve(panel, y_limits=limits, x_label=x_label) for panel in panels]
+
+
+def _loss_series(across: Across, transfer: Transfer) -> list[Series]:
+    """A line for each value, and then the dots."""
     rates = rates_of(transfer)
     lines = []
     dots = []
@@ -26,15 +61,28 @@ def loss_panel(across: Across, transfer: Transfer) -> Panel | None:
         lines.append(line)
         if curve.best_rate is not None:
             least = line.y[rates.index(curve.best_rate)]
-            dots.append(Series("", [curve.best_rate], [least], "large", colour(index)))
-    if not dots:
+            dots.append(Series("", [curve.best_rate], [least], _DOT, colour(index)))
+    return lines + dots
+
+
+def _loss_span(series: list[Series]) -> tuple[float, float] | None:
+    """The range of losses to show. There is none if no value has a best rate."""
+    best = [dot.y[0] for dot in series if dot.style == _DOT]
+    if not best:
         return None
 
     # A rate that all but diverges would flatten the rest, so the axis stops short of it.
+    lines = [line for line in series if line.style != _DOT]
     losses = [loss for line in lines for loss in line.y if loss is not None]
     bottom = min(losses)
-    usual = max(median(losses), *(dot.y[0] for dot in dots))
-    top = min(max(losses), bottom + 3 * (usual - bottom))
+    usual = max(median(losses), *best)
+    return bottom, min(max(losses), bottom + 3 * (usual - bottom))
+
+
+def _loss_panel(
+    across: Across, transfer: Transfer, series: list[Series], span: tuple[float, float]
+) -> Panel:
+    bottom, top = span
     margin = (top - bottom) / 12 or 0.1
 
     crosses: list[Series] = []
@@ -46,7 +94,7 @@ def loss_panel(across: Across, transfer: Transfer) -> Panel | None:
 
     x_label = f"{across.rate_key}; a cross marks a divergence" if crosses else across.rate_key
     limits = (bottom - margin, top + margin * (len(crosses) + 1))
-    series = lines + dots + crosses
+    series = series + crosses
     return Panel(transfer.family, series, x_label, "best val_loss", log_x=True, y_limits=limits)
 
 

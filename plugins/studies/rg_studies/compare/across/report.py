@@ -61,7 +61,10 @@ def report_across(across: Across) -> Output:
             f"said of {across.name} is the effect of changing them together."
         )
     if across.left_out:
-        caveats.append(f"Not in transfer.csv, lacking the key or a rate: {some(across.left_out)}.")
+        caveats.append(
+            f"transfer.csv leaves out the arms that have no {across.key} or no learning rate: "
+            f"{some(across.left_out)}."
+        )
 
     title = f"The best rate at each value of {across.key}"
     table = _screen_table(across)

@@ -19,17 +19,20 @@ def headline(transfer: Transfer, name: str) -> str:
     if all(len(curve.settings) == 1 for curve in tuned):
         return f"{transfer.family} has only one rate at each {name}, so it has no best rate."
 
-    rates = some(f"{curve.best_rate:g} at {name} {curve.value:g}" for curve in tuned)
+    rates = some(f"{curve.best_rate:g} at {name}={curve.value:g}" for curve in tuned)
     if transfer.drift == Drift.STILL:
         return (
-            f"The best rate of {transfer.family} holds still across {name}, within a factor of "
-            f"{STILL_WITHIN}. It is {rates}."
+            f"The best learning rate of {transfer.family} holds still across {name}: it changes by "
+            f"less than a factor of {STILL_WITHIN}. On the grid, the best rate is {rates}."
         )
     if transfer.drift == Drift.MOVES:
         shift = _shift_text(transfer.large_shifts[-1], name)
-        return f"The best rate of {transfer.family} moves with {name}: {shift}. It is {rates}."
+        return (
+            f"The best learning rate of {transfer.family} moves with {name}: {shift}. On the grid, "
+            f"the best rate is {rates}."
+        )
 
-    opening = f"For {transfer.family}, the rate of least loss is {rates}."
+    opening = f"For {transfer.family}, the best learning rate on the grid is {rates}."
     if transfer.drift == Drift.ONE_SEED:
         return f"{opening} One seed gives no test of whether it holds still."
     if transfer.drift == Drift.UNSETTLED:
@@ -45,12 +48,12 @@ def _doubt(transfer: Transfer, name: str) -> str:
     shift = (doubtful or transfer.shifts)[-1]
     text = _shift_text(shift, name)
     if shift.is_large(LEVEL) and not transfer.large_shifts:
-        return f"{text}, which falls short after the correction for {transfer.test_count} tests"
+        return f"{text}, which could be chance among {transfer.test_count} tests"
 
     for curve in (shift.start, shift.end):
-        place = f"{name} {curve.value:g}"
+        place = f"{name}={curve.value:g}"
         if curve.is_coarse:
-            return f"{text}, but at {place} the rates beside the best are too far off to place it"
+            return f"{text}, but at {place} the grid is too coarse to locate the best rate"
         if not curve.has_valley and not curve.at_edge:
             return f"{text}, but at {place} the loss is not shown to rise on both sides of the best"
     return text
@@ -58,11 +61,13 @@ def _doubt(transfer: Transfer, name: str) -> str:
 
 def _shift_text(shift: Shift, name: str) -> str:
     ratio = shift.log_ratio.exp()
-    span = f"from {name} {shift.start.value:g} to {shift.end.value:g}"
+    span = f"from {name}={shift.start.value:g} to {name}={shift.end.value:g}"
     if not ratio.n:
         return f"{span}, the rates share no seed"
-    limits = "" if ratio.low is None else f" ({_rounded(ratio.low)} to {_rounded(ratio.high)})"
-    return f"{span} it is multiplied by {_rounded(ratio.mean)}{limits}"
+    text = f"{span} it is multiplied by {_rounded(ratio.mean)}"
+    if ratio.low is None:
+        return text
+    return f"{text} (95% confidence interval {_rounded(ratio.low)} to {_rounded(ratio.high)})"
 
 
 def _rounded(factor: float | None) -> str:
@@ -78,17 +83,18 @@ def details(transfer: Transfer, name: str) -> list[str]:
         told += _price(transfer.shifts[-1], name)
 
     curves = [curve for curve in transfer.curves if curve.seed_optima]
-    edges = [f"{each.value:g}" for each in curves if each.may_be_lower or each.may_be_higher]
+    at_edge = [curve for curve in curves if curve.may_be_lower or curve.may_be_higher]
+    edges = [f"{name}={curve.value:g}" for curve in at_edge]
     if edges:
         told.append(
-            f"At {name} {some(edges)}, a seed is best at the edge of the grid, so a better rate "
-            "may lie beyond it."
+            f"At {some(edges)}, the best rate of some seed is at the edge of the grid, so a "
+            "better rate may lie beyond it."
         )
 
     for curve in transfer.curves:
         gap = gap_in(curve, transfer)
         if gap:
-            told.append(f"At {name} {curve.value:g}, {gap}.")
+            told.append(f"At {name}={curve.value:g}, {gap}.")
     return told
 
 
@@ -96,11 +102,11 @@ def _price(shift: Shift, name: str) -> list[str]:
     rate = shift.start.best_rate
     if rate is None or rate == shift.end.best_rate or rate not in shift.end.settings:
         return []
-    opening = f"At {name} {shift.end.value:g}, the best rate of {name} {shift.start.value:g}"
+    opening = f"Reusing the best rate of {name}={shift.start.value:g} at {name}={shift.end.value:g}"
     if shift.end.settings[rate].diverged:
-        return [f"{opening} diverges."]
+        return [f"{opening} makes training diverge."]
     cost = carried_cost(shift)
-    return [] if cost is None else [f"{opening} has a mean loss {cost:.3g} above the least."]
+    return [] if cost is None else [f"{opening} raises the mean loss by {cost:.3g}."]
 
 
 def carried_cost(shift: Shift) -> float | None:

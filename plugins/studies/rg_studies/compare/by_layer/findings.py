@@ -78,9 +78,9 @@ def _about_distances(layers: Sequence[LayerChange], model: Snapshot) -> Claim | 
 
     layer, largest = max(moved, key=lambda each: each.value)
     text = (
-        f"The {layer.spectrum} of {layer.model} lies clearly apart from that of {layer.versus} in "
-        f"{len(moved):,} of {len(measured):,} matched layers. Furthest is {layer.matrix}, at "
-        f"{_percent(largest)}."
+        f"The {layer.spectrum} of {layer.model} differs clearly from that of {layer.versus} in "
+        f"{len(moved):,} of {len(measured):,} matched layers. The largest change is "
+        f"{_percent(largest)}, in {layer.matrix}."
     )
     return Claim("distance", layer.matrix, text, change_panel(measured, "distance", "distance"))
 
@@ -126,8 +126,8 @@ def _nothing_in_words(layers: Sequence[LayerChange]) -> str:
             "matched layers."
         )
     return (
-        f"No difference has passed a test. The {first.spectrum} of {names} lies a median of "
-        f"{_percent(median(distances))} from that of {first.versus}, and at most "
+        f"No difference has passed a test. The {first.spectrum} of {names} differs from that of "
+        f"{first.versus} by {_percent(median(distances))} in the median layer, and by at most "
         f"{_percent(max(distances))}."
     )
 
@@ -148,7 +148,7 @@ def caveats(comparison: LayerComparison, spectra: Sequence[str]) -> list[str]:
 
     first, *others = (_fit_settings(model) for model in comparison.models)
     if any(other != first for other in others):
-        told.append("The models were fitted in different ways, so their alphas may differ by that.")
+        told.append("The models were fitted in different ways, which can change alpha.")
 
     for model in comparison.models:
         if model.run.status != "complete":
@@ -160,7 +160,7 @@ def _unmatched_layers(unmatched: Sequence[Unmatched]) -> list[str]:
     told = []
     for (owner, other), own in grouped(unmatched, lambda each: (each.model, each.versus)).items():
         names = dict.fromkeys(each.matrix for each in own)
-        told.append(f"Of {owner}, with no match in {other} ({len(names)}): {some(names, 3)}.")
+        told.append(f"Layers of {owner} with no match in {other} ({len(names)}): {some(names, 3)}.")
     if len(told) > MAX_MODELS_TOLD:
         return [*told[:MAX_MODELS_TOLD], "unmatched.csv has the rest."]
     return told

@@ -1,18 +1,18 @@
 """The findings that open a comparison, each with the picture that shows it, and the caveats."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import attrs
 
 from rg_reports.api import ALPHA, LEVEL, NOTHING, TAIL_EXCESS, Claim, FigureKey, Panel, about_alerts
-from rgcore.base.console import cell
 
 from ...stats.families import LOSS
 from ...stats.multiplicity import holm
 from ..figures import WEIGHTS, with_exponents
 from ..members import CODE, trained
-from ..phrases import interval_text, some
+from ..phrases import some
 from . import sentences
 from .comparison import Comparison
 from .contrasts import Contrast
@@ -21,6 +21,7 @@ from .panels import Panels
 
 LEVEL_AFTER_A_WINNER = 0.05
 MAX_RUNS_WITH_ALERTS = 2
+WEIGHT_TAILS = FigureKey(WEIGHTS, None, TAIL_EXCESS.name)
 DIVERGED = "diverged"  # a kind of finding
 
 
@@ -80,7 +81,9 @@ def _contest_answers(comparison: Comparison, panels: Panels) -> list[Answer]:
     standing = sentences.standing(contest)
     lengths = unequal_lengths(comparison.complete)
     if lengths:
-        uneven = f"The arms trained for different lengths, so this is no even contest: {lengths}."
+        uneven = (
+            f"The arms trained for different lengths, so this is not a fair contest: {lengths}."
+        )
         standing.insert(0, uneven)
     has_winner = any(result.verdict.is_significant for result in contest.on(LOSS))
     divergences = sentences.divergences_of([entrant.best for entrant in contest.entrants])
@@ -116,9 +119,9 @@ def _unlike_clocks(comparison: Comparison) -> list[str]:
     launches = [run.manifest.launch for run in runs]
     told = []
     if len({run.manifest.steps_per_epoch for run in runs}) > 1:
-        told.append("The arms' steps take different amounts of data.")
+        told.append("A step uses more data in some arms than in others.")
     if len({(each.device_name, each.threads, each.ranks) for each in launches}) > 1:
-        told.append("The runs had different devices, threads or ranks, which moves their seconds.")
+        told.append("The runs had different devices, threads or ranks, which affects their times.")
     return told
 
 
@@ -133,24 +136,42 @@ def _spectral_claim(comparison: Comparison, panels: Panels, level: float) -> Cla
         if key is None or key.type is not None or key.figure == ALPHA.name:
             continue
         if each.test.p is not None and {each.arm, each.versus} <= entered:
-            is_leading = key == FigureKey(WEIGHTS, None, TAIL_EXCESS.name)
-            (leading if is_leading else others).append(each)
+            (leading if key == WEIGHT_TAILS else others).append(each)
 
     contrast = _clearest(leading, level / 2) or _clearest(others, level / 2)
     if contrast is None or contrast.figure is None:
         return None
 
-    key = contrast.figure
-    titles = {column.name: column.title for column in with_exponents(comparison.columns)}
-    ends = {curve.arm: cell(curve.last.mean) for curve in comparison.curves if curve.key == key}
-    side = "higher" if contrast.test.mean > 0 else "lower"
-    text = (
-        f"{contrast.arm} ends with a {side} {titles[key.figure]} of {key.spectrum} than "
-        f"{contrast.versus}: {ends[contrast.arm]} against {ends[contrast.versus]}. Seed by seed, "
-        f"the difference is {interval_text(contrast.test)}."
-    )
+    text = _spectral_text(comparison, contrast, contrast.figure)
     where = f"{contrast.arm}, {contrast.versus}"
-    return Claim("spectra", where, text, panels.spectral_curve(key))
+    return Claim("spectra", where, text, panels.spectral_curve(contrast.figure))
+
+
+def _spectral_text(comparison: Comparison, contrast: Contrast, key: FigureKey) -> str:
+    """Its numbers have as many decimals as show two digits of the difference."""
+    test = contrast.test
+    decimals = max(0, 1 - math.floor(math.log10(abs(test.mean))))
+    form = f"z.{decimals}f"  # "z" drops the sign of -0.00
+    ends = {curve.arm: curve.last.mean for curve in comparison.curves if curve.key == key}
+    both = f"{ends[contrast.arm]:{form}} against {ends[contrast.versus]:{form}}"
+
+    if key == WEIGHT_TAILS:
+        side = "heavier" if test.mean > 0 else "lighter"
+        finding = (
+            f"The weight spectra of {contrast.arm} end with {side} tails than those of "
+            f"{contrast.versus}: the tail excess is {both}, where noise has 0."
+        )
+    else:
+        titles = {column.name: column.title for column in with_exponents(comparison.columns)}
+        side = "higher" if test.mean > 0 else "lower"
+        finding = (
+            f"{contrast.arm} ends with a {side} {titles[key.figure]} of {key.spectrum} than "
+            f"{contrast.versus}: {both}."
+        )
+    return (
+        f"{finding} The 95% confidence interval of the difference is {test.low:{form}} to "
+        f"{test.high:{form}}."
+    )
 
 
 def _clearest(contrasts: Sequence[Contrast], level: float) -> Contrast | None:
@@ -189,10 +210,11 @@ def _runs_left_out(comparison: Comparison) -> list[str]:
 
     told = []
     for status, names in unused_by_status.items():
-        told.append(f"Not in the figures, being {status} ({len(names)}): {some(names, 4)}.")
+        runs = "1 run" if len(names) == 1 else f"{len(names)} runs"
+        told.append(f"The results leave out {runs} whose status is {status}: {some(names, 4)}.")
     if analysed_unlike:
         listed = some(analysed_unlike)
-        told.append(f"Not in the spectra's figures, being analysed in another way: {listed}.")
+        told.append(f"The spectral results leave out runs analysed in another way: {listed}.")
     return told
 
 
@@ -202,12 +224,12 @@ def _confounders(comparison: Comparison) -> list[str]:
     if edited:
         told.append(f"The arms differ in the {some(edited)}.")
     if any(key.startswith("analysis.fitter") for key in comparison.differences):
-        told.append("The arms were fitted in different ways, so their alphas may differ by that.")
+        told.append("The arms were fitted in different ways, which can change alpha.")
 
     if len(set(comparison.shapes.values())) > 1:
         told.append(
-            "Arms whose matrices differ in shape are contrasted in tail excess alone, since every "
-            "other figure of a spectrum depends on the shape."
+            "Where two arms' matrices differ in shape, their spectra are compared in tail excess "
+            "alone, since the other spectral statistics depend on the shape."
         )
 
     # A run that was resumed under changed code has its digests joined by "+".

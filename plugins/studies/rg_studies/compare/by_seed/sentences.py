@@ -19,12 +19,12 @@ from ..phrases import holm_text, interval_text, some, speedup_text
 
 MAX_RIVALS = 4
 _RACE_READINGS = {
-    Reading.SOONER: "detectably sooner",
-    Reading.LATER: "detectably later on the seeds that they share",
-    Reading.UNDETECTABLE: "no detectable difference, after Holm's correction",
-    Reading.ONE_SEED: "one seed, so no winner",
-    Reading.DIVERGED: "runs diverged, so no winner",
-    Reading.FAILED: "runs failed, so no winner",
+    Reading.SOONER: "so it arrives detectably sooner",
+    Reading.LATER: "so it arrives detectably later on the seeds that they share",
+    Reading.UNDETECTABLE: "which could be chance",
+    Reading.ONE_SEED: "but one seed cannot name a winner",
+    Reading.DIVERGED: "but runs diverged, so no winner is named",
+    Reading.FAILED: "but runs failed, so no winner is named",
 }
 
 
@@ -69,20 +69,23 @@ def _leads(leader: Setting, results: Sequence[Result]) -> list[str]:
             gaps = [f"{each.versus_arm} (by {abs(each.difference.mean):.3g})" for each in detected]
             sentences.append(
                 f"{leader.arm} has a detectably {side} best validation loss than "
-                f"{some(gaps, MAX_RIVALS)}: {holm_text(each.verdict for each in detected)}."
+                f"{some(gaps, MAX_RIVALS)}, with {holm_text(each.verdict for each in detected)}."
             )
-    if by_reading[Reading.UNDETECTABLE]:
-        rivals = _rivals_with_gaps(by_reading[Reading.UNDETECTABLE])
+
+    undetected = by_reading[Reading.UNDETECTABLE]
+    if undetected:
+        sentences += [
+            f"{leader.arm} shows no detectable difference in best validation loss from "
+            f"{_rivals(undetected)}.",
+            f"The mean loss of {leader.arm} is {_gaps(undetected)}.",
+            *_open_question(undetected),
+        ]
+
+    constant = by_reading[Reading.NO_VARIANCE]
+    if constant:
         sentences.append(
-            f"In best validation loss, {leader.arm} shows no detectable difference from "
-            f"{rivals}, after Holm's correction."
-        )
-        sentences += _open_question(by_reading[Reading.UNDETECTABLE])
-    if by_reading[Reading.NO_VARIANCE]:
-        rivals = _rivals_with_gaps(by_reading[Reading.NO_VARIANCE])
-        sentences.append(
-            f"{leader.arm} differs from {rivals} by the same in every seed, so there is no "
-            "variance to test against, and no winner."
+            f"The best validation loss of {leader.arm} is {_gaps(constant)} on every seed, so "
+            "there is no variance to test against, and no winner."
         )
     return sentences
 
@@ -95,43 +98,49 @@ def _open_question(undetected: Sequence[Result]) -> list[str]:
     if low is None or high is None or low == high:
         return []
 
-    if high <= 0:
-        possible = f"a lead of up to {-low:.3g} is still possible"
-    elif low >= 0:
-        possible = f"a deficit of up to {high:.3g} is still possible"
+    rival = nearest.versus_arm
+    if low < 0 < high:
+        possible = f"from {-low:.3g} below that of {rival} to {high:.3g} above it"
     else:
+        least, most = sorted([abs(low), abs(high)])
+        side = "below" if low < 0 else "above"
         possible = (
-            f"anything from a lead of {-low:.3g} to a deficit of {high:.3g} is still possible"
+            f"from {least:.3g} to {most:.3g} {side} that of {rival}, but the test for a winner is "
+            "stricter than this interval"
+        )
+    sentences = [f"The 95% confidence interval puts it {possible}."]
+
+    p_holm = nearest.verdict.p_holm
+    if p_holm is not None and p_holm < LEVEL:
+        sentences.append(
+            f"Holm's p is {p_holm:.2g}, and a winner on {nearest.difference.n} seeds needs "
+            f"p < {nearest.verdict.level:.2g}, so that it is safe to add seeds and compare again."
         )
 
     count = nearest.more_seeds
     if count is None:
-        needed = f"A gap of the size seen would take more than {MOST_SEEDS} seeds to settle."
+        sentences.append(f"Even {MOST_SEEDS} seeds would probably not confirm a gap of this size.")
     else:
         seeds = "1 more seed" if count == 1 else f"{count} more seeds"
-        needed = f"If the gap is as large as it seems, about {seeds} would settle it."
-
-    sentences = [f"Against {nearest.versus_arm}, {possible}.", needed]
-    p_holm = nearest.verdict.p_holm
-    if p_holm is not None and p_holm < LEVEL:
-        sentences.append(
-            f"Holm's p is {p_holm:.2g}, and on {nearest.difference.n} seeds a winner needs less "
-            f"than {nearest.verdict.level:.2g}, which allows for comparing as seeds are added."
-        )
+        sentences.append(f"If the measured gap is real, about {seeds} should confirm it.")
     return sentences
 
 
-def _rivals_with_gaps(results: Sequence[Result]) -> str:
-    """Each rival, and where its mean lies: with few seeds even a large gap goes undetected."""
-    rivals = []
-    for result in results:
+def _rivals(results: Sequence[Result]) -> str:
+    return some([result.versus_arm for result in results], MAX_RIVALS)
+
+
+def _gaps(results: Sequence[Result]) -> str:
+    """Where the leader's loss lies, as in "0.4 below that of b". Even a large gap may be chance."""
+    gaps = []
+    for result in results[:MAX_RIVALS]:
         gap = result.difference.mean
         if gap == 0:
-            rivals.append(f"{result.versus_arm} (the same mean)")
+            gaps.append(f"equal to that of {result.versus_arm}")
         else:
-            side = "lower" if gap > 0 else "higher"
-            rivals.append(f"{result.versus_arm} (mean {abs(gap):.3g} {side})")
-    return some(rivals, MAX_RIVALS)
+            side = "above" if gap > 0 else "below"
+            gaps.append(f"{abs(gap):.3g} {side} that of {result.versus_arm}")
+    return some(gaps)
 
 
 def divergences_of(settings: Sequence[Setting]) -> list[str]:
@@ -165,8 +174,9 @@ def _untested(leader: Setting, others: Sequence[Setting], own: Sequence[Result])
         withheld = [result for result in own if result.verdict.reading == reading]
         if withheld:
             sentences.append(
-                f"No winner is named between {leader.arm} and {_rivals_with_gaps(withheld)}, "
-                f"since the gap leaves out the seeds that {cause}."
+                f"No winner is named between {leader.arm} and {_rivals(withheld)}, since runs "
+                f"{cause}. On the remaining seeds, the mean loss of {leader.arm} is "
+                f"{_gaps(withheld)}."
             )
 
     paired = {result.versus_arm for result in own}
@@ -184,35 +194,40 @@ def _among_the_others(leader: Setting, results: Sequence[Result]) -> list[str]:
     if not found:
         return []
     claims = [
-        f"{each.arm} is detectably {each.verdict.reading} than {each.versus_arm}" for each in found
+        f"{each.arm} has a detectably {each.verdict.reading} loss than {each.versus_arm}"
+        for each in found
     ]
-    return [f"Among the others, {some(claims, 3)}: {holm_text(each.verdict for each in found)}."]
+    p_value = holm_text(each.verdict for each in found)
+    return [f"Among the other arms, {some(claims, 3)}, with {p_value}."]
 
 
 def _confirmation(contest: Contest, leader: Setting, has_won: bool) -> list[str]:
     """Why the choice of the leader's setting does not explain its lead."""
     if leader.chosen_on:
         return [
-            f"This rests on the fresh seeds {some(leader.fresh)} alone, since "
-            f"{some(sorted(leader.chosen_on))} chose the arms."
+            f"This result uses the fresh seeds {some(leader.fresh)} alone, since the seeds "
+            f"{some(sorted(leader.chosen_on))} were used to choose the arms."
         ]
     if not has_won or all(len(entrant.candidates) == 1 for entrant in contest.entrants):
         return []
 
-    sentences = ["The lead holds when each seed is scored at the settings that the others choose."]
+    sentences = [
+        "The win holds when each seed is scored at the settings that were best on the other seeds."
+    ]
     tuned = _tuning_of(leader, contest)
     if tuned.runner_up is None or tuned.lead is None:
         return sentences
+    runner_up = f"its family's next best setting ({tuned.runner_up.arm})"
     if tuned.lead.is_significant:
         sentences.append(
-            f"That setting is detectably ahead of its family's runner-up, {tuned.runner_up.arm}: "
+            f"{leader.arm} is also detectably better than {runner_up}, with "
             f"{holm_text([tuned.lead])}."
         )
     else:
         rival_loss = fmean(tuned.runner_up.losses.values())
         sentences.append(
-            f"That setting's mean loss is {tuned.loss.mean:.4g}, against {rival_loss:.4g} for "
-            f"{tuned.runner_up.arm}, but these seeds do not rule out chance."
+            f"The gap between {leader.arm} and {runner_up} could be chance: their mean losses "
+            f"are {tuned.loss.mean:.4g} and {rival_loss:.4g}."
         )
     return sentences
 
@@ -225,9 +240,11 @@ def tuning(contest: Contest) -> list[str]:
 
     sentences = _edges(tunings) + _unequal_budgets(tunings)
     if not sentences:
-        who = "Each family" if len(tunings) > 1 else tunings[0].family.name
+        names = some(each.family.name for each in tunings)
+        tried = "were each tried" if len(tunings) > 1 else "was tried"
         sentences.append(
-            f"{who} was tried at {tunings[0].tried} settings, and no best one is at a grid's edge."
+            f"{names} {tried} at {tunings[0].tried} settings, and no best setting is at the edge "
+            "of its grid."
         )
 
     lost = [each.family.name for each in tunings if each.arm is None]
@@ -235,7 +252,7 @@ def tuning(contest: Contest) -> list[str]:
         sentences.append(f"Every run of {some(lost)} diverged.")
     chosen = [each.arm for each in tunings if each.arm and each.tried > 1]
     if chosen:
-        sentences.append(f"The settings of least mean loss: {some(chosen)}.")
+        sentences.append(f"Tuning chose {some(chosen)}, by the lowest mean loss.")
     return sentences
 
 
@@ -260,15 +277,19 @@ def _unequal_budgets(tunings: Sequence[Tuning]) -> list[str]:
         return []
 
     largest_first = sorted(families_by_budget.items(), reverse=True)
-    spent = "; ".join(f"{budget} for {some(names)}" for budget, names in largest_first)
-    return [f"The tuning budgets are unequal, in {unit}: {spent}."]
+    spent = []
+    for budget, names in largest_first:
+        units = unit.removesuffix("s") if budget == 1 else unit
+        spent.append(f"{budget} {units} for {some(names)}")
+    return [f"The tuning budgets are unequal: {'; '.join(spent)}."]
 
 
 def race(contest: Contest, target: float) -> list[str]:
     """Who reaches the target soonest, in steps and then in seconds, and who never does."""
     goal = f"a validation loss of {target:g}"
     in_steps = _soonest(contest, "steps", goal) or [_nobody(contest, goal)]
-    return [*in_steps, *_soonest(contest, "seconds", "it"), *_untimed(contest), *_missed(contest)]
+    in_seconds = _soonest(contest, "seconds", "the target")
+    return [*in_steps, *in_seconds, *_untimed(contest), *_missed(contest)]
 
 
 def _nobody(contest: Contest, goal: str) -> str:
@@ -321,8 +342,8 @@ def _speedups(setting: Setting, results: Sequence[Result]) -> list[str]:
             continue
         factors = [f"{speedup_text(each)} over {each.versus_arm}" for each in speedups]
         if speedups[0].verdict.is_significant:
-            words += f", {holm_text(each.verdict for each in speedups)}"
-        sentences.append(f"Its speed-up is {some(factors, MAX_RIVALS)}: {words}.")
+            words += f", with {holm_text(each.verdict for each in speedups)}"
+        sentences.append(f"Its speed-up is {some(factors, MAX_RIVALS)}, {words}.")
     return sentences
 
 
@@ -346,7 +367,7 @@ def _untimed(contest: Contest) -> list[str]:
         return []
     return [
         f"{untimed} of the {len(arrivals)} runs have no record of their training times, so "
-        "their families are not raced in seconds."
+        "their families are compared in steps only."
     ]
 
 
@@ -355,7 +376,7 @@ def _missed(contest: Contest) -> list[str]:
     for setting in contest.soonest("steps"):
         missed = sum(not arrival.reached for arrival in setting.arrivals.values())
         if missed:
-            counts.append(f"{missed} of {len(setting.arrivals)} of {setting.arm}")
+            counts.append(f"{missed} of the {len(setting.arrivals)} runs of {setting.arm}")
     if not counts:
         return []
-    return [f"Runs that never reach it: {some(counts)}."]
+    return [f"The target is never reached in {some(counts)}."]
