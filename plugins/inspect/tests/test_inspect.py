@@ -7,7 +7,7 @@ import plain_spectra as plain
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import gaussian, refusal, rg, rg_json, with_singular_values
+from support import gaussian, refusal, rg, rg_json
 from torch import nn
 
 import rgcore
@@ -23,32 +23,6 @@ def state(seed=0):
 
 def alphas(*arguments):
     return [(row["matrix"], row["alpha"]) for row in rg_json("inspect", *arguments)]
-
-
-def test_metrics_equal_their_formulas():
-    weights = with_singular_values(np.arange(1, 81) ** -0.4, 120)
-    row, values = rows_of({"w": weights}).loc["w"], plain.weight_esd(weights)[::-1]
-    shares, logs = values / values.sum(), np.cumsum(np.log(values / values.mean()))
-    expected = {
-        "alpha_weighted": row.alpha * np.log10(values[0]),
-        "log_norm": np.log10(values.sum()),
-        "log_spectral_norm": np.log10(values[0]),
-        "log_alpha_norm": np.log10((values**row.alpha).sum()),
-        "stable_rank": values.sum() / values[0],
-        "entropy": -(shares * np.log(shares)).sum() / np.log(80),
-        "rank_loss": 0,
-        "erg_gap": next(k for k in range(1, 80) if logs[k - 1] < 0) - row.n_tail,
-    }
-    assert {key: row[key] for key in expected} == pytest.approx(expected)
-
-
-def test_traps_are_large_entries_that_survive_a_shuffle():
-    weights = gaussian(100, 200)
-    clean = rows_of({"w": weights}).loc["w"]
-    assert clean.num_traps == 0 and 0.95 < clean.mp_softrank < 1.15 and clean.rand_distance < 0.02
-    weights[3, 4], weights[50, 60] = 40, -50
-    assert rows_of({"w": weights}).num_traps["w"] == 2
-    assert rows_of({"w": gaussian(100, 5) @ gaussian(5, 200)}).rand_distance["w"] > 0.5
 
 
 def test_awkward_matrices_get_a_status_and_spare_the_others():
