@@ -1,6 +1,7 @@
 """Wheels, in an environment that borrows this one's libraries but not its rg."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from support import HOOK_OF_KIND, ROOT, refusal, rg
 from wheels import Environment
 
-from rgcore.plugin.hooks import API_ADDITIONS, API_VERSION
+from rgcore.plugin.hooks import API_ADDITIONS, API_VERSION, host_hooks
 
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))
 pytestmark = pytest.mark.xdist_group("packaging")
@@ -48,6 +49,19 @@ def test_a_new_plugin_declares_the_current_api(kind):
     rg("new-plugin", kind, "mine")
     front = Path("mine/rg_mine/__init__.py").read_text()
     assert f"\nRG_API_VERSION = ({API_VERSION}, {API_ADDITIONS})\n" in front
+
+
+def test_a_new_optimizer_refuses_a_floor_above_its_peak():
+    rg("new-plugin", "optimizer", "mine")
+    config = runpy.run_path("mine/rg_mine/__init__.py")["MineConfig"]
+    with pytest.raises(ValueError, match=r"min_lr .* is above lr"):
+        config(lr=0.1, min_lr=1.0)
+
+
+def test_the_plugin_reference_names_every_hook():
+    page = (ROOT / "docs/reference/plugins.md").read_text()
+    hooks = host_hooks() | set(HOOK_OF_KIND.values())
+    assert [hook for hook in hooks if f"`{hook}" not in page] == []
 
 
 @pytest.fixture(scope="module")
