@@ -6,8 +6,7 @@ as a user would: with the fewest iterations at which it says itself that all ten
 rg runs with its default tolerance.
 The peers are not among rg's dependencies:
 
-    pip install --no-deps hessian-eigenthings==1.0.0a5 curvlinops-for-pytorch==3.0.1 \
-        backpack-for-pytorch einconv einops linear_operator opt-einsum unfoldNd
+    pip install --no-deps --requirement benchmarks/curvature-peers.txt
 """
 
 import copy

@@ -1,15 +1,16 @@
-"""GPT training beside plain PyTorch. Ours is the mean over a real run; theirs, the best step."""
+"""GPT training beside plain PyTorch, and beside the same model under torch.compile."""
 
 import itertools
 import sys
 import tempfile
 import time
-from statistics import median
+from functools import partial
 from types import SimpleNamespace
 
 import attrs
 import torch
-from measuring import BASELINE, ROOT, process, rg_run, versus
+import training_speeds
+from measuring import BASELINE, ROOT, TRAINING_STEPS, process, versus
 
 import rgcore
 from rgcore.kernels import cpu_has_bfloat16
@@ -26,10 +27,9 @@ torch.set_default_device("cuda")
 register_optimizer_step_post_hook(lambda *_: torch.cuda.synchronize())
 print(plain_gpt.tokens_per_second(*map(int, sys.argv[2:]), steps=30))
 """
-
-
-PRECISIONS = {"float32": "3x", "bfloat16": "5x"}
-CPU_STEPS, GPU_STEPS, GPU_WARM_UP = 12, 200, 10
+PRECISIONS = ("float32", "bfloat16")
+GPU_STEPS = 200
+GPU_WARM_UP = 10
 
 
 def _changes(device, precision, steps):
@@ -48,22 +48,17 @@ def _changes(device, precision, steps):
 
 
 def gpt(repeat):
-    precisions = PRECISIONS if cpu_has_bfloat16() else {"float32": PRECISIONS["float32"]}
-    for spec, shape in ARCHITECTURES.items():
-        rounds = []
-        for _ in range(repeat):
-            plain = process(sys.executable, BASELINE / "plain_gpt.py", *shape)
-            rounds.append([(float(plain.output), plain.megabytes)])
-            for precision in precisions:
-                finished, phases = rg_run(spec, _changes("cpu", precision, CPU_STEPS))
-                rounds[-1].append(
-                    (CPU_STEPS * TOKENS_IN_A_STEP / phases["train"], finished.megabytes)
-                )
-        theirs, *ours = (list(map(median, zip(*x, strict=True))) for x in zip(*rounds, strict=True))
-        for (name, target), (speed, peak) in zip(precisions.items(), ours, strict=True):
-            label = f"{shape[0]}x{shape[1]}, {name}"
-            yield versus(label, theirs[0], speed, "tokens/s", target)
-            yield versus(f"{label}, peak memory", theirs[1], peak, "MB", "1x")
+    precisions = PRECISIONS if cpu_has_bfloat16() else ("float32",)
+    for (spec, shape), precision in itertools.product(ARCHITECTURES.items(), precisions):
+        baselines = ("plain", "compiled") if precision == "float32" else ("compiled",)
+        loops = {}
+        for loop in baselines:
+            loops[loop] = partial(training_speeds.of_baseline, "gpt", loop, precision, *shape)
+        file = ROOT / f"specs/{spec}.toml"
+        changes = _changes("cpu", precision, TRAINING_STEPS)
+        loops["rg"] = partial(training_speeds.of_rg, file, changes, TOKENS_IN_A_STEP)
+        job = f"{shape[0]} x {shape[1]}, {precision}"
+        yield from training_speeds.side_by_side(job, loops, repeat)
 
 
 def _on_cuda(spec, changes):
@@ -94,5 +89,7 @@ def gpt_cuda(repeat):
             ours = _on_cuda(
                 spec, _changes("cuda", precision, GPU_STEPS) | {"model.compile": compiled}
             )
-            label = f"{shape[0]}x{shape[1]}, {precision}{', compiled' * compiled}"
+            label = f"{shape[0]}x{shape[1]}, {precision}"
+            if compiled:
+                label += ", compiled"
             yield versus(label, theirs, ours, "tokens/s")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from measuring import RG, alone, median_seconds, process, settings, versus
 
+import rgcore
+
 SMALL = {"train.epochs": 2, "model.hidden": "[128,128]", "train.device": "cpu"}
 
 
@@ -19,9 +21,12 @@ def multiply(folder, seeds):
     """Copies of a sweep's runs under that many seeds. Only their number matters here."""
     record = json.loads((folder / "sweep.json").read_text())
     for name, arm in record["arms"].items():
-        real, arm["seeds"] = arm["seeds"], list(range(seeds))
+        real = arm["seeds"]
+        arm["seeds"] = list(range(seeds))
+        runs = folder / rgcore.safe_name(name)
         for seed in arm["seeds"]:
-            source, copy = (folder / name / f"seed-{s}" for s in (real[seed % len(real)], seed))
+            source = runs / f"seed-{real[seed % len(real)]}"
+            copy = runs / f"seed-{seed}"
             skipped = shutil.ignore_patterns("*.pt", "*.safetensors", "plots", "*.html", "spectra")
             shutil.copytree(source, copy, ignore=skipped)
             manifest = json.loads((copy / "manifest.json").read_text())

@@ -17,6 +17,9 @@ PYTHON = [sys.executable, "-P"]
 RG = [*PYTHON, "-m", "rgcore"]
 sys.path.append(str(BASELINE))
 ENVIRONMENT = dict(os.environ)  # before rg tunes it: a baseline's process gets the defaults
+# Every training loop takes this many steps, and is timed over those that follow the warm-up.
+TRAINING_STEPS = 12
+WARM_UP_STEPS = 3
 
 # A child's peak memory starts from its parent's, so a small process does the measuring.
 _WATCHER = """
