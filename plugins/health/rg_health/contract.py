@@ -15,7 +15,7 @@ class LayerHealth:
     name: str  # of the matrix or the module
     type: str | None = None  # what it has in common with its like in other blocks
     block: int | None = None  # its depth
-    role: str | None = None  # of a matrix: "embedding", "expert", "adapter", or None
+    role: str | None = None  # of a matrix: "embedding", "head", "expert", "adapter", or None
 
     # Of a matrix.
     norm: float | None = None  # Frobenius

@@ -191,7 +191,7 @@ class Instruments:
             name=matrix.name,
             type=matrix.type,
             block=matrix.block,
-            role=matrix.role,
+            role=self._role(matrix),
             norm=weights.norm,
             spectral_norm=weights.spectral_norm,
             stable_rank=stable_rank(weights.norm, weights.spectral_norm),
@@ -201,6 +201,13 @@ class Instruments:
             lr=None if rate is None else float(rate),
             in_optimizer=key in self._rates if self._rates else None,
         )
+
+    def _role(self, matrix: Followed) -> str | None:
+        """The layer that runs last is a head, whatever its name and its place in the model."""
+        layer = matrix.source.rpartition(".")[0]
+        if matrix.role is None and layer == self._passes.last_layer:
+            return "head"
+        return matrix.role
 
     def _attention(self) -> dict[str, LayerHealth]:
         layers = {}

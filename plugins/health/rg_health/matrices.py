@@ -17,6 +17,7 @@ from rg_inspect.shards import is_dtensor
 from rgcore import MatrixRef, StoredTensor, View, Whole
 
 _IN_A_BLOCK = re.compile(r"(?:^|\.)([0-9]+)\.(.+?)(?:\.weight)?$")
+_NAME_OF_A_HEAD = re.compile(r"(^|[._])(head|classifier)\.weight$")
 
 
 @attrs.frozen(eq=False)
@@ -125,4 +126,6 @@ def _role(matrix: MatrixRef, layer: nn.Module) -> str | None:
         return "adapter"
     if "expert" in matrix.name:
         return "expert"
+    if matrix.role == "head" or _NAME_OF_A_HEAD.search(matrix.name):
+        return "head"
     return None

@@ -57,6 +57,7 @@ class PassMeter:
         self.step = 0  # the one that the passes now belong to
         self.is_armed = False
         self.is_paused = False
+        self.last_layer: str | None = None  # the block, or layer outside them, that ended a pass
         self.failure: Exception | None = None  # the first, which the job must not see
         self._handles: list[Any] = []
         self._running: list[nn.Module] = []  # while armed, from the outermost layer inwards
@@ -128,6 +129,8 @@ class PassMeter:
         name = self._checked.get(layer)
         if name is None or not self._is_training(layer):
             return
+        if not _is_in_backward_pass():  # where checkpointing runs the blocks again
+            self.last_layer = name
         values = _main_tensor(output)
         if values is None:
             return
@@ -223,6 +226,10 @@ class _Interceptor(TorchFunctionMode):
             if see:
                 see(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _weak_hook(method: Callable[..., None]) -> Callable[..., None]:

@@ -183,3 +183,23 @@ def test_an_adapter_that_the_optimizer_lacks_is_said_to_be_left_out(left_out):
             recorder.step()
     message = rgcore.open_run("run").alerts.message.item()
     assert "lora_B.weight is not in the optimizer" in message
+
+
+@pytest.mark.parametrize(
+    ("fallen", "expected"), [("readout", []), ("value_head", []), ("first", ["rank-collapse"])]
+)
+def test_a_head_may_fall_to_rank_one_wherever_it_is_defined(fallen, expected):
+    torch.manual_seed(0)
+    names = ("readout", "value_head", "first", "second")
+    model = nn.ModuleDict({name: nn.Linear(48, 48) for name in names})
+    optimizer = sgd(model)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for step in range(1, 31):
+            optimizer.zero_grad()
+            features = model.second(model.first(torch.randn(64, 48)).tanh())
+            (model.value_head(features) + model.readout(features)).square().mean().backward()
+            optimizer.step()
+            if step == 10:
+                model[fallen].weight.data.fill_(0.02)
+            recorder.step()
+    assert [kind for kind, _ in alerts()] == expected

@@ -124,7 +124,8 @@ class RankCollapse(Rule):
         }
         self._reference.update(reading.step, ranks)
         standings = self._comparison.standings(reading, ranks)
-        head = next(reversed(list(reading.matrices)), None)
+        # A compiled model's passes are not seen, so its head may be known only by coming last.
+        last = next(reversed(list(reading.matrices)), None)
         for name, rank in ranks.items():
             earlier = self._reference[name]
             fall = earlier.value / rank
@@ -132,7 +133,7 @@ class RankCollapse(Rule):
             last_good = self._onsets.last_good.get(name, earlier)
             is_good = fall < STILL_GOOD or rank > max(COLLAPSE, last_good.value / STILL_GOOD)
             # A healthy table or head first learns how common each token is, which has rank one.
-            is_hidden = name != head and reading.matrices[name].role != "embedding"
+            is_hidden = name != last and reading.matrices[name].role not in ("embedding", "head")
             is_bad = is_hidden and rank < NEARLY_ONE and fall > COLLAPSE
             usual = f"{figure(earlier.value)} at step {earlier.step:,}"
             standing = standings.get(name)
