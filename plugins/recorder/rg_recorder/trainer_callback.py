@@ -16,8 +16,10 @@ from torch.utils.hooks import RemovableHandle
 from rgcore.base.extras import require
 
 from .callback import BaseCallback
+from .trainer_losses import TrainerLosses
 
-_callbacks: Any = require("transformers", "transformers").trainer_callback
+_transformers: Any = require("transformers", "transformers")
+_callbacks: Any = _transformers.trainer_callback
 _RENAMED = {"loss": "train_loss", "learning_rate": "lr_model"}
 _NO_METRIC = re.compile(r"^step$|(runtime|per_second|preparation_time|compilation_time)$")
 
@@ -29,6 +31,7 @@ class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore
     """
 
     _load_hook: RemovableHandle | None = None
+    _losses: TrainerLosses | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Go to the end of the Trainer's callbacks."""
@@ -44,14 +47,24 @@ class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore
             last_step=state.max_steps,
             optimizer=given.get("optimizer"),
         )
+        self._stop_seeing_losses()  # of a job that an exception has ended
+        trainer = _caller(_transformers.Trainer)
+        # On XLA the Trainer filters nothing, since waiting for each loss is slow there.
+        if trainer and args.logging_nan_inf_filter and args.device.type != "xla":
+            self._losses = TrainerLosses(trainer)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Hold on to the gradients, which the Trainer drops before `on_step_end`."""
         self._hold_gradients(given["model"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """Count the step."""
-        self._record_step(state.global_step, {})
+        """Count the step, with its loss if that is one which the Trainer will hide."""
+        metrics = {}
+        if self._losses:
+            loss = self._losses.end_step()
+            if not math.isfinite(loss):
+                metrics["train_loss"] = loss
+        self._record_step(state.global_step, metrics)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """If the job is ending, see that the recording closes before the best model is loaded.
@@ -73,7 +86,10 @@ class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore
         if "train_runtime" in logs:  # the closing summary; next, the best model may be loaded
             self._close()
         elif self._recorder:
-            self._recorder.log(**_metrics(logs))
+            metrics = _metrics(logs)
+            if self._losses and "train_loss" in metrics:
+                metrics["train_loss"] = self._losses.corrected(metrics["train_loss"])
+            self._recorder.log(**metrics)
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Make the recording as safe as the checkpoint."""
@@ -83,7 +99,13 @@ class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Close the recording."""
         self._remove_load_hook()
+        self._stop_seeing_losses()
         self._close()
+
+    def _stop_seeing_losses(self) -> None:
+        if self._losses:
+            self._losses.close()
+            self._losses = None
 
     def _remove_load_hook(self) -> None:
         if self._load_hook is not None:
@@ -98,21 +120,26 @@ def _metrics(logs: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, numbers.Real) and not _NO_METRIC.search(name):
             column = _RENAMED.get(name) or re.sub("^eval_", "val_", name)
             metrics[column] = value
-    # The Trainer leaves out losses that are not finite, and logs 0 if that was all of them.
-    if metrics.get("train_loss") == 0 and not math.isfinite(metrics.get("grad_norm", 0)):
-        metrics["train_loss"] = math.nan
     return metrics
 
 
 def _move_to_end(callback: TrainerCallback) -> None:
-    """The Trainer hands a callback neither itself nor its list, so that is found on the stack."""
+    handler = _caller(_callbacks.CallbackHandler)
+    if handler and callback in handler.callbacks:
+        # A new list, since the handler is going through the old one.
+        others = [other for other in handler.callbacks if other is not callback]
+        handler.callbacks = [*others, callback]
+
+
+def _caller(kind: type) -> Any:
+    """The nearest object of this class that has a method on the stack, or None.
+
+    The Trainer hands a callback neither itself nor its list of callbacks.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        handler = frame.f_locals.get("self")
-        if isinstance(handler, _callbacks.CallbackHandler):
-            if callback in handler.callbacks:
-                # A new list, since the handler is going through the old one.
-                others = [other for other in handler.callbacks if other is not callback]
-                handler.callbacks = [*others, callback]
-            return
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, kind):
+            return owner
         frame = frame.f_back
+    return None

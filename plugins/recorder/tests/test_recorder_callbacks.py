@@ -122,6 +122,31 @@ def test_a_trainers_loss_that_is_not_a_number_is_not_recorded_as_zero():
     assert len(losses) == 5 and np.isnan(losses.to_numpy(float, na_value=np.nan)).all()
 
 
+@pytest.mark.parametrize(("logging_steps", "accumulated"), [(1, 1), (5, 1), (5, 2)])
+def test_a_nan_loss_with_finite_gradients_is_recorded_and_alerted(logging_steps, accumulated):
+    trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)])
+    trainer.args.logging_steps = logging_steps
+    trainer.args.gradient_accumulation_steps = accumulated
+    losses = np.zeros(6)
+
+    def spoil_step_3(model, inputs, outputs):
+        step = trainer.state.global_step + 1
+        loss = outputs["loss"] + (np.nan if step == 3 else 0)
+        losses[step] += loss.item() / trainer.current_gradient_accumulation_steps
+        return {"loss": loss}
+
+    trainer.model.register_forward_hook(spoil_step_3)
+    trainer.train()
+    run = rgcore.open_run("run")
+    recorded = {row["step"]: row["train_loss"] for row in run.rows("metrics")}
+    expected = {3: np.nan, 5: losses[[1, 2, 4, 5]].mean()}
+    if logging_steps == 1:
+        expected = {step: losses[step] for step in range(1, 6)}
+    assert recorded == pytest.approx(expected, nan_ok=True)
+    assert list(run.alerts.kind) == ["non-finite"] and run.status == "complete"
+    assert "training_step" not in vars(trainer)
+
+
 def test_the_best_model_is_not_recorded_even_if_it_is_loaded_before_the_closing_log():
     """As transformers 5.0 does."""
     trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)])
