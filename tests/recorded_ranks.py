@@ -79,6 +79,31 @@ def fragments_of_masters(rank):
     assert all(run.matrix(f"{at}.weight", 0).equal(fine[at].weight) for at in (0, 2, 3))
 
 
+def real_deepspeed(rank):
+    import deepspeed
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    for stage in (1, 2):
+        model = network()
+        config = {
+            "train_micro_batch_size_per_gpu": len(batch(0)),
+            "bf16": {"enabled": True},
+            "zero_optimization": {"stage": stage},
+        }
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        with rgcore.Recorder(model, f"zero-{stage}", optimizer=engine, **OPTIONS) as recorder:
+            for step in (1, 2, 3):
+                engine.backward(engine(batch(step + rank).bfloat16()).square().mean())
+                engine.step()
+                recorder.step()
+        run = recorder.close()
+        for name in ("0.weight", "2.weight", "3.weight"):
+            weight = model.get_parameter(name)
+            master = safe_get_full_fp32_param(weight)
+            assert run.matrix(name, 3).equal(master) and not master.equal(weight.float())
+
+
 def schedule_free(rank):
     from schedulefree import AdamWScheduleFree
 

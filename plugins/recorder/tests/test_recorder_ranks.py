@@ -1,5 +1,6 @@
 """Recorders on several real processes, over gloo. recorded_ranks.py has what each one does."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,13 @@ def test_two_ranks_record_what_one_process_does_and_no_failure_stops_them(on_ran
     assert rgcore.open_run("fsdp").manifest["ranks"] == 2 and not Path("bad").exists()
     failed = [rgcore.open_run(out) for out in Path().glob("failed-*")]
     assert [(run.status, set(run.fits.step)) for run in failed] == [("failed", {0})] * 4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_the_masters_of_real_deepspeed(on_ranks, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    on_ranks(2, "real_deepspeed")
 
 
 def test_a_mesh_of_two_dimensions(on_ranks):
