@@ -120,6 +120,16 @@ def test_size_scales_and_keeps_the_centre():
     np.testing.assert_allclose(read_back("a.png", Image.fromarray(wide), size=4), 200, atol=1e-3)
 
 
+def test_a_large_photo_is_both_turned_and_scaled():
+    upright = np.zeros((1200, 600), np.uint8)
+    upright[:600] = 255
+    exif = Image.Exif()
+    exif[ORIENTATION] = 6
+    found = read_back("a.jpeg", Image.fromarray(np.rot90(upright)), {"exif": exif}, size=[8, 4])
+    np.testing.assert_allclose(found[:3], 255, atol=2)
+    np.testing.assert_allclose(found[5:], 0, atol=2)
+
+
 def test_the_identity_follows_the_pixels_and_labels_and_ignores_litter():
     fill()
     identity = build().load()

@@ -167,18 +167,14 @@ class TorchDataset(SplitDataset):
 def _parts(name: str, built: Any) -> dict[Split, Any]:
     """The Dataset of each split that the user has given."""
     given = built if isinstance(built, Mapping) else {"train": built}
-    parts = {}
-    for key, examples in given.items():
-        split = split_named(str(key))
-        if split is None or split in parts or "train" not in map(split_named, map(str, given)):
-            raise InputError(
-                f"data: {name} gives a dict with the keys {', '.join(map(str, given))}. It needs "
-                '"train", and may have "val" and "test".'
-            )
+    parts = {split_named(str(key)): examples for key, examples in given.items()}
+    if "train" not in parts or None in parts or len(parts) < len(given):
+        raise InputError(
+            f"data: {name} gives a dict with the keys {list(given)}. It needs "
+            '"train", and may have "val" and "test".'
+        )
+    for examples in parts.values():
         _check_is_indexed(name, examples)
-        parts[split] = examples
-    if not parts:
-        raise InputError(f"data: {name} gives an empty dict.")
     return {split: parts[split] for split in SPLITS if split in parts}
 
 
