@@ -56,6 +56,16 @@ def is_adapter_of(found: FoundMatrices, base: FoundMatrices) -> bool:
     return _is_saved_adapter(found) and not _is_saved_adapter(base)
 
 
+def check_base_comes_first(earlier: FoundMatrices, later: FoundMatrices) -> None:
+    """Refuse an adapter that is named before its model. They would have no matrix in common."""
+    if is_adapter_of(earlier, later) and not _has_products(later):
+        raise InputError(
+            f"{earlier.checkpoint.label} is an adapter, so it cannot be compared with the whole "
+            f"model that follows it ({later.checkpoint.label}). Name the base model first: "
+            "rg inspect BASE ADAPTER."
+        )
+
+
 def applied(adapter: FoundMatrices, base: FoundMatrices) -> FoundMatrices:
     """The base model's matrices, with all that the adapter adds to them or replaces."""
     _check_nothing_skipped(adapter)
@@ -80,6 +90,10 @@ def _is_saved_adapter(found: FoundMatrices) -> bool:
         return False
     if "adapter_config.json" in found.checkpoint.config:
         return True
+    return _has_products(found)
+
+
+def _has_products(found: FoundMatrices) -> bool:
     matrices = found.matrices.values()
     return any(matrix.is_factored and _PRODUCT.fullmatch(matrix.name) for matrix in matrices)
 

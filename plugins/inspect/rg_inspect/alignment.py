@@ -11,7 +11,7 @@ import attrs
 
 from rgcore import MatrixRef
 
-from .adapters import applied, is_adapter_of
+from .adapters import applied, check_base_comes_first, is_adapter_of
 from .found import FoundMatrices
 from .matching import BY_NAME, Counterpart, match
 from .rotary_rows import in_order_of
@@ -25,6 +25,7 @@ def aligned(series: Sequence[FoundMatrices]) -> list[FoundMatrices]:
         if is_adapter_of(found, base):
             result.append(applied(found, base))
         else:
+            check_base_comes_first(base, found)
             base = in_order_of(base, _renamed(found, base))
             result.append(base)
     return result

@@ -17,6 +17,7 @@ from rgcore.seams.commands import (
     note_report,
     print_summary,
     set_option,
+    wants_all,
 )
 from rgcore.seams.specs import Draft
 
@@ -49,15 +50,19 @@ if TYPE_CHECKING:
     help="State what the tensors that match are, such as conv, experts or qkv.",
 )
 @click.option("--drop-largest", metavar="K|auto", help="Also fit without the top K values.")
-@click.option("--seed", default=1337, show_default=True, help="Of the nulls.")
+@click.option("--seed", default=1337, show_default=True, help="The seed of the nulls.")
 @device_option
 @set_option
 @click.option("--out", type=PATH, metavar="DIR", help="Write the tables and a report here.")
 @click.option(
-    "--tracker", "trackers", multiple=True, metavar="NAME", help="Show the figures there too."
+    "--tracker",
+    "trackers",
+    multiple=True,
+    metavar="NAME",
+    help="Also send the results to this tracker.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace the run that is in that folder.")
-@click.option("--resume", is_flag=True, help="Go on with the one in that folder, or start it.")
+@click.option("--overwrite", is_flag=True, help="Replace the run that is in --out.")
+@click.option("--resume", is_flag=True, help="Continue the inspection in --out, or start it.")
 @all_option
 @json_option
 def inspect(
@@ -76,8 +81,9 @@ def inspect(
 ) -> None:
     """Analyse checkpoint files, folders of them, or Hugging Face models.
 
-    One gives the spectra of its weights. Several give the flows between neighbours too.
-    With a base model and then its fine-tune, adapter or quantised copy, it says what changed.
+    With one checkpoint, it says what is unusual in the weights. With several, it also analyses
+    the change from each to the next. To see what a fine-tune changed, name the base model first,
+    and then the fine-tuned model, its adapter or a quantised copy.
     """
     from .api import inspect as inspect_weights
 
@@ -87,13 +93,13 @@ def inspect(
     run = inspect_weights(*checkpoints, out=out, overwrite=overwrite, resume=resume, **keywords)
 
     note_non_finite(run.folder)
-    _note_skipped(run)
     if as_json:
         rows = run.rows("health" if quick else "fits")
         blank = dict.fromkeys(key for row in rows for key in row)  # so that all have every key
         print_json([blank | row for row in rows])
     else:
         print_summary(run.folder, run.rows("summary"))
+    _note_skipped(run)
     if out:
         note_report(out)
 
@@ -120,14 +126,26 @@ def _analysis_keys(options: dict[str, Any], changes: dict[str, Any]) -> dict[str
 
 
 def _note_skipped(run: "Run") -> None:
-    """One note for each reason, with the tensors that it applies to."""
+    """One note for each reason, with the tensors that it applies to.
+
+    Every model has vectors, so they are only counted, unless --all is given.
+    """
+    from .layouts import VECTOR
+
     kept = {matrix.name for matrix in run.matrices}
     by_reason: dict[str, list[str]] = {}
+    n_vectors = 0
     for row in run.rows("skipped"):
+        if row["reason"] == VECTOR and not wants_all():
+            n_vectors += 1
+            continue
         opening = "Kept, though" if row["tensor"] in kept else "Skipped, because"
         by_reason.setdefault(f"{opening} {row['reason']}", []).append(row["tensor"])
+
     for reason, names in by_reason.items():
         note(f"{reason}: {_by_pattern(names)}")
+    if n_vectors:
+        note(f"Vectors and scalars, such as biases, are skipped ({n_vectors:,}). --all names them.")
 
 
 def _by_glob(layouts: tuple[str, ...]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from .series_source import CheckpointSeries
 # What an inspection writes, beyond the files of every run.
 _TABLES = ("skipped", "metrics", "matches", "health")
 FILES = (*(f"log/{table}.jsonl" for table in _TABLES), *UNFINISHED_FILES)
-NO_FLOW = "it has no flow: the earlier checkpoint lacks it, or has another shape"
+NO_FLOW = "the earlier checkpoint has no matrix of this name and shape to compare it with"
 
 
 class Inspection:

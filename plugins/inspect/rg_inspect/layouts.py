@@ -13,6 +13,7 @@ from .layout import Inventory, Layout
 from .modules import layers_of
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+VECTOR = "it is a vector or a scalar"  # the commonest reason to skip a tensor
 
 
 class Layouts:
@@ -157,7 +158,7 @@ def _found(inventory: Inventory) -> FoundMatrices:
 
 def _unsuitable(entry: MatrixRef, is_confirmed: bool) -> str | None:
     if len(entry.shape) < 2:
-        return "it is a vector or a scalar"
+        return VECTOR
     if entry.sides[0] < 2:
         return "it flattens to a single row or column"
     if entry.dtype not in _FLOATS:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import gaussian
+from support import gaussian, rg
 
 import rgcore
 
@@ -54,7 +54,7 @@ def test_the_report_opens_with_how_far_where_and_at_what_rank():
     assert run.rows("findings")[0]["where"] == UP
     assert opening(run).startswith(
         f"All 7 matrices moved, by a median of 2% of their norm, and most in {UP} (8%). "
-        "A median rank of 3 holds 90% of the change"
+        "The change has a median rank of 3,"
     )
 
 
@@ -81,7 +81,7 @@ def test_a_change_that_is_noise_has_the_rank_that_is_stated_for_noise_and_no_int
     before = gaussian(200, 300).float()
     run = inspect({"w": before}, {"w": before + 0.7 * gaussian(200, 300, seed=1).float()})
     row = updates(run).loc["w"]
-    stated = int(opening(run).partition("noise would need ")[2].rstrip("."))
+    stated = int(opening(run).partition(", against ")[2].split()[0])
     assert abs(row.rank_90 - stated) <= 2
     assert row.intruders > 0 and "intruder" not in " ".join(run.table("findings").text)
 
@@ -119,7 +119,9 @@ def test_a_layer_that_was_made_anew_is_not_what_moved_most():
 def test_a_16_bit_copy_differs_by_its_rounding():
     base = model()
     run = inspect(base, {name: w.bfloat16() for name, w in base.items()})
-    assert opening(run).endswith("The error of rounding to bfloat16 is enough to explain that.")
+    assert opening(run).endswith(
+        "The error of rounding to bfloat16 is enough to explain the change."
+    )
 
 
 def save_adapter(folder, layer="model.layers.1.mlp.up_proj", size=1e-3, **config):
@@ -142,7 +144,8 @@ def test_an_adapter_is_added_to_a_16_bit_base_and_its_change_is_exact():
     run = inspect(base, "adapter")
     expected = torch.linalg.svdvals(change)[:2].flip(0).square().numpy()
     assert run.spectrum(UP, "update-esd") == pytest.approx(expected, rel=1e-3)
-    assert opening(run).startswith(f"Of 7 matrices, {UP} moved") and "Rank 2 holds" in opening(run)
+    assert opening(run).startswith(f"Of 7 matrices, {UP} moved")
+    assert "has a rank of 2," in opening(run)
     assert "adds base_model.model.score.weight" in " ".join(run.table("findings").text)
 
 
@@ -170,6 +173,20 @@ def test_an_adapter_that_cannot_be_added_is_refused(settings, message):
     save_adapter("adapter", **settings)
     with pytest.raises(rgcore.InputError, match=message):
         inspect(model(), "adapter")
+
+
+def test_an_adapter_before_its_base_is_refused_with_the_right_order():
+    save_adapter("adapter")
+    with pytest.raises(rgcore.InputError, match="rg inspect BASE ADAPTER"):
+        inspect("adapter", model())
+
+
+def test_the_findings_come_first_and_vectors_are_only_counted():
+    save_file(model() | {"model.norm.weight": torch.ones(32)}, "model.safetensors")
+    lines = rg("inspect", "model.safetensors", "--quick").output.strip().splitlines()
+    assert lines[0].startswith("- ")
+    assert "are skipped (1)" in lines[-1]
+    assert "model.norm.weight" in rg("inspect", "model.safetensors", "--quick", "--all").stderr
 
 
 def save_gguf(path, weights, reorder=True, kind="F32"):
@@ -204,14 +221,15 @@ def test_a_quantised_copy_differs_by_its_quantisation_error(quick):
     save_gguf("copy.gguf", model(), kind="Q4_0")
     run = rgcore.inspect(model(), "copy.gguf", quick=quick, nulls=[])
     assert run.health.query("step == 1").update_ratio.between(0.07, 0.1).all()
-    assert opening(run).endswith("The error of quantising to Q4_0 is enough to explain that.")
+    assert opening(run).endswith("The error of quantising to Q4_0 is enough to explain the change.")
 
 
 def test_rounding_in_most_matrices_does_not_explain_away_a_real_change():
     base = model()
     merged = base | {UP: base[UP] + low_rank(base[UP], 2, 0.3)}
     run = inspect(base, {name: w.bfloat16() for name, w in merged.items()})
-    assert opening(run).startswith(f"Of 7 matrices, {UP} moved by 30% of its norm. Rank 2 holds")
+    assert opening(run).startswith(f"Of 7 matrices, {UP} moved by 30% of its norm.")
+    assert "has a rank of 2," in opening(run)
     assert opening(run).endswith("rounding to bfloat16 explains the difference in 6 more.")
 
 

@@ -137,4 +137,4 @@ def test_bad_checkpoints_are_named():
 def test_skipped_tensors_of_many_blocks_are_named_once():
     state = {f"h.{i}.ln1.bias": torch.ones(8) for i in range(12)} | {"gain": torch.ones(8)}
     torch.save(state | {"w": gaussian(20, 30)}, "model.pt")
-    assert "scalar: gain, h.*.ln1.bias (12)\n" in rg("inspect", "model.pt").stderr
+    assert "scalar: gain, h.*.ln1.bias (12)\n" in rg("inspect", "model.pt", "--all").stderr

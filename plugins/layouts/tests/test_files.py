@@ -239,7 +239,7 @@ def test_lora_is_never_multiplied_out(rows):
 def test_adapters_of_different_ranks_have_no_flow():
     states = [{"q.lora_A.weight": randn(r, 9), "q.lora_B.weight": randn(8, r)} for r in (2, 3)]
     run = rgcore.inspect(*states, nulls=[], layouts={"*": "lora:1"})
-    assert set(run.fits.spectrum) == {"weight-esd"} and "no flow" in run.skipped.reason.item()
+    assert set(run.fits.spectrum) == {"weight-esd"} and "to compare" in run.skipped.reason.item()
 
 
 def test_a_quantised_gguf_gives_its_experts_and_its_q_k_and_v(rows, tmp_path):

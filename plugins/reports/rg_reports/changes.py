@@ -26,8 +26,8 @@ CHANGE_HEADINGS = {
     "block": "block",
     "matrices": "matrices",
     "moved": "moved, % of norm",
-    "rank_90": "rank of 90%",
-    "noise_rank": "that of noise",
+    "rank_90": "rank of change",
+    "noise_rank": "rank of noise",
     "intruders": "intruders",
     "stored_as": "stored as",
 }
@@ -187,9 +187,9 @@ def change_section(changes: Changes, matches: Iterable[Row]) -> Section:
     panels = []
     if any(move.rank_90 is not None for move in moved):
         text += (
-            " The rank is the fewest directions that hold 90% of the squared change; the next "
-            "column has what random noise would need. Intruders are those of the ten top left "
-            "singular vectors that resemble none of the earlier matrix's."
+            " The rank of a change is the fewest directions that hold 90% of its squared norm. The "
+            "rank of noise is the same count for a random change. An intruder is one of the ten "
+            "top left singular vectors that is unlike all those of the earlier matrix."
         )
         panels.append(_panel(moved, "rank that holds 90% of the change", lambda move: move.rank_90))
     return Section("What changed", text, rows, CHANGE_HEADINGS, panels)

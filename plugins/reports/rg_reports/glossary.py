@@ -60,7 +60,7 @@ _SPECTRA = (
     Term("block", "One of a model's repeated layers, counted from 0.", words=("blocks", "depth")),
     Term(
         "layer type",
-        "What a matrix has in common with its like in other blocks, such as q_proj.",
+        "A matrix's name within its block, such as q_proj. It is the same in every block.",
         words=("layer types",),
         headings=("type",),
     ),
@@ -83,8 +83,8 @@ _TAILS = (
     ),
     Term(
         "tail excess",
-        "How much heavier the tail is than with random signs, in square windows of the matrix. "
-        "Noise has 0 whatever its shape, so unlike layers of one model can be compared by it.",
+        "How much heavier the tail is than that of a copy with random signs. Noise has 0. It is "
+        "measured on square submatrices of one size, so layers of any shape can be compared.",
     ),
     Term(
         "Hill exponent",
@@ -112,8 +112,8 @@ _TAILS = (
     ),
     Term(
         "ERG gap",
-        "The number of largest values whose product, once normalised, is about 1, less the tail's "
-        "size. WeightWatcher's theory expects 0 of an ideally trained layer.",
+        "Count the largest normalised eigenvalues whose product is about 1, and subtract the tail "
+        "size. WeightWatcher's theory expects 0 for an ideally trained layer.",
     ),
     Term(
         "traps",
@@ -173,8 +173,8 @@ _SIZES = (
     ),
     Term(
         "peers",
-        "The matrices of one type and shape in this model. A matrix is unusual if one of its "
-        "figures lies far from their median, and the table gives the ratio to that median.",
+        "The matrices of one type and shape in this model. A matrix is unusual if its norm, "
+        "spectral norm or stable rank is far from their median. The table gives the ratio.",
         headings=("unusual",),
     ),
     Term("gradient norm", "The norm of the gradient.", words=("grad norm",)),
@@ -189,7 +189,7 @@ _SIZES = (
         "rank_90",
         "The fewest directions that hold 90% of a change's squared norm. If it is far under the "
         "matrix's size, the change is of low rank.",
-        words=("rank that holds 90%",),
+        words=("rank that holds 90%", "rank of change", "rank of noise"),
     ),
     Term(
         "intruders",
@@ -243,10 +243,13 @@ _STUDIES = (
         headings=("reading",),
     ),
     Term("held out", "The loss when each seed is scored at the setting that the others choose."),
-    Term("at edge", "The best setting is the highest or lowest tried, so a better may lie beyond."),
+    Term(
+        "at edge",
+        "The best setting is the highest or lowest tried, so the range may be too narrow.",
+    ),
     Term("rival", "The runner-up: the setting that the best one is tested against."),
     Term("speed-up", "How many times sooner an arm reaches the target loss than the other arm."),
-    Term("drift", "The final validation loss, less the lowest."),
+    Term("drift", "The final validation loss minus the lowest validation loss."),
 )
 
 TERMS = sorted(

@@ -13,7 +13,8 @@ from rgcore.seams.specs import Registry
 
 from .depth import MAX_LINES
 from .figures import Panel
-from .paper_layout import FORMATS, arrange, save
+from .paper_files import output_path, save
+from .paper_layout import arrange
 from .paper_panels import KINDS, check_count, metric_panel
 from .selection import Choice, Selection, Selections
 
@@ -42,7 +43,7 @@ def figure(
     default the first of those that suits the runs. `column` is any numeric column of fits.csv
     (by default alpha), or for "metric" of metrics.csv (val_loss). `matrices` are globs of names or
     of layer types. `step` is by default the last. `width` is in inches. With `out`, the figure is
-    also saved there as .pdf, .svg or .png.
+    also saved there as .pdf, .svg or .png. It replaces only an unedited figure that rg drew.
 
     Of a sweep, each arm is drawn as its mean with a 95% band, in the kinds "metric" and "steps".
     With `across`, a key such as "model.width", there are also "rates", "best-rate" and
@@ -51,14 +52,15 @@ def figure(
     kinds = _as_list(kind)
     if not MIN_WIDTH <= width <= MAX_WIDTH:
         raise InputError(f"The width must be from {MIN_WIDTH} to {MAX_WIDTH} inches, not {width}.")
-    path = None if out is None else _output_path(out)
 
     if isinstance(runs, Run | str | os.PathLike):
         runs = [runs]
     items = runs.values() if isinstance(runs, Mapping) else runs
     folders = [item.path if isinstance(item, Run) else user_path(item) for item in items]
+    path = None
     if out is not None:
         refuse_links_in(folders, out)
+        path = output_path(out)
 
     choice = Choice(column, spectrum, _as_list(matrices), step)
     if across or any((folder / SWEEP_RECORD).is_file() for folder in folders):
@@ -85,13 +87,6 @@ def _check_kinds(kinds: Sequence[str]) -> None:
     for kind in kinds:
         if kind not in known:
             raise InputError(f'There is no kind of figure "{kind}". {suggest(kind, known)}')
-
-
-def _output_path(out: str | os.PathLike[str]) -> Path:
-    path = user_path(out)
-    if path.suffix.lower() not in FORMATS or path.is_dir():
-        raise InputError(f"{out} must be a file whose name ends in {' or '.join(FORMATS)}.")
-    return path
 
 
 def _sweep_panels(

@@ -1,9 +1,8 @@
-"""Sets the plots of a paper's figure in a grid, and saves it."""
+"""Sets the plots of a paper's figure in a grid."""
 
 import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -11,18 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from rgcore import write_bytes
-
 from .drawing import STYLE, height_of_rows, legend_columns, paint
 from .figures import Panel
 from .spectrum_panels import TAIL_AXIS
 
-# By file ending, the metadata that keeps the date out, so that equal figures are equal files.
-FORMATS: dict[str, dict[str, None]] = {
-    ".pdf": {"CreationDate": None},
-    ".svg": {"Date": None},
-    ".png": {},
-}
 # Publishers refuse Type 3 fonts, which are matplotlib's default in a PDF.
 _STYLE: Any = STYLE | {"pdf.fonttype": 42, "ps.fonttype": 42, "axes.titlesize": 9}
 
@@ -76,14 +67,6 @@ def arrange(panels: Sequence[Panel], width: float) -> Figure:
         if len(legend) > 1:
             _add_legend(figure, legend, width, height)
     return figure
-
-
-def save(figure: Figure, path: Path) -> None:
-    """Write the file whole or not at all, in the format that its ending names."""
-    ending = path.suffix.lower()
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=ending.removeprefix("."), metadata=FORMATS[ending])
-    write_bytes(path, buffer.getvalue())
 
 
 def _is_tail(panel: Panel) -> bool:

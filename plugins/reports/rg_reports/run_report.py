@@ -145,7 +145,7 @@ def _notes(evidence: Evidence, events: Sequence[Row]) -> list[str]:
         cause = f" ({record.error})" if record.error else ""
         notes.append(
             f"This run's status is {record.status}{cause}, at step {record.step:,}. "
-            "The page shows what it has committed."
+            "The page shows the results that were saved up to then."
         )
 
     for event in events[:MAX_EVENT_NOTES]:

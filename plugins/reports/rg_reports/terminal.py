@@ -27,7 +27,7 @@ _SPECTRUM_HEADINGS = {
     "alpha_median": "alpha",
     "tail": "tail",
     "sharpness_median": "sharpness",
-    "verdict": "exponent",
+    "verdict": "verdict",
 }
 _HEADINGS_WITHOUT_WEIGHTS = {
     "matrix": "matrix",

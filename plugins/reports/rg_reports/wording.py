@@ -33,10 +33,10 @@ _FAULTS = (
 _DEPTHS = {0.125: "eighth", 0.25: "quarter", 0.5: "half"}
 # The statistics that the test of shape and scale compares.
 _SHAPES = {
-    "concentration": "Its mean square, over its squared mean,",
-    "peak": "Its largest value, over its mean,",
+    "concentration": "The ratio of its mean square to its squared mean",
+    "peak": "The ratio of its largest value to its mean",
     "scale": "Its typical value",
-    "spread": "Its upper half, over its lower half,",
+    "spread": "The ratio of its upper half to its lower half",
 }
 
 
@@ -83,8 +83,7 @@ def unfitted(summary: Sequence[Row]) -> list[str]:
     for first, *others in by_status.values():
         text = _status(first)
         if others:
-            verb = "are" if len(others) > 1 else "is"
-            text += f" So {verb} {len(others)} more."
+            text += f" The same status applies to {len(others):,} more."
         sentences.append(text)
     return sentences
 
@@ -126,36 +125,40 @@ def sentence(row: Row) -> str:
 
 def _distance(row: Row) -> str:
     if row["spectrum_effect"] is None:
-        return f"{subject(row)} is set against its {row['null']} null."
+        return f"{subject(row)} is compared with its {row['null']} null."
     distance = number(row["spectrum_effect"], digits=2)
     return f"{subject(row)} lies at a distance of {distance} from its {row['null']} null."
 
 
-def _outcome(verdict: str, q: float | None) -> str:
-    if verdict not in (DIFFERS, SAME):
-        return "inconclusive"
-    text = "a difference" if verdict == DIFFERS else "no evidence of a difference"
+def _evidence(q: float | None) -> str:
+    """A test's q-value, to follow its result."""
     if q is None:
-        return text
-    if q < 1e-6:
-        return f"{text} (q < 1e-06)"
-    return f"{text} (q = {q:.2g})"
+        return ""
+    return " (q < 1e-06)" if q < 1e-6 else f" (q = {q:.2g})"
+
+
+def _outcome(tested: str, verdict: str, q: float | None) -> str:
+    if verdict == DIFFERS:
+        return f"It differs from the null in {tested}{_evidence(q)}."
+    if verdict == SAME:
+        return f"There is no evidence of a difference in {tested}{_evidence(q)}."
+    return f"The test of its {tested} is inconclusive."
 
 
 def _exponent(row: Row) -> str:
-    outcome = _outcome(row["verdict"], row["q"])
     if row["verdict"] != DIFFERS or row["hill_depth"] is None:
-        return f"In exponent: {outcome}."
+        return _outcome("exponent", row["verdict"], row["q"])
     side = "heavier" if row["hill_observed"] < row["hill_null"] else "lighter"
-    return f"Its top {_DEPTHS[row['hill_depth']]} is {side} than the null's: {outcome}."
+    values = f"The top {_DEPTHS[row['hill_depth']]} of its values"
+    return f"{values} has a {side} tail than the null's{_evidence(row['q'])}."
 
 
 def _shape(row: Row) -> str:
-    outcome = _outcome(row["spectrum_verdict"], row["spectrum_q"])
     if row["spectrum_verdict"] != DIFFERS or row["shape_statistic"] is None:
-        return f"In shape and scale: {outcome}."
+        return _outcome("shape and scale", row["spectrum_verdict"], row["spectrum_q"])
     statistic = _SHAPES[row["shape_statistic"]]
-    return f"{statistic} is {row['shape_ratio']:.3g} times the null's: {outcome}."
+    ratio = f"{row['shape_ratio']:.3g} times the null's"
+    return f"{statistic} is {ratio}{_evidence(row['spectrum_q'])}."
 
 
 def _fit(row: Row) -> str:
@@ -172,7 +175,8 @@ def _fit(row: Row) -> str:
     text += "."
 
     if row["status"] == "at-bound":
-        return f"{text} That is at-bound, the best in the fitter's range: {row['reason']}."
+        return f"{text} This is only the best fit in the fitter's range: {row['reason']}."
     if row["bound_hits"]:
-        return f"{text} The fitter's range binds at {row['bound_hits']} of {row['n_steps']} steps."
+        steps = f"{row['bound_hits']} of {row['n_steps']} steps"
+        return f"{text} The best fit was outside the fitter's range at {steps}."
     return text

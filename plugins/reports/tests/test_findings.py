@@ -44,7 +44,7 @@ def test_noise_has_one_row_that_says_nothing_was_found():
     assert run.table("unusual").empty and "ratio" in run.table("unusual")
 
 
-def test_an_unusual_matrix_is_named_with_its_factor():
+def test_an_unusual_matrix_is_named_beside_the_median():
     model = noise()
     model["blocks.4.attn.v.weight"] *= 5
     run = rgcore.inspect(model, **ONLY_FIGURES)
@@ -60,7 +60,7 @@ def test_an_unusual_matrix_is_named_with_its_factor():
 
     (row,) = run.rows("findings")
     assert (row["kind"], row["where"]) == ("unusual", "blocks.4.attn.v.weight")
-    assert f"a factor of {unusual.ratio.max():.2g} above the median of its 6 peers" in row["text"]
+    assert f"is {norms[4]:.3g}, against a median of {np.median(norms):.3g} over 6" in row["text"]
 
 
 def test_a_block_is_named_once_and_a_zero_matrix_as_such():
@@ -69,7 +69,7 @@ def test_a_block_is_named_once_and_a_zero_matrix_as_such():
     model["blocks.0.attn.v.weight"] *= 4
     text = findings(model)["unusual"]["text"]
     assert text.startswith("Block 0's attention stands out, in attn.q and attn.v.")
-    assert "blocks.0.attn.q.weight is all zeros" in text
+    assert "blocks.0.attn.q.weight: its entries are all zeros" in text
 
 
 def test_an_expert_is_set_against_those_of_its_own_block():
@@ -167,10 +167,10 @@ def test_the_tests_equal_scipys():
 @pytest.mark.parametrize("factor", [0, 10])
 def test_peers_are_not_said_to_agree_when_half_of_them_are_odd(factor):
     model = noise(blocks=4)
-    assert "no matrix is far from its peers" in findings(model)["nothing"]["text"]
+    assert "no matrix is far from the others" in findings(model)["nothing"]["text"]
 
     for block in (0, 1):
         model[f"blocks.{block}.attn.v.weight"] *= factor
     text = findings(model)["nothing"]["text"]
-    assert "peers" not in text
+    assert "far from" not in text
     assert ("only zeros in blocks.0.attn.v.weight and blocks.1" in text) == (factor == 0)

@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 from pages import known_model
+from PIL import Image
 from support import refusal, rg, train_toy
 
 import rgcore
@@ -73,6 +74,24 @@ def test_a_pdf_embeds_truetype_and_leaves_the_callers_settings(runs):
     for pdf in (Path("a.pdf").read_bytes(), Path("new/b.PDF").read_bytes()):
         assert b"/CIDFontType2" in pdf and b"/Type3" not in pdf
     assert b"/MediaBox [ 0 0 216 " in pdf
+
+
+@pytest.mark.parametrize("name", ["x.pdf", "x.svg", "x.png"])
+def test_only_an_unedited_figure_of_our_own_is_replaced(runs, name):
+    command = ("figure", runs["a"].path, "--out", name)
+    path = Path(name)
+    path.touch()
+    rg(*command)
+    first = path.read_bytes()
+    rg(*command, "--width", 4)
+    assert path.read_bytes() != first
+    if name.endswith(".png"):
+        Image.open(path).verify()  # the checksums
+
+    for content in (first + b"an edit", b"someone's drawing"):
+        path.write_bytes(content)
+        assert "Delete it, or choose another --out" in refusal(*command)
+        assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def _nothing_in_words(evidence: Evidence) -> str:
         return "Nothing stands out. No spectrum has been analysed."
     absent = []
     if unusual.peers_agree(evidence.weights):
-        absent.append("no matrix is far from its peers")
+        absent.append("no matrix is far from the others of its type")
     if tails.comparable(evidence.weights):
         absent.append("no tail was shown to be heavier than that of noise")
     text = f"Nothing stands out: {', and '.join(absent) or 'no test has passed'}."

@@ -125,21 +125,26 @@ def _kind_of_change(moves: Sequence[Move]) -> str:
     rounding_share = _rounding_share(moves)
     if rounding_share >= ALL_ROUNDING:
         n_explained = sum(move.rounding_share >= ALL_ROUNDING for move in moves)
-        explained = "that" if n_explained == len(moves) else f"that in {n_explained:,} of them"
+        explained = "the change"
+        if n_explained < len(moves):
+            explained += f" in {n_explained:,} of them"
         return f"{_storage_error(moves)} is enough to explain {explained}."
     ranked = [move for move in moves if move.rank_90 is not None]
     if not ranked:
         return ""
     if rounding_share > HIDES_THE_RANK:
-        return f"{_storage_error(moves)} makes up too much of that to tell its rank."
+        return f"{_storage_error(moves)} is too large a part of the change to tell its rank."
 
     rank = median_low(move.rank_90 or 0 for move in ranked)
     noise_rank = median_low(move.noise_rank for move in ranked)
-    subject = "Rank" if len(ranked) == 1 else "A median rank of"
-    text = f"{subject} {rank:,} holds 90% of the change, where noise would need {noise_rank:,}"
+    figure = "rank" if len(ranked) == 1 else "median rank"
+    text = (
+        f"The change has a {figure} of {rank:,}, against {noise_rank:,} for random noise (counting "
+        "the directions that hold 90% of it)."
+    )
     if all(move.intruders == 0 for move in ranked):
-        text += ", and no intruder direction has appeared"
-    return f"{text}."
+        text += " No intruder direction has appeared."
+    return text
 
 
 def _rounding_share(moves: Sequence[Move]) -> float:
@@ -169,15 +174,15 @@ def _about_intruders(moves: Sequence[Move]) -> Claim | None:
         return None
 
     most = max(gained, key=lambda move: move.intruders or 0)
-    meaning = "top singular vectors that resemble none of the earlier matrix's"
+    count = f"{most.intruders} of its top {min(10, most.sides[0])}"
     if len(gained) == 1:
-        text = f"{most.matrix} gained intruder directions, which are {meaning}. It has "
+        text = f"{most.matrix} gained intruder directions ({count})."
     else:
         text = (
-            f"{len(gained):,} matrices gained intruder directions from a change of low rank; these "
-            f"are {meaning}. {most.matrix} has most: "
+            f"{len(gained):,} matrices gained intruder directions, and {most.matrix} gained the "
+            f"most ({count})."
         )
-    text += f"{most.intruders} among its top {min(10, most.sides[0])}."
+    text += " An intruder is a top singular vector that is unlike all those of the earlier matrix."
     return Claim(CHANGE, most.matrix, text, intruder_panel(moves))
 
 

@@ -67,14 +67,14 @@ def about_long_tail(evidence: Evidence) -> Claim | None:
     best = min(long, key=lambda row: row["ks_median"] or 0)
 
     text = (
-        f"The {subject(best)} has a long tail with an alpha of {number(best['alpha_median'])}, and "
-        f"differs from its null in exponent. The tail holds {best['n_tail_median']:,.0f} values "
-        f"over {best['decades_median']:.1f} decades"
+        f"The {subject(best)} has a long tail with a power-law exponent (alpha) of "
+        f"{number(best['alpha_median'])}. A randomised copy has a different exponent. The tail has "
+        f"{best['n_tail_median']:,.0f} values and spans {best['decades_median']:.1f} decades."
     )
     if len(long) > 1:
-        text += f", and is the best fitted of {len(long):,} such tails"
+        text += f" Of {len(long):,} such tails, this one fits a power law best."
 
     key = (best["matrix"], best["spectrum"])
     fits = [row for row in evidence.last_fits if (row.matrix, row.spectrum) == key]
     curves = next(read_curves(evidence.run, fits), None)
-    return Claim("power-law", best["matrix"], f"{text}.", tail_panel(curves) if curves else None)
+    return Claim("power-law", best["matrix"], text, tail_panel(curves) if curves else None)

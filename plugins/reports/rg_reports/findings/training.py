@@ -46,7 +46,7 @@ def about_non_finite(evidence: Evidence) -> Claim | None:
     if found and found.lasts:
         text = f"From step {found.step:,} on, the weights or a loss are NaN or infinite."
         if broken:
-            text += f" At the last step, that is so of {listed(broken)}."
+            text += f" The last step has such values in {listed(broken)}."
         return Claim("non-finite", where, text, _loss_panel(evidence))
 
     record = evidence.run.record

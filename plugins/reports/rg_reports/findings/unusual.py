@@ -130,10 +130,10 @@ def about_outliers(outliers: Sequence[Outlier]) -> list[Claim]:
     while left and len(claims) < MAX_CLAIMS:
         place, members = _place_around(left[0], left)
         left = [each for each in left if each not in members]
-        if left and len(claims) == MAX_CLAIMS - 1:
-            place += f", and unusual.csv has {len(left):,} more"
         where = ", ".join(each.matrix.name for each in members[:MAX_WHERE])
         text = f"{place}. {_size_in_words(members)}"
+        if left and len(claims) == MAX_CLAIMS - 1:
+            text += f" The table unusual.csv has {len(left):,} more."
         claims.append(Claim("unusual", where, text, _panel(members)))
     return claims
 
@@ -178,14 +178,12 @@ def _block_in_words(members: Sequence[Outlier]) -> str:
 
 def _size_in_words(members: Sequence[Outlier]) -> str:
     first = members[0]
-    subject = "It" if len(members) == 1 else f"Most of all, {first.matrix.name}"
+    opening = "Its" if len(members) == 1 else f"The most extreme is {first.matrix.name}: its"
     if first.value == 0:
-        return f"{subject} is all zeros, unlike its peers."
-    side = "above" if first.ratio > 1 else "below"
+        return f"{opening} entries are all zeros, unlike those of most matrices of the same type."
     return (
-        f"{subject} has a {first.figure.title} of {number(first.value)}, a factor of "
-        f"{number(first.factor, digits=2)} {side} the median of its "
-        f"{len(first.peers):,} peers ({number(first.median)})."
+        f"{opening} {first.figure.title} is {number(first.value)}, against a median of "
+        f"{number(first.median)} over {len(first.peers):,} matrices of the same type."
     )
 
 
