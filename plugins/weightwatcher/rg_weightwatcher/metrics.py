@@ -1,11 +1,12 @@
 """WeightWatcher's per-layer metrics, from the eigenvalues of weight-esd."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from rgcore import Column, Fit, Matrix, Metric, Pair, choose
+from rgcore import Column, Component, Fit, Matrix, Metric, Pair, choose
 
 TRACY_WIDOM_99 = 2.02  # the 99th percentile of the law of noise's top eigenvalue
 
@@ -47,13 +48,19 @@ class WeightWatcher(Metric):
         }
 
 
+@functools.cache
+def _shuffled_weights() -> Component:
+    """Chosen once, since `choose` discovers every plugin, which a small inspection would notice."""
+    return choose("null", "builtin:shuffled-weights")
+
+
 class Traps(Metric):
     """For weight-esd: num_traps, mp_softrank and rand_distance, from one seeded shuffle."""
 
     columns = (Column("num_traps", "traps"),)
 
     def __init__(self) -> None:
-        self._shuffle = choose("null", "builtin:shuffled-weights").build()
+        self._shuffle = _shuffled_weights().build()
 
     def of_matrix(self, pair: Pair) -> dict[str, float]:
         matrix = pair.after
