@@ -75,7 +75,9 @@ def test_a_resume_cannot_swap_the_labels(spec, was, now):
 def test_the_shipped_sweep_has_both_arms(digits):
     file = ROOT / "specs/mnist_labels.toml"
     assert len(tomllib.loads(file.read_text())["sweep"]["seeds"]) == 3
-    small = sets(f"data.path={digits}", "model.hidden=[12,12]", "sweep.seeds=[1]")
+    small = sets(
+        f"data.path={digits}", "data.validation=", "model.hidden=[12,12]", "sweep.seeds=[1]"
+    )
     rows = rg_json("sweep", file, "--out", "sweep", *small, *sets("train.max_steps=2"))
     assert [row["status"] for row in rows] == ["complete"] * 2
     found = rg_json("compare", "sweep")
