@@ -63,7 +63,7 @@ def figure(
         path = output_path(out)
 
     choice = Choice(column, spectrum, _as_list(matrices), step)
-    if across or any((folder / SWEEP_RECORD).is_file() for folder in folders):
+    if across or any(_is_sweep_or_arm(folder) for folder in folders):
         panels = _sweep_panels(folders, kinds, choice, across, isinstance(runs, Mapping))
     else:
         _check_kinds(kinds)
@@ -76,6 +76,12 @@ def figure(
     if path:
         save(drawn, path)
     return drawn
+
+
+def _is_sweep_or_arm(folder: Path) -> bool:
+    if (folder / SWEEP_RECORD).is_file():
+        return True
+    return (folder.resolve().parent / SWEEP_RECORD).is_file() and any(folder.glob("seed-*"))
 
 
 def _as_list(names: str | Sequence[str]) -> list[str]:

@@ -133,6 +133,12 @@ def test_a_key_that_changes_together_with_the_key_is_named():
     assert f"The arms change optimizer.weight_decay together with {KEY}," in told
 
 
+def test_an_undecided_contest_keeps_its_gap_beside_the_findings_on_rates():
+    sweep_across({"a": {8: bowl([0.015, 0.016, 0.018]), 32: bowl([0.0036, 0.0041, 0.0044])}})
+    told = " ".join(rg_json("compare", "sw", "--across", KEY)["findings"])
+    assert "no detectable difference" in told and "The mean loss of" in told
+
+
 def test_a_rate_at_the_edge_is_never_said_to_hold_still():
     beyond = bowl([0.5, 0.6, 0.7])
     transfer = transfer_of(beyond, beyond)
@@ -178,6 +184,9 @@ def test_a_figure_of_a_sweep_has_each_arms_mean_and_band():
     at_end = corners[corners[:, 0] == 12, 1]
     wanted = stats.ttest_1samp(ends, 0).confidence_interval()
     assert (at_end.min(), at_end.max()) == pytest.approx(wanted)
+
+    (chosen,) = rgcore.figure("sw/b").axes
+    assert [line.get_label() for line in chosen.lines] == ["b"]
 
     assert "needs --across" in refusal("figure", "sw", "--kind", "rates", "--out", "a.png")
     assert "val_loss" in refusal("figure", "sw", "--column", "val_los", "--out", "a.png")

@@ -12,6 +12,7 @@ from .across.panels import coordinate_panels, loss_panels_on_one_scale, rate_pan
 from .across.study import Across
 from .by_seed.comparison import Comparison
 from .by_seed.panels import Panels
+from .figures import with_exponents
 from .grouping import group_into_arms
 from .members import find
 from .phrases import some
@@ -109,7 +110,8 @@ def _spectral_panel(
     if figure not in figures:
         raise InputError(f'The sweep follows no "{figure}". {suggest(figure, figures)}')
     panel = plots.spectral_curve(FigureKey(spectrum, None, figure))
-    return attrs.evolve(panel, title=f"{spectrum}, all layers", y_label=figure)
+    titles = {column.name: column.title for column in with_exponents(comparison.columns)}
+    return attrs.evolve(panel, title=f"{spectrum}, mean over matrices", y_label=titles[figure])
 
 
 def _note_what_is_left_out(comparison: Comparison, plots: Panels) -> None:

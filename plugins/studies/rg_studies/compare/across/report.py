@@ -51,7 +51,8 @@ def report_across(across: Across) -> Output:
     others = [claim for claim in output.findings if claim.kind not in (*_URGENT, NOTHING)]
     findings = [*urgent, *claims, *others]
     if findings:
-        remarks += [claim.text for claim in output.findings if claim.kind == NOTHING]
+        undecided = [claim for claim in output.findings if claim.kind == NOTHING]
+        remarks += [f"{claim.text} {claim.detail}".strip() for claim in undecided]
     else:
         findings = list(output.findings)
     caveats = list(output.caveats)
