@@ -6,6 +6,7 @@ rules were designed on seeds below 1,000; these figures are of the seeds from FI
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -211,7 +212,8 @@ def _finds_rank(seed: int) -> bool:
         for name, weights in base.items()
     }
     rows = rgcore.inspect(base, tuned, seed=seed, nulls=[]).rows("findings")
-    return any(row["kind"] == "change" and f"rank of {rank} " in row["text"] for row in rows)
+    names_rank = re.compile(rf"rank of {rank}(?!\.?\d)")  # and not 25 or 2.5
+    return any(row["kind"] == "change" and names_rank.search(row["text"]) for row in rows)
 
 
 def findings_of_arms(repeat: int) -> Iterator[dict]:
