@@ -60,4 +60,5 @@ docs: install
 
 benchmark: install
 	$(PIP_INSTALL) weightwatcher==0.7.7
+	$(PIP_INSTALL) --no-deps --requirement benchmarks/curvature-peers.txt
 	$(BIN)/python benchmarks/run.py
