@@ -16,7 +16,7 @@ SEEDS = (1, 2, 3)
 FIRST_LOSS, STEPS = 3.0, 12
 
 
-def _rewrite(file, change):
+def rewrite(file, change):
     rows = [change(row) for row in Journal(file)]
     file.unlink()
     Journal(file).append(*rows)
@@ -63,9 +63,9 @@ def _set_run(run, seed, lr, end):
             row["measured"]["effective_rank"] = 10 * end
         return line
 
-    _rewrite(run / "log/metrics.jsonl", metrics)
-    _rewrite(run / "log/timing.jsonl", lambda row: row | {"seconds": end * row["step"]})
-    _rewrite(run / "analysis/1/fits.jsonl", fits)
+    rewrite(run / "log/metrics.jsonl", metrics)
+    rewrite(run / "log/timing.jsonl", lambda row: row | {"seconds": end * row["step"]})
+    rewrite(run / "analysis/1/fits.jsonl", fits)
 
 
 def read_run(arm, seed):

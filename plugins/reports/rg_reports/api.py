@@ -5,7 +5,7 @@ from .figures import GREY, Cells, Panel, Series, colour
 from .findings.claim import COLUMNS as FINDING_COLUMNS
 from .findings.claim import LEVEL, NOTHING, Claim, or_nothing
 from .findings.estimates import Estimate, decimals, pooled
-from .findings.tails import tail_change
+from .findings.tails import NOTABLE, tail_change
 from .findings.training import about_alerts
 from .fits import ALPHA, HILL, TAIL_EXCESS, WEIGHTS, FigureKey, Fits, figure_of, read_fits
 from .layer_types import type_names
@@ -20,6 +20,7 @@ __all__ = [
     "HILL",
     "LEVEL",
     "MAX_LINES",
+    "NOTABLE",
     "NOTHING",
     "TAIL_EXCESS",
     "WEIGHTS",

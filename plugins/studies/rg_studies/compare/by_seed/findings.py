@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 import attrs
 
-from rg_reports.api import ALPHA, LEVEL, NOTHING, TAIL_EXCESS, Claim, FigureKey, Panel, about_alerts
+from rg_reports.api import (
+    ALPHA,
+    LEVEL,
+    NOTABLE,
+    NOTHING,
+    TAIL_EXCESS,
+    Claim,
+    FigureKey,
+    Panel,
+    about_alerts,
+)
 
 from ...stats.families import LOSS
 from ...stats.multiplicity import holm
@@ -178,13 +188,21 @@ def _clearest(contrasts: Sequence[Contrast], level: float) -> Contrast | None:
     """The finding picks one contrast from all, so its correction must be over them all."""
     corrected = holm([contrast.test.p or 0.0 for contrast in contrasts])
     passed = [each for each, p in zip(contrasts, corrected, strict=True) if p < level]
+    notable = [each for each in passed if _is_notable(each)]
 
     def rank(contrast: Contrast) -> tuple[bool, float]:
         # The weights' own spectrum says what was learnt, and the others how.
         is_of_weights = contrast.figure is not None and contrast.figure.spectrum == WEIGHTS
         return not is_of_weights, contrast.test.p or 0.0
 
-    return min(passed, key=rank, default=None)
+    return min(notable, key=rank, default=None)
+
+
+def _is_notable(contrast: Contrast) -> bool:
+    """Paired seeds can detect a gap in tail excess that is far too small to call a heavier tail."""
+    if contrast.figure is None or contrast.figure.figure != TAIL_EXCESS.name:
+        return True
+    return abs(contrast.test.mean) >= NOTABLE
 
 
 def caveats(comparison: Comparison) -> list[str]:
