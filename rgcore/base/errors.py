@@ -80,7 +80,7 @@ def describe(error: BaseException) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """For libraries whose messages go on to a page of advice."""
+    """The first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
 

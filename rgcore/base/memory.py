@@ -21,7 +21,7 @@ def in_binary_units(size: float) -> str:
 
 
 def check_memory(needed: int, work: str, advice: str) -> None:
-    """`needed` should err on the low side: a refusal cannot be overruled."""
+    """Raise an error if `needed` bytes do not fit. Estimate low, as users cannot override it."""
     if needed <= SMALL:
         return
     limit, cause = memory_limit()

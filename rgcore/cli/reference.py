@@ -90,11 +90,12 @@ def _is_option(field: Any) -> bool:
 
 def _describe_type(field: Any) -> str:
     kind = field.metadata.get("kind")
-    if kind and typing.get_origin(field.type) is tuple:
-        return f"a list (each a {kind})"
-    if kind:
-        return f"a {kind}"
-    return type_in_words(field.type) if field.type else "anything"
+    if not kind:
+        return type_in_words(field.type) if field.type else "anything"
+    article = "an" if kind[0] in "aeiou" else "a"
+    if typing.get_origin(field.type) is tuple:
+        return f"a list (each {article} {kind})"
+    return f"{article} {kind}"
 
 
 def _describe_default(default: Any) -> str:

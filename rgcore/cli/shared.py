@@ -38,7 +38,7 @@ device_option = click.option(
 changed_code_option = click.option(
     "--allow-changed-code",
     is_flag=True,
-    help="Take runs for the same although a plugin's code has changed.",
+    help="Resume or pool runs even if your own code has changed.",
 )
 
 

@@ -79,7 +79,7 @@ class MatrixInfo:
     """A weight matrix. It is the parameter of the same name, unless it is stored as factors."""
 
     role: Role  # optimizers such as Muon take only the hidden ones
-    type: str = ""  # what it has in common with its like in other blocks, such as "attn.q"
+    type: str = ""  # its name within a block, such as "attn.q"
     block: int | None = None  # its depth
     factors: tuple[str, ...] = ()  # parameters (left, scales, right): left diag(scales) right^T
 

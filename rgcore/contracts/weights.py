@@ -21,7 +21,7 @@ GRADIENT = "grad"  # the name that rg itself publishes a matrix's gradient under
 
 
 def dtype_name(dtype: object) -> str:
-    """Such as "bfloat16"."""
+    """The name of a torch dtype, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -120,14 +120,14 @@ class MatrixRef:
     dtype: str  # that its numbers were rounded to
     view: View  # how to read it
     role: str | None = None  # as in `MatrixInfo`, if it is known
-    type: str | None = None  # what it has in common with its like in other blocks
+    type: str | None = None  # its name within a block, such as "mlp.up_proj"
     block: int | None = None  # its depth
     encoding: str = ""  # how it is stored, if `dtype` does not say
     rounding: float = 0.0  # the norm of the encoding's error, as a share of the weights' norm
 
     @property
     def quantisation(self) -> float:
-        """Its `rounding`. An encoding that gives none is trusted with no digit at all."""
+        """The relative error of the encoding: `rounding`, or 1 if an encoding leaves that unset."""
         if self.encoding and not self.rounding:
             return 1.0
         return self.rounding

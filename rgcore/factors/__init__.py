@@ -23,7 +23,7 @@ MAX_SPREAD = 1e5  # past this, float32 cannot tell a factor from one that has lo
 
 
 def in_float64(tensor: Tensor) -> Tensor:
-    """MPS has no float64, so from there it goes to the CPU."""
+    """The tensor in float64. A tensor on MPS moves to the CPU, since MPS has no float64."""
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).detach().double()
 
 
@@ -38,7 +38,7 @@ def spread(factors: Tensor) -> Tensor:
 
 
 def error_and_spread(factors: Tensor) -> Tensor:
-    """Both, as [count, 2], for the work of one."""
+    """`orthogonality_error` and `spread` as [count, 2], from one Gram matrix for each factor."""
     grams = _grams(factors)
     return torch.stack([_error(grams), _spread(grams)], dim=-1)
 

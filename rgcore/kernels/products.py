@@ -117,7 +117,7 @@ def last_product(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` on the faster route."""
+    """An `nn.Linear` that uses the fastest matrix product for the hardware."""
 
     def forward(self, input: Tensor) -> Tensor:
         """As in torch."""

@@ -128,7 +128,7 @@ class Lagged:
 
 
 def check_floor(config: object, prefix: str = "") -> None:
-    """For `__attrs_post_init__`: a floor above the peak would make the rate climb."""
+    """Refuse a config whose `min_lr` is above its `lr`. Call it in `__attrs_post_init__`."""
     peak = getattr(config, f"{prefix}lr")
     floor = getattr(config, f"{prefix}min_lr")
     if floor > peak:

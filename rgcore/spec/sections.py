@@ -21,11 +21,19 @@ class Train:
     """How long to train, in what batches, and on what."""
 
     epochs: float | None = option(
-        None, "The schedule's horizon, in epochs; by default `max_steps`, or 1.", one_of="end", gt=0
+        None,
+        "The schedule's length (its horizon) in epochs; by default `max_steps`, or one epoch.",
+        one_of="end",
+        gt=0,
     )
-    steps: int | None = option(None, "The horizon in steps.", one_of="end", ge=1, le=MAX_STEPS)
+    steps: int | None = option(
+        None, "The schedule's length in steps.", one_of="end", ge=1, le=MAX_STEPS
+    )
     max_steps: int | None = option(
-        None, "Stop here instead. Past the horizon, the last rate holds.", ge=1, le=MAX_STEPS
+        None,
+        "Stop at this step. After the schedule ends, the learning rate keeps its last value.",
+        ge=1,
+        le=MAX_STEPS,
     )
     batch_size: int = option(128, "Examples in one forward pass.", ge=1, le=2**20)
     accumulate: int = option(1, "Batches whose gradients are averaged in a step.", ge=1, le=2**16)
@@ -36,7 +44,7 @@ class Train:
     )
     checkpoint_every: int = option(500, "Steps between checkpoints.", ge=1)
     precision: Literal["float32", "bfloat16"] = option(
-        "float32", "Of the forward and backward pass. Weights stay in float32."
+        "float32", "The precision of the forward and backward pass. Weights stay in float32."
     )
     device: str = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     threads: int | None = option(None, "CPU threads; by default torch's choice.", ge=1, le=1024)
@@ -87,7 +95,8 @@ class Analysis:
 
     every: int | None = option(
         None,
-        "Steps between samples; 10 if no key chooses any. Step 0 and the last are two more.",
+        "Steps between analyses, or 10 if no other key chooses steps."
+        " The first and last steps are always analysed.",
         one_of="period",
         part_of="samples",
         ge=1,
@@ -113,7 +122,7 @@ class Analysis:
     nulls: tuple[Component, ...] = component(
         "null",
         InstalledDefault("analysis.nulls"),
-        "Each spectrum meets every null that applies to it; the first gives its verdict.",
+        "Each spectrum is tested against those that apply to it. The first gives the verdict.",
     )
     null_draws: int | Literal["auto"] = option(
         "auto", 'Draws of each null at each sampled step; "auto" is 1 to 8, by size.', ge=1, le=1000
@@ -133,8 +142,8 @@ class Analysis:
     )
     max_rounding: float = option(
         0.01,
-        "The largest share of an update that rounding may be; for the update's own singular values,"
-        " 5 times this.",
+        "A flow is below-precision if rounding error exceeds this share of the update."
+        " For update-esd, the limit is five times this.",
         gt=0,
     )
     device: str = option("auto", "Where spectra are computed: auto, cpu, cuda or cuda:N.")

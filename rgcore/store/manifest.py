@@ -82,7 +82,7 @@ class Launch:
 
 @attrs.define(kw_only=True)
 class Manifest:
-    """A run's record. docs/reference/run-folder.md describes each field."""
+    """A run's record, which is stored as manifest.json."""
 
     kind: Kind
     status: str = "running"

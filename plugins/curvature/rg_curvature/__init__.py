@@ -23,14 +23,14 @@ class Curvature:
     )
     examples: int | None = option(
         None,
-        "How many of the training probe to take; by default 1,024, or enough for 1,024 tokens.",
+        "Training examples in the fixed batch; by default 1,024, or enough for 1,024 tokens.",
         ge=1,
     )
     least: bool = option(True, "Also find the least eigenvalue.")
     trace_draws: int = option(16, "Random vectors that estimate the trace; 0 leaves it out.", ge=0)
     tolerance: float = option(
         1e-3,
-        "The largest relative error of a top value; the least may have 10 times this.",
+        "The relative error allowed in a top eigenvalue. The least eigenvalue is allowed 10x this.",
         ge=1e-6,
         le=0.1,
     )
@@ -53,21 +53,21 @@ class Hessian(Curvature):
 
 @attrs.frozen(kw_only=True)
 class GaussNewton(Curvature):
-    """The same for the Gauss-Newton matrix G: H without the network's own second derivatives."""
+    """The largest eigenvalues of the Gauss-Newton approximation G to the Hessian."""
 
     is_gauss_newton = True
 
 
 @attrs.frozen(kw_only=True)
 class PreconditionedHessian(Curvature):
-    """The same for P^-1 H, where P is the diagonal matrix of Adam's denominators."""
+    """The largest eigenvalues of P^-1 H, where the diagonal matrix P has Adam's denominators."""
 
     is_preconditioned = True
 
 
 @attrs.frozen(kw_only=True)
 class PreconditionedGaussNewton(Curvature):
-    """The same for P^-1 G, where P is the diagonal matrix of Adam's denominators."""
+    """The largest eigenvalues of P^-1 G, where the diagonal matrix P has Adam's denominators."""
 
     is_gauss_newton = True
     is_preconditioned = True

@@ -88,7 +88,7 @@ class NumpyReader(FileReader):
 class GgufReader(FileReader):
     """GGUF files, whole or split, dequantised. Needs the "gguf" extra.
 
-    Last in rank, since it is as a rule a rounded copy of another file.
+    rg prefers any other format of the same model, since GGUF is usually a quantised copy.
     """
 
     suffixes = (".gguf",)

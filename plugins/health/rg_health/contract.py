@@ -13,7 +13,7 @@ class LayerHealth:
     """The figures of one matrix, attention layer or block. What was not measured is None."""
 
     name: str  # of the matrix or the module
-    type: str | None = None  # what it has in common with its like in other blocks
+    type: str | None = None  # its name within a block, such as "mlp.up_proj"
     block: int | None = None  # its depth
     role: str | None = None  # of a matrix: "embedding", "head", "expert", "adapter", or None
 
@@ -104,8 +104,8 @@ class Rule(ABC):
 
     # Rules take turns by this, then by name. Give a cause a lower number than its effects.
     order: ClassVar[int] = 50
-    # The rules whose trouble brings this one's about. While one of them has an alert that lasts,
-    # this one gives none. The same holds for any alert about the same block.
+    # The rules that detect causes of this rule's trouble. This rule raises no alert while one of
+    # them has an active alert, or while any alert about the same block is active.
     follows: ClassVar[tuple[str, ...]] = ()
     # Without this, a rule is spared the readings that hold a NaN or an infinity.
     sees_non_finite: ClassVar[bool] = False

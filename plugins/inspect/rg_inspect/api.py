@@ -52,9 +52,8 @@ def inspect(
     """Analyse modules, state dicts, checkpoint files, folders or hub models, oldest first.
 
     Other keywords are those of [analysis]: `matrices`, `spectra`, `nulls`, `device` and so on.
-    `out` keeps the tables and a report; without it, they last as long as the result does. If it
-    holds this very inspection unfinished, that goes on, and takes in any later checkpoints; with
-    `resume`, it may be finished too.
+    `out` is a folder for the tables and the report. Without it, they are temporary.
+    An interrupted inspection in `out` continues. `resume` adds new checkpoints to a finished one.
     `quick` gives no fits, only `run.health`, with each matrix's norms and tail excess.
     `layouts` states what the tensors that match a glob are. `split` cuts fused weights into parts.
     `trackers` are sent each checkpoint's figures, and need `out`.

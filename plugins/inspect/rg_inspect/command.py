@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 @click.option(
     "--matrices", "--matrix", multiple=True, metavar="GLOB", help="Only the matrices that match."
 )
-@click.option("--split", is_flag=True, help="Give q, k and v, and gate and up, their own rows.")
+@click.option("--split", is_flag=True, help="Split fused q/k/v and gate/up weights.")
 @click.option(
     "--layout",
     "layouts",

@@ -96,9 +96,10 @@ class Inventory(Mapping[str, MatrixRef]):
         self.origins.setdefault(entry.name, (entry.name,))
 
     def replace(self, names: Sequence[str], *entries: MatrixRef, confirm: bool = False) -> None:
-        """Those entries stand for these. `confirm` says that these are surely [out, ...].
+        """Replace the entries in `names` with `entries`.
 
-        An entry with more than two axes gives a row only if it is confirmed.
+        Pass `confirm` if the first axis of each new entry is known to be its outputs.
+        An entry with more than two axes is analysed only if it is confirmed.
         """
         if not entries:
             raise ValueError(f"nothing replaces {', '.join(names)}; skip it, with a reason")

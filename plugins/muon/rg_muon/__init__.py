@@ -20,19 +20,23 @@ class Muon:
     min_lr: float = option(0.0, "Floor of the schedule.", ge=0)
     momentum: float = option(0.95, "Decay of the gradient's running mean.", ge=0, lt=1)
     nesterov: bool | None = option(None, "By default on for Muon and off for Muon+.")
-    iterations: int | None = option(None, "By default 5 for Muon and 8 for Muon+.", ge=1, le=100)
+    iterations: int | None = option(
+        None, "Newton-Schulz iterations; by default 5 for Muon and 8 for Muon+.", ge=1, le=100
+    )
     coefficients: Literal["muon", "polar-express"] | None = option(
-        None, "Of the iteration; by default Muon's. Polar Express's end nearer to orthogonal."
+        None,
+        "The Newton-Schulz coefficients, by default Muon's. "
+        "Polar Express gives a more nearly orthogonal update.",
     )
     match_rms: float | None = option(
         None,
         "Scale each update so that its entries have about this root mean square, whatever its "
-        "shape. With 0.2, AdamW's rates carry over, so set lr to one.",
+        "shape. With 0.2, use the lr that you would use for AdamW.",
         gt=0,
     )
     weight_decay: float = option(0.01, "Decoupled.", ge=0)
     precision: Literal["float32", "bfloat16"] = option(
-        "float32", "Of the iteration. torch.optim.Muon uses bfloat16, which changes the update."
+        "float32", "The precision of the Newton-Schulz iteration. torch.optim.Muon uses bfloat16."
     )
     aux_lr: float = option(3e-4, "AdamW's peak learning rate.", gt=0)
     aux_min_lr: float = option(0.0, "AdamW's floor.", ge=0)

@@ -44,16 +44,26 @@ class Corpus:
 
     train_tokens: int = option(REQUIRED, "Tokens to train on: one epoch.", ge=2, le=MAX_TOKENS)
     val_tokens: int | None = option(
-        None, "The tokens after those; by default an 80th as many.", ge=2, le=MAX_TOKENS
+        None,
+        "Validation tokens; by default train_tokens / 80, and at least 4 windows.",
+        ge=2,
+        le=MAX_TOKENS,
     )
-    test_tokens: int | None = option(None, "And after those, likewise.", ge=2, le=MAX_TOKENS)
+    test_tokens: int | None = option(
+        None,
+        "Test tokens; by default train_tokens / 80, and at least 4 windows.",
+        ge=2,
+        le=MAX_TOKENS,
+    )
     tokenizer: str = option(
         "gpt2", '"gpt2", "bytes" (UTF-8), or that of a model: a folder, or OWNER/NAME on the hub.'
     )
     context: int = option(256, "Tokens in a window.", ge=2, le=2**16)
-    probe_batches: int = option(64, "Fixed batches of 4 windows in each probe.", ge=1, le=2**16)
+    probe_batches: int = option(
+        64, "Evaluation batches for each split, of 4 windows each.", ge=1, le=2**16
+    )
     bleu_prompts: int = option(64, "Test prompts to continue; 0 turns BLEU off.", ge=0, le=2**12)
-    skip_repeats: bool = option(True, "Pass over a document whose text is in an earlier split.")
+    skip_repeats: bool = option(True, "Drop a document whose text is in an earlier split.")
     cache: Path | None = option(None, "Where tokens are kept; by default $RG_CACHE or ~/.cache/rg.")
 
     def __attrs_post_init__(self) -> None:
@@ -96,7 +106,7 @@ class FinewebEdu(Corpus):
     """The start of FineWeb-Edu's sample-10BT at a pinned revision, streamed from the hub."""
 
     train_tokens: int = option(80_000_000, "Tokens to train on: one epoch.", ge=2, le=MAX_TOKENS)
-    skip_repeats: bool = option(False, "Off, since the protocol takes every document in order.")
+    skip_repeats: bool = option(False, "Drop a document whose text is in an earlier split.")
 
     def source(self) -> "Source":
         from .documents import HubParquet

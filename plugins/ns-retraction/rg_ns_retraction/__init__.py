@@ -23,7 +23,9 @@ class NewtonSchulz:
         None, "A fixed count instead; the published form has 3.", ge=1, le=100
     )
     prescale: Literal["spectral", "frobenius"] | None = option(
-        None, "With a fixed count: by 1.05 times the top singular value (default), or by the norm."
+        None,
+        "If `iterations` is set, first divide the factor by 1.05 times its spectral norm "
+        "(the default), or by its Frobenius norm.",
     )
 
     def __attrs_post_init__(self) -> None:

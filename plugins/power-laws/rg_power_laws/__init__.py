@@ -18,9 +18,9 @@ class _RangeOptions:
     """The options of a fitter that can be held to a range of exponents."""
 
     alpha_min: float | None = option(
-        None, "If the best fit's alpha is smaller, keep the best in range, as at-bound.", ge=1
+        None, "The lowest alpha allowed. If the best fit is lower, the status is at-bound.", ge=1
     )
-    alpha_max: float | None = option(None, "The same for a larger alpha.", gt=1)
+    alpha_max: float | None = option(None, "The highest alpha allowed.", gt=1)
 
     def __attrs_post_init__(self) -> None:
         if self.alpha_min and self.alpha_max and self.alpha_min >= self.alpha_max:

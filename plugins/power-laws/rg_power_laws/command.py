@@ -20,8 +20,8 @@ def _number_or_word(context: click.Context, parameter: click.Parameter, text: st
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @click.option("--column", metavar="NAME", help="A heading, or a number counted from 1.")
 @click.option("--fitter", default="clauset", show_default=True, metavar="NAME")
-@click.option("--alpha-min", type=float, help="Keep alpha at least this; at-bound if that binds.")
-@click.option("--alpha-max", type=float, help="Keep alpha at most this; at-bound if that binds.")
+@click.option("--alpha-min", type=float, help="The lowest alpha allowed.")
+@click.option("--alpha-max", type=float, help="The highest alpha allowed.")
 @click.option(
     "--xmax", type=float, metavar="X", help="Fit a law that ends at X; leave out the rest."
 )

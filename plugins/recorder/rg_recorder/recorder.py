@@ -119,7 +119,7 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        """The number of the latest step. After a resume, at first where the job seems to be."""
+        """The latest step. Just after a resume, this is rg's estimate of the job's step."""
         return self._steps
 
     @property

@@ -54,7 +54,7 @@ def figure(runs: tuple[Path, ...], labels: tuple[str, ...], out: Path, **chosen:
 @all_option
 @json_option
 def report(folder: Path, as_json: bool) -> None:
-    """Write a run's tables and report from what it has committed."""
+    """Write a run's tables and report again, even while it is running."""
     from rgcore.seams.runs import republish  # numpy loads here, not at discovery
 
     summary = republish(rgcore.open_run(folder), registry())

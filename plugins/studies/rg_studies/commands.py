@@ -197,14 +197,14 @@ def _print_findings(sentences: list[str]) -> None:
     type=click.FloatRange(0),
     default=0.25,
     show_default=True,
-    help="Reject a run that ends further above its lowest validation loss.",
+    help="Reject a run whose last validation loss exceeds its lowest by more than this.",
 )
 @click.option(
     "--max-jump",
     type=click.FloatRange(1),
     default=5.0,
     show_default=True,
-    help="Or whose update-to-weight ratio grows more than this between rows.",
+    help="Reject a run whose update-to-weight ratio jumps by more than this factor.",
 )
 @changed_code_option
 @json_option

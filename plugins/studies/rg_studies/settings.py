@@ -10,7 +10,7 @@ from rgcore.seams.specs import MAX_SEED
 
 @attrs.frozen(kw_only=True)
 class Sweep:
-    """Arms times seeds, for `rg sweep`."""
+    """The variants (arms) and seeds that `rg sweep` trains."""
 
     seeds: tuple[int, ...] = option((), "By default the spec's one seed.", ge=0, le=MAX_SEED)
     arms: dict[str, dict[str, Any]] = option(

@@ -44,10 +44,11 @@ class Wandb:
     mode: Literal["online", "offline", "disabled"] | None = rgcore.option(
         None, "By default WANDB_MODE, or online."
     )
-    prefix: str = rgcore.option("rg/", "In your job's run: goes before each name.")
+    prefix: str = rgcore.option("rg/", "Starts each name, if rg logs to your job's own W&B run.")
     own_rows: bool = rgcore.option(
         False,
-        "In your job's run: log at once, which advances its step. Not for a job that passes step=.",
+        "Log to your job's own W&B run without waiting for the job to log. "
+        "Leave this off if the job passes step= to wandb.log.",
     )
 
     def __attrs_post_init__(self) -> None:

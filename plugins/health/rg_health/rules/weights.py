@@ -71,7 +71,7 @@ def _medians_of_others(values: Mapping[str, float]) -> dict[str, float]:
 
 
 class Outgrown(Rule):
-    """A matrix whose spectral norm has grown far beyond that of its like."""
+    """A matrix whose spectral norm has grown far beyond that of its type in other blocks."""
 
     order = 30
     follows = ("non-finite", "attention-logits", "attention-collapse", "dead-units")
@@ -105,7 +105,7 @@ class Outgrown(Rule):
 
 
 class RankCollapse(Rule):
-    """A matrix whose stable rank has fallen far below that of its like, or nearly to one."""
+    """A matrix whose stable rank has fallen far below that of its type, or nearly to 1."""
 
     order = 35
     follows = (*Outgrown.follows, "outgrown")
