@@ -108,7 +108,8 @@ def _is_public(name):
 
 def _signature(node):
     result = ast.unparse(node.returns) if node.returns else "None"
-    if any("property" in ast.unparse(each) for each in node.decorator_list):
+    decorators = [ast.unparse(each) for each in node.decorator_list]
+    if any("property" in name or name == "_cached" for name in decorators):
         return f": {result}"
     arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
     return f"({arguments}) -> {result}"

@@ -234,6 +234,14 @@ class Pair(_Sharing):
         # The larger, not the sum: codes times a power of two look like a 16-bit type as well.
         return max(stored, self.quantisation * max(self.before.norm, self.after.norm))
 
+    @_cached
+    def cosine(self) -> float:
+        """The cosine similarity of the two matrices as flat vectors. Neither may be zero."""
+        # It is not derived from the three norms, which cancel if one matrix is far the larger.
+        parts = zip(self.before.parts(), self.after.parts(), strict=True)
+        product = sum(float((old.double() * new.double()).sum()) for old, new in parts)
+        return float(product / self.before.norm / self.after.norm)
+
     def update_rank(self, at_most: int | None = None) -> int:
         """How many of the update's modes stand above rounding noise, up to `at_most`."""
         if self._rotated_from is not None:

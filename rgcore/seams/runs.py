@@ -15,7 +15,7 @@ from ..store import recipe as recipes
 from ..store.analyses import AnalysisRecord
 from ..store.folder import RunFolder
 from ..store.manifest import Manifest
-from ..store.non_finite import DIVERGED, NonFinite
+from ..store.non_finite import DIVERGED, NON_FINITE_VECTOR, NonFinite
 from ..store.recognition import files_of_report, holds
 from ..store.record import RecordFile
 from ..store.run import Run
@@ -24,6 +24,7 @@ __all__ = [
     "DIFFERS",
     "DIVERGED",
     "INCONCLUSIVE",
+    "NON_FINITE_VECTOR",
     "SAME",
     "TRIMMED_ALPHA",
     "AnalysisRecord",

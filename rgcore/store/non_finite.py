@@ -22,6 +22,8 @@ _PART = "(train|training|val|valid|validation|eval|total)"
 _LOSS = re.compile(rf"({_PART}[_/])?loss([_/]{_PART})?(_step|_epoch)?", re.IGNORECASE)
 _OF_THE_MATRIX = "the matrix holds NaN or infinity"  # the reason in fits.csv
 
+# The reason in an inspection's skipped.csv, for a bias or a norm's scale of the last checkpoint.
+NON_FINITE_VECTOR = "it is a vector that holds NaN or infinity"
 DIVERGED = "The run diverged: after step {step}, a loss, gradient or weight was not finite."
 
 

@@ -36,15 +36,8 @@ class Change(Metric):
             return columns
         if not _is_flat(pair.before) and not _is_flat(pair.after):
             columns["intruders"] = _intruders(pair.before, pair.after)
-        columns["cosine"] = cosine(pair)
+        columns["cosine"] = pair.cosine
         return columns
-
-
-def cosine(pair: Pair) -> float:
-    """Of the angle between the two matrices, each taken as one long vector. Neither may be zero."""
-    before = pair.before.norm
-    after = pair.after.norm
-    return (before**2 + after**2 - pair.update.norm**2) / (2 * before * after)
 
 
 def _rank_90(update: Matrix) -> int:

@@ -18,6 +18,8 @@ from .matching import Counterpart, Layer
 
 _EMBEDDING = re.compile(r"emb|wte|shared", re.I)
 _HEAD = re.compile(r"head|output|decoder|projector|emb", re.I)
+# Other vectors, such as a history of losses or an attention mask, may rightly be non-finite.
+_PARAMETER = re.compile(r"(^|[./])(weight|bias|scale|gamma|beta|running_mean|running_var)$")
 
 
 @attrs.define
@@ -48,6 +50,18 @@ class FoundMatrices:
         for alike in _possible_ties(candidates, self._shape_and_dtype):
             for copies in _possible_ties(alike, self._digest):
                 self._skip_heads(copies)
+
+    def non_finite_vectors(self) -> list[str]:
+        """The biases, norms' scales and one-output heads that hold NaN or infinity."""
+        names = []
+        for name, tensor in self.checkpoint.tensors.items():
+            is_vector = sum(side > 1 for side in tensor.shape) <= 1
+            is_readable = "float" in tensor.dtype and not tensor.problem
+            if not (name in self.skipped and is_vector and is_readable and _PARAMETER.search(name)):
+                continue
+            if not tensor.read(()).cpu().double().isfinite().all():
+                names.append(name)
+        return names
 
     def _may_be_tied(self, name: str) -> bool:
         matrix = self.matrices[name]

@@ -163,7 +163,7 @@ class Health:
         pair.quantisation = math.hypot(*errors)
         change = {"update_ratio": distance / old_norm, "rounding_share": pair.rounding / distance}
         if new_norm > 0:
-            change["cosine"] = (old_norm**2 + new_norm**2 - distance**2) / (2 * old_norm * new_norm)
+            change["cosine"] = pair.cosine
         return change
 
 

@@ -8,6 +8,7 @@ from rgcore import Checkpoint, MatrixRef, Weights
 from rgcore.base.console import Row
 from rgcore.base.errors import InputError
 from rgcore.base.globs import select
+from rgcore.seams.runs import NON_FINITE_VECTOR
 from rgcore.seams.writer import (
     Pipeline,
     ProbeError,
@@ -55,7 +56,11 @@ class CheckpointSeries(WeightSource):
             each.keep(self._selected)
 
     def skipped(self, step: int) -> dict[str, str]:
-        return self._found[step].skipped
+        """Why each tensor gives no matrix. The last checkpoint's vectors are read, to find NaN."""
+        found = self._found[step]
+        if step != self._steps[-1]:
+            return found.skipped
+        return found.skipped | dict.fromkeys(found.non_finite_vectors(), NON_FINITE_VECTOR)
 
     def matches(self, step: int) -> dict[str, Counterpart]:
         """How the checkpoint itself names the matrices that have an earlier checkpoint's name."""

@@ -95,3 +95,27 @@ def test_another_device_gives_the_same_figures(monkeypatch):
     for figure in [*FIGURES, "update_ratio"]:
         expected = pytest.approx(list(on_cpu[figure]), rel=1e-3, nan_ok=True)
         assert list(elsewhere[figure]) == expected
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("name", ["norm.weight", "score.weight"])
+def test_a_nan_in_a_vector_is_the_first_finding(quick, name):
+    sound = blocks(1) | {"norm.weight": torch.ones(32), "score.weight": torch.ones(1, 32)}
+    sound["losses"] = torch.full((5,), math.nan)  # it is not a parameter
+    broken = sound | {name: sound[name] * math.nan}
+
+    for models in ([broken], [sound, broken]):
+        findings = rgcore.inspect(*models, quick=quick).rows("findings")
+        assert findings[0]["text"] == f"There is NaN or infinity in {name}."
+        assert "nothing" not in [row["kind"] for row in findings]
+    mended = rgcore.inspect(broken, sound, quick=quick).rows("findings")
+    assert "non-finite" not in [row["kind"] for row in mended]
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_the_cosine_holds_for_weights_that_have_blown_up(quick):
+    before = gaussian(48, 32).float()
+    after = 1e17 * (before + gaussian(48, 32, seed=1).float())
+    expected = torch.cosine_similarity(before.double().flatten(), after.double().flatten(), dim=0)
+    run = rgcore.inspect({"w": before}, {"w": after}, quick=quick)
+    assert run.rows("health")[-1]["cosine"] == pytest.approx(expected.item())

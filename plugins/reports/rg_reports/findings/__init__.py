@@ -23,6 +23,7 @@ def findings_of(evidence: Evidence) -> list[Claim]:
     if non_finite:  # any other finding would read as if the model were sound
         return [*wrong, non_finite]
 
+    vectors = training.about_vectors(evidence)
     outliers = unusual.about_outliers(unusual.find_outliers(evidence.weights))
     changes = [
         training.about_loss(evidence),
@@ -32,9 +33,9 @@ def findings_of(evidence: Evidence) -> list[Claim]:
     moves = change.about_change(evidence.changes)
     if len(evidence.changes.steps) == 2:
         # Whoever names a base model and its fine-tune asks first of all what changed.
-        claims = [*wrong, *moves, *outliers, *changes, *_about_tails(evidence)]
+        claims = [*wrong, vectors, *moves, *outliers, *changes, *_about_tails(evidence)]
     else:
-        claims = [*wrong, *outliers, *moves, *changes, *_about_tails(evidence)]
+        claims = [*wrong, vectors, *outliers, *moves, *changes, *_about_tails(evidence)]
     return _with_nothing_alone(or_nothing(claims, _nothing_in_words(evidence)))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rgcore.base.console import Row
+from rgcore.seams.runs import NON_FINITE_VECTOR
 
 from ..figures import Panel
 from ..training_panels import LOSS, is_finite, training_panels
@@ -54,6 +55,16 @@ def about_non_finite(evidence: Evidence) -> Claim | None:
         text = f"Training diverged after step {record.step:,}."
         return Claim("non-finite", "", text, _loss_panel(evidence))
     return None
+
+
+def about_vectors(evidence: Evidence) -> Claim | None:
+    """That a bias or another vector is NaN or infinite, which no matrix's figures would show."""
+    skipped = evidence.run.rows("skipped")
+    broken = [row["tensor"] for row in skipped if row["reason"] == NON_FINITE_VECTOR]
+    if not broken:
+        return None
+    text = f"There is NaN or infinity in {listed(broken)}."
+    return Claim("non-finite", ", ".join(broken[:MAX_ALERTS]), text)
 
 
 def _is_broken(row: Row) -> bool:
