@@ -109,9 +109,11 @@ def paint(axes: "Axes", panel: Panel, width: float = WIDTH) -> list["Line2D"]:
     Returns the line of each series that has a label.
     """
     labelled = []
+    short_labels = _short_labels(panel)
     for index, series in enumerate(panel.series):
         line = _draw_series(axes, series, series.colour or colour(index))
         if series.label:
+            line.set_label(short_labels[series.label])
             labelled.append(line)
 
     title = _title(panel, width)
@@ -148,9 +150,21 @@ def legend_columns(labels: Sequence[str], inches: float) -> int:
     return 1
 
 
+def _short_labels(panel: Panel) -> dict[str, str]:
+    """Each label as a legend shows it. They are shortened only so far that they still differ."""
+    labels = {series.label for series in panel.series if series.label}
+    longest = max(map(len, labels), default=0)
+    for limit in range(MAX_LABEL, max(MAX_LABEL, longest) + 1):
+        short = {label: _shortened(label, limit) for label in labels}
+        if len(set(short.values())) == len(labels):
+            break
+    return short
+
+
 def _legend_labels(panel: Panel) -> list[str]:
     """One series that the title names needs no legend, and very many would not fit one."""
-    labels = [_shortened(series.label, MAX_LABEL) for series in panel.series if series.label]
+    short_labels = _short_labels(panel)
+    labels = [short_labels[series.label] for series in panel.series if series.label]
     if len(labels) == 1 and labels[0] in panel.title:
         return []
     return labels if len(labels) <= MAX_LEGEND else []
@@ -186,7 +200,7 @@ def _draw_series(axes: "Axes", series: Series, shade: str) -> "Line2D":
     has_gaps = not np.isfinite(y).all()  # without a marker, a point between gaps would not show
     if series.style == "line" and (has_gaps or len(y) < MAX_MARKED_POINTS):
         marks["marker"] = "."
-    (line,) = axes.plot(x, y, color=shade, label=_shortened(series.label, MAX_LABEL), **marks)
+    (line,) = axes.plot(x, y, color=shade, **marks)
     return line
 
 

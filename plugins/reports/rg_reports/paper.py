@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from rgcore import InputError, Run, open_run, suggest
+from rgcore.base.console import note
 from rgcore.base.files import user_path
 from rgcore.base.links import refuse_links_in
 from rgcore.seams.specs import Registry
@@ -67,7 +68,9 @@ def figure(
         panels = _sweep_panels(folders, kinds, choice, across, isinstance(runs, Mapping))
     else:
         _check_kinds(kinds)
-        panels = _panels(_open_runs(runs), kinds, choice)
+        opened = _open_runs(runs)
+        _warn_of_divergence(opened)
+        panels = _panels(opened, kinds, choice)
     if not panels:
         raise InputError("The chosen matrices have no values at that step; fits.csv says why.")
     check_count(len(panels))
@@ -138,6 +141,13 @@ def _open_runs(given: Sequence[RunOrPath] | Mapping[str, RunOrPath]) -> dict[str
 def _open(item: RunOrPath) -> Run:
     run = item if isinstance(item, Run) else open_run(item)
     return run.snapshot()
+
+
+def _warn_of_divergence(runs: Mapping[str, Run]) -> None:
+    """A line that stops at a NaN looks like that of a short, healthy run."""
+    for label, run in runs.items():
+        if run.status == "diverged":
+            note(f"Warning: {label} diverged. The figure shows only its finite values.")
 
 
 def _shortest_labels(paths: Sequence[Path]) -> list[str]:

@@ -158,6 +158,8 @@ def metric_panel(runs: dict[str, Run], column: str) -> Panel:
     for index, (label, run) in enumerate(runs.items()):
         metrics = run.rows("metrics")
         rows = [row for row in metrics if is_finite(row.get(column))]
+        if not rows and any(isinstance(row.get(column), float) for row in metrics):
+            raise InputError(f"Every {column} of {run.path} is NaN or infinite, so it has no line.")
         if not rows:
             others = set().union(*metrics) - {"step", column}
             raise InputError(f'{run.path} has no metric "{column}". {suggest(column, others)}')

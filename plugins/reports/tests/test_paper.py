@@ -5,6 +5,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
+import torch
 from pages import known_model
 from PIL import Image
 from support import refusal, rg, train_toy
@@ -112,3 +113,20 @@ def test_only_an_unedited_figure_of_our_own_is_replaced(runs, name):
 def test_mistakes_are_named_and_nothing_is_written(runs, arguments, message):
     assert message in refusal("figure", runs["a"].path, "--out", "x.pdf", *arguments)
     assert not list(Path().iterdir())
+
+
+def test_long_names_that_differ_in_the_middle_each_have_a_legend_entry(runs):
+    labels = [f"a-long-name-of-a-run,lr={rate},with-a-long-ending" for rate in (0.1, 0.2)]
+    named = dict(zip(labels, runs.values(), strict=True))
+    (legend,) = rgcore.figure(named, "depth", matrices="attn.q").legends
+    assert len({text.get_text() for text in legend.get_texts()}) == 2
+
+
+def test_the_figure_of_a_diverged_job_says_so(capsys):
+    with rgcore.Recorder(torch.nn.Linear(8, 8), "run") as recorder:
+        recorder.step(loss=1.0)
+        recorder.step(loss=np.nan, val_loss=np.nan)
+    rgcore.figure("run", "metric", column="loss")
+    assert "run diverged. The figure shows only" in capsys.readouterr().err
+    with pytest.raises(rgcore.InputError, match=r"Every val_loss of .* is NaN or infinite"):
+        rgcore.figure("run", "metric")
