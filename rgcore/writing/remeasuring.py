@@ -120,6 +120,12 @@ class Remeasuring:
                 advance(done)
             writer.pool.drain()
 
+        is_inspection = self._manifest.kind == "inspection"
+        if is_inspection and not any(writer.results.rows()) and any(self._current.rows()):
+            raise InputError(
+                f"{self._folder.path} holds no weights, and none of its stored spectra match these "
+                "settings. Run rg inspect again to get other spectra. The earlier results stand."
+            )
         if self._gaps and self._manifest.has_cadence:
             note(f"{self._gaps:,} rows are left out: the run holds no weights or spectra for them.")
         if self._stale_code:

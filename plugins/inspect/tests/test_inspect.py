@@ -138,3 +138,11 @@ def test_skipped_tensors_of_many_blocks_are_named_once():
     state = {f"h.{i}.ln1.bias": torch.ones(8) for i in range(12)} | {"gain": torch.ones(8)}
     torch.save(state | {"w": gaussian(20, 30)}, "model.pt")
     assert "scalar: gain, h.*.ln1.bias (12)\n" in rg("inspect", "model.pt", "--all").stderr
+
+
+def test_analyze_does_not_replace_an_inspection_with_an_empty_one():
+    rgcore.inspect({"w": gaussian(48, 32)}, out="run")
+    fits = Path("run/fits.csv").read_text()
+    message = refusal("analyze", "run", "--set", "analysis.spectra=[update-esd]")
+    assert "The earlier results stand" in message
+    assert Path("run/fits.csv").read_text() == fits
