@@ -101,7 +101,7 @@ def test_a_model_that_is_not_finite_is_the_first_finding():
     broken = base | {"h.1.up.weight": torch.full((20, 30), torch.nan)}
     inspect("series", base, broken)
     result = rg_json("compare", "series")
-    assert "went non-finite" in result["findings"][0] and "h.1.up.weight" in result["findings"][0]
+    assert "are not finite" in result["findings"][0] and "h.1.up.weight" in result["findings"][0]
     assert [row["status"] for row in result["models"]] == ["complete", "non-finite"]
 
 

@@ -56,8 +56,8 @@ def _about_non_finite(models: Sequence[Snapshot]) -> Claim | None:
     unsound = {model.name: model.non_finite for model in models if model.non_finite}
     if not unsound:
         return None
-    causes = " ".join(f"{name}: {found.sentence}" for name, found in unsound.items())
-    return Claim("non-finite", ", ".join(unsound), f"{some(unsound)} went non-finite. {causes}")
+    text = " ".join(f"{name}: {found.sentence}" for name, found in unsound.items())
+    return Claim("non-finite", ", ".join(unsound), text)
 
 
 def _distances(layers: Iterable[LayerChange]) -> list[Measured]:
@@ -152,7 +152,10 @@ def caveats(comparison: LayerComparison, spectra: Sequence[str]) -> list[str]:
 
     for model in comparison.models:
         if model.run.status != "complete":
-            told.append(f"{model.name} is {model.run.status}; this is its step {model.step:,}.")
+            told.append(
+                f"{model.name} has the status {model.run.status}, "
+                f"and is compared at step {model.step:,}."
+            )
     return told
 
 

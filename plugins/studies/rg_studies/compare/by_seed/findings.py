@@ -80,7 +80,7 @@ def _alerts(comparison: Comparison) -> list[Claim]:
     claims = list(firsts.values())[:MAX_RUNS_WITH_ALERTS]
     others = list(firsts)[MAX_RUNS_WITH_ALERTS:]
     if others:
-        claims.append(Claim("alert", "", f"There are alerts in {some(others, 4)} too."))
+        claims.append(Claim("alert", "", f"There are also alerts in {some(others, 4)}."))
     return claims
 
 
