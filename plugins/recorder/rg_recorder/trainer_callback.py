@@ -5,7 +5,6 @@ weights. So a sample holds what a checkpoint of that step does.
 """
 
 import inspect
-import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -59,11 +58,7 @@ class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Count the step, with its loss if that is one which the Trainer will hide."""
-        metrics = {}
-        if self._losses:
-            loss = self._losses.end_step()
-            if not math.isfinite(loss):
-                metrics["train_loss"] = loss
+        metrics = self._losses.end_step() if self._losses else {}
         self._record_step(state.global_step, metrics)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:

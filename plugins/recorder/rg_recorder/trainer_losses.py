@@ -19,6 +19,7 @@ class TrainerLosses:
         self._own_method = vars(trainer).get("training_step")  # if the user has replaced it too
         self._running_loss = 0.0  # of the step under way; the Trainer has scaled each batch's part
         self._losses: list[float] = []
+        self._was_finite = True  # the loss of the previous step
         training_step = trainer.training_step
 
         @functools.wraps(training_step)
@@ -29,12 +30,19 @@ class TrainerLosses:
 
         trainer.training_step = watched
 
-    def end_step(self) -> float:
-        """The loss of the step that has just ended."""
+    def end_step(self) -> dict[str, float]:
+        """The metrics to record for the step that has just ended.
+
+        They hold its loss if that is not finite, or is the first to be finite again. The Trainer
+        may never log again, and a job whose last recorded loss is NaN counts as diverged.
+        """
         loss = self._running_loss
         self._running_loss = 0.0
         self._losses.append(loss)
-        return loss
+
+        is_ordinary = self._was_finite and math.isfinite(loss)
+        self._was_finite = math.isfinite(loss)
+        return {} if is_ordinary else {"train_loss": loss}
 
     def corrected(self, logged: float) -> float:
         """What to record when the Trainer logs this mean loss.

@@ -122,7 +122,7 @@ def test_a_trainers_loss_that_is_not_a_number_is_not_recorded_as_zero():
     assert len(losses) == 5 and np.isnan(losses.to_numpy(float, na_value=np.nan)).all()
 
 
-@pytest.mark.parametrize(("logging_steps", "accumulated"), [(1, 1), (5, 1), (5, 2)])
+@pytest.mark.parametrize(("logging_steps", "accumulated"), [(1, 1), (5, 1), (5, 2), (500, 1)])
 def test_a_nan_loss_with_finite_gradients_is_recorded_and_alerted(logging_steps, accumulated):
     trainer = small_trainer([rgcore.TrainerCallback("run", **OPTIONS)])
     trainer.args.logging_steps = logging_steps
@@ -139,7 +139,9 @@ def test_a_nan_loss_with_finite_gradients_is_recorded_and_alerted(logging_steps,
     trainer.train()
     run = rgcore.open_run("run")
     recorded = {row["step"]: row["train_loss"] for row in run.rows("metrics")}
-    expected = {3: np.nan, 5: losses[[1, 2, 4, 5]].mean()}
+    expected = {3: np.nan, 4: losses[4]}
+    if logging_steps == 5:
+        expected[5] = losses[[1, 2, 4, 5]].mean()
     if logging_steps == 1:
         expected = {step: losses[step] for step in range(1, 6)}
     assert recorded == pytest.approx(expected, nan_ok=True)
