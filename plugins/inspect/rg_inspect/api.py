@@ -102,7 +102,7 @@ def inspect(
         if resume and _is_all_done(earlier, manifest):
             note(f"{writer.run().path} is already complete; there is nothing to resume.")
             return writer.run()
-        refusal = None if overwrite else _refusal(earlier, manifest, resume)
+        refusal = None if overwrite else _refusal(writer, earlier, manifest, resume)
 
         last_step = series.steps()[-1]
         with writer.claimed(refusal):
@@ -192,8 +192,14 @@ def _is_all_done(earlier: Manifest | None, manifest: Manifest) -> bool:
     return earlier.status == "complete" and earlier.fingerprint == manifest.fingerprint
 
 
-def _refusal(earlier: Manifest | None, manifest: Manifest, resume: bool) -> str | None:
+def _refusal(
+    writer: RunWriter, earlier: Manifest | None, manifest: Manifest, resume: bool
+) -> str | None:
     """What to advise if the folder holds a run. None if that run is to go on."""
+    stored = writer.stored_manifest()
+    if stored is not None and stored.kind != "inspection":
+        # An inspection can be made again from its checkpoints, and a job's weights cannot.
+        return "It is a training job's, and --overwrite would delete it. Choose another --out."
     advice = "Replace it with --overwrite, or choose another --out."
     if earlier is None:
         return f"It is of other files or settings. {advice}" if resume else advice

@@ -94,10 +94,12 @@ class Finder:
                 return [model]
         series = self._own(folder)
         empty = []
+        crowded = []
         for child in numbered:
             own = self._own(child)
             if len(own) > 1:
                 note(f"Left out, holding several checkpoints: {child}")
+                crowded.append(child)
             elif own:
                 series += own
             else:
@@ -111,6 +113,8 @@ class Finder:
             _note_left_out("being named like a trainer's state and not like weights", state)
         unnumbered = [x for x in subfolders if not _has_number(x) and self._holds_weights(x)]
         _note_left_out("being a folder with no step in its name", unnumbered)
+        if not series and crowded:
+            raise InputError(f"{folder} is not one series. Name a subfolder, such as {crowded[0]}.")
         if not series:
             raise InputError(f"{folder} holds no checkpoint ({self._known_formats()}).")
         return _by_step(folder, _one_series(folder, series))

@@ -117,6 +117,14 @@ def test_a_series_gives_flows_in_natural_order(pattern):
     assert len(refitted) == len(rows) and refitted.alpha.max() <= 3
 
 
+def test_the_advice_for_a_folder_of_training_runs_loses_no_weights(spec):
+    rg("run", spec, "--out", "arm/seed-1")
+    assert "such as arm/seed-1" in refusal("inspect", "arm")
+    save_file(state(), "m.safetensors")
+    said = refusal("inspect", "m.safetensors", "--out", "arm/seed-1")
+    assert "--overwrite would delete it" in said and "Replace it" not in said
+
+
 def test_bad_checkpoints_are_named():
     save_file({"bias": gaussian(8)}, "bias.safetensors")
     assert "holds no weight matrix" in refusal("inspect", "bias.safetensors")
