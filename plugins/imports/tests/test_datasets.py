@@ -87,12 +87,42 @@ def test_arrays_and_splits(examples, sizes, classes):
     assert details["classes"] == classes
 
 
+@pytest.mark.parametrize(
+    ("examples", "shared"),
+    [
+        ("list(zip(X, Y))", None),
+        ("list(zip(X, Y))[:3] * 20", "6 of its 6"),
+        ("{'train': list(zip(X, Y)), 'val': list(zip(X, Y))}", "54 of its 60"),
+    ],
+)
+def test_held_out_examples_that_are_trained_on_are_reported(examples, shared, capsys):
+    write(f"{AUGMENTED}\ndef Data(): return {examples}")
+    assert train("run").status == "complete"
+    said = capsys.readouterr().err
+    assert f"the val split shares {shared} examples" in said if shared else "shares" not in said
+
+
 def test_tokens():
     write(
         "def Data(): return [(row[:-1], row[1:]) for row in torch.randint(20, (60, 7))]\n"
         "def net(classes): return nn.Sequential(nn.Embedding(classes, 8), nn.Linear(8, classes))"
     )
     assert "val_perplexity" in train("run").metrics
+
+
+def test_texts_with_one_label_each_are_classified():
+    write(
+        "def Data():\n"
+        "    rows = torch.randint(20, (60, 7))\n"
+        "    return [{'input_ids': row, 'labels': label} for row, label in zip(rows, Y)]\n"
+        "class net(nn.Module):\n"
+        "    def __init__(self, classes):\n"
+        "        super().__init__()\n"
+        "        self.layers = nn.Sequential(nn.EmbeddingBag(20, 8), nn.Linear(8, classes))\n"
+        "    def forward(self, input_ids, labels):\n"
+        "        return nn.functional.cross_entropy(self.layers(input_ids), labels)\n"
+    )
+    assert train("run").record.data["details"]["classes"] == 3
 
 
 def test_regression_by_dicts():
@@ -113,6 +143,7 @@ def test_regression_by_dicts():
     ("examples", "cause"),
     [
         ("X, Y", "return TensorDataset"),
+        ("random_split(list(zip(X, Y)), [50, 10])", "For several splits, return a dict"),
         ("DataLoader(list(zip(X, Y)))", "Return its dataset"),
         ("iter(zip(X, Y))", "__len__ and __getitem__"),
         ("[]", "no examples"),

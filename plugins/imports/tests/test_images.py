@@ -61,6 +61,34 @@ def test_the_splits_are_disjoint_and_an_epoch_is_standardised():
     assert len(torch.cat([epoch, *held_out]).unique(dim=0)) == 40
 
 
+def test_no_copy_of_a_training_image_is_scored(capsys):
+    fill(count=40)
+    for file in sorted(Path("pets/cat").iterdir()):
+        save(f"{file} copy.bmp", Image.open(file))
+    data = build()
+    sizes = data.load()["examples"]
+    assert sizes["train"] == 96 and "rg scores only the others" in capsys.readouterr().err
+    trained_on, _ = next(data.batches(0, 96, 0))
+    for split in ("val", "test"):
+        [(scored, _)] = data.probe(split)
+        assert len(scored) == sizes[split] < 12
+        assert torch.cdist(scored.flatten(1), trained_on.flatten(1)).min() > 1
+
+
+def test_a_folder_of_nothing_but_copies_is_refused():
+    for name, number in itertools.product(("cat", "dog"), range(10)):
+        save(f"pets/{name}/{number}.png")
+    with pytest.raises(rgcore.InputError, match="Remove the duplicates"):
+        build().load()
+
+
+def test_the_users_own_split_is_kept_whole_and_its_copies_are_reported(capsys):
+    fill("pets/train")
+    shutil.copytree("pets/train", "pets/val")
+    assert build().load()["examples"]["val"] == 20
+    assert "Warning: the val split shares 18 of its 20 examples" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["a.PNG", "a.bmp", "a.tiff", "a.ppm", "no-suffix", "a.jpg"])
 def test_formats_are_known_by_their_content(name):
     as_png = {"format": "PNG"} if name in ("no-suffix", "a.jpg") else {}
@@ -136,6 +164,7 @@ def test_the_identity_follows_the_pixels_and_labels_and_ignores_litter():
     for name in (".DS_Store", "cat/._0.png", "cat/Thumbs.db", "labels.CSV", "__MACOSX/cat/0.png"):
         Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
         Path("pets", name).write_text("litter")
+    Path("pets/cat/0.png:Zone.Identifier").write_text("litter")
     shutil.copytree("pets/cat", "pets/.ipynb_checkpoints")
     shutil.copytree("pets", "moved")
     assert build(path="moved").load() == identity

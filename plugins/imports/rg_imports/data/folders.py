@@ -14,6 +14,7 @@ Classes = dict[str, list[Path]]  # the files of each class
 _OTHER_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml"}
 _OTHER_SUFFIXES |= {".md", ".html", ".py", ".ipynb", ".zip", ".db", ".ini", ".xmp", ".aae"}
 _OTHER_SUFFIXES |= {".tar", ".tgz"}
+_OTHER_SUFFIXES |= {".identifier"}  # WSL puts NAME:Zone.Identifier beside each downloaded file
 _OTHER_NAMES = {"__MACOSX", "__pycache__", "@eaDir", "Icon\r", "LICENSE", "README"}
 _LAYOUT = (
     "rg reads PATH/CLASS/IMAGE, or PATH/SPLIT/CLASS/IMAGE with the splits train, val and test."

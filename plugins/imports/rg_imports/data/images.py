@@ -12,6 +12,7 @@ import torch
 
 from rgcore import Batch, DataInfo, InputError, Split, check_memory, progress
 
+from .copies import check_copies, fingerprint
 from .folders import find_images
 from .pixels import MAX_16_BIT, Size, read_pixels
 from .splits import Selection, SplitDataset, check_size
@@ -60,11 +61,14 @@ class ImageFolder(SplitDataset):
         work = f"Holding {self._count:,} images"
         check_memory(self._count * self.info.input_size, work, _SMALLER)
         digest = hashlib.sha256()
+        fingerprints = {}
         for part in self._files:
             self._pixels[part] = self._decode(part)
             digest.update(part.encode())
             digest.update(self._pixels[part].data)
             digest.update(self._labels[part].data)
+            fingerprints[part] = np.array([fingerprint(image) for image in self._pixels[part]])
+        self.splits = check_copies(self.splits, fingerprints, are_mistakes=True)
 
         means, deviations = self._channel_statistics()
         self._means = torch.tensor(means).view(-1, 1, 1)

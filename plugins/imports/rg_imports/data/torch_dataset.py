@@ -15,18 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from rgcore import Batch, DataInfo, Dataset, InputError, Split, is_out_of_memory, progress
 
 from ..calls import Call
+from .copies import Fingerprints, check_copies, fingerprint
 from .examples import Example, as_example, layout_of, named_tensors
 from .splits import DATA_SEED, SPLITS, Selection, SplitDataset, check_size, split_named
 
 SCAN_BYTES = 2**24  # of examples, in each batch of the scan
 SCAN_EXAMPLES = 1024
 TRIAL_EXAMPLES = 16
-_CLASS_KEYS = ("input_ids", "labels", "label")  # the members of a dict that hold classes or tokens
+_LABEL_KEYS = ("labels", "label")  # of a dict
 
 
 class _Scan(NamedTuple):
@@ -34,6 +35,7 @@ class _Scan(NamedTuple):
 
     sha256: str
     classes: int  # one more than the largest label or token
+    fingerprints: Fingerprints
 
 
 def build_dataset(call: Call, own: Mapping[str, Any]) -> Dataset:
@@ -63,6 +65,7 @@ class TorchDataset(SplitDataset):
         with _seeded([DATA_SEED]):
             first = self._example("train", 0)
         self._layout = layout_of(first)
+        self._holds_tokens = _holds_tokens(first)
         self._example_bytes = sum(each.nbytes for each in named_tensors(first).values())
 
         sizes = {part: len(examples) for part, examples in parts.items()}
@@ -72,7 +75,7 @@ class TorchDataset(SplitDataset):
 
         inputs = _inputs_of(first)
         self.info = DataInfo(
-            "tokens" if _holds_tokens(first) else "features",
+            "tokens" if self._holds_tokens else "features",
             inputs.numel(),
             classes or self._scan.classes,
             input_shape=tuple(inputs.shape),
@@ -86,6 +89,7 @@ class TorchDataset(SplitDataset):
                 f"data.classes is {self.info.classes}, but {self._name} has the label "
                 f"{scan.classes - 1}. Classes count from 0."
             )
+        self.splits = check_copies(self.splits, scan.fingerprints, are_mistakes=False)
         return {
             "examples": self.split_sizes(),
             "classes": self.info.classes,
@@ -136,9 +140,11 @@ class TorchDataset(SplitDataset):
     def _scan(self) -> _Scan:
         digest = hashlib.sha256()
         largest = 0
+        fingerprints = {}
         size = min(max(1, SCAN_BYTES // max(1, self._example_bytes)), SCAN_EXAMPLES)
         for part, examples in self._parts.items():
             digest.update(part.encode())
+            fingerprints[part] = np.zeros(len(examples), np.uint64)
             with progress(f"Reading the {part} examples", len(examples)) as advance:
                 for start in range(0, len(examples), size):
                     stop = min(start + size, len(examples))
@@ -146,9 +152,10 @@ class TorchDataset(SplitDataset):
                     batch = self.read(chosen, [DATA_SEED, start])
                     self._check_values(chosen, batch)
                     digest.update(_digest(batch))
-                    largest = max([largest, *(int(each.max()) for each in _class_tensors(batch))])
+                    fingerprints[part][start:stop] = _fingerprints(batch)
+                    largest = max(largest, _largest_class(batch, self._holds_tokens))
                     advance(stop)
-        return _Scan(digest.hexdigest(), largest + 1)
+        return _Scan(digest.hexdigest(), largest + 1, fingerprints)
 
     def _check_values(self, examples: Selection, batch: Example) -> None:
         if isinstance(batch, dict):  # only the model knows what a NaN or a -100 means there
@@ -182,7 +189,9 @@ def _check_is_indexed(name: str, examples: Any) -> None:
     gives = f"data: {name} gives a {type(examples).__name__}"
     if isinstance(examples, DataLoader):
         raise InputError(f"{gives}. Return its dataset, since rg makes the batches itself.")
-    if isinstance(examples, tuple | Tensor | np.ndarray):
+    # `random_split` returns a list of Subsets.
+    holds_splits = isinstance(examples, list) and any(isinstance(each, Subset) for each in examples)
+    if holds_splits or isinstance(examples, tuple | Tensor | np.ndarray):
         raise InputError(
             f"{gives}. For arrays, return TensorDataset(inputs, labels). For several splits, "
             'return a dict with "train", "val" and "test".'
@@ -199,19 +208,23 @@ def _inputs_of(example: Example) -> Tensor:
     return tensors.get("input_ids", next(iter(tensors.values())))
 
 
+def _labels_of(example: Example) -> list[Tensor]:
+    tensors = named_tensors(example)
+    return [tensors[key] for key in _LABEL_KEYS if key in tensors]
+
+
 def _holds_tokens(example: Example) -> bool:
-    if isinstance(example, dict):
-        return "input_ids" in example
-    return example[1].ndim == 1
+    """Whether the task is to predict tokens. A text with a single label is classified instead."""
+    has_token_inputs = not isinstance(example, dict) or "input_ids" in example
+    return has_token_inputs and all(label.ndim > 0 for label in _labels_of(example))
 
 
-def _class_tensors(batch: Example) -> list[Tensor]:
-    """The members of a batch whose values are classes or tokens."""
-    if isinstance(batch, dict):
-        members = [batch[key] for key in _CLASS_KEYS if key in batch]
-        return [each for each in members if not each.is_floating_point()]
-    inputs, labels = batch
-    return [inputs, labels] if labels.ndim > 1 else [labels]
+def _largest_class(batch: Example, holds_tokens: bool) -> int:
+    """The largest label or token, or 0 if the batch has none."""
+    members = _labels_of(batch)
+    if holds_tokens:
+        members.append(_inputs_of(batch))
+    return max((int(each.max()) for each in members if not each.is_floating_point()), default=0)
 
 
 def _stacked(rows: Sequence[Any]) -> Example:
@@ -226,6 +239,11 @@ def _digest(batch: Example) -> bytes:
     for tensor in named_tensors(batch).values():
         digest.update(tensor.contiguous().numpy().data)
     return digest.digest()
+
+
+def _fingerprints(batch: Example) -> list[np.uint64]:
+    members = [tensor.numpy() for _, tensor in sorted(named_tensors(batch).items())]
+    return [fingerprint(*example) for example in zip(*members, strict=True)]
 
 
 @contextlib.contextmanager
