@@ -146,6 +146,25 @@ def test_a_rate_at_the_edge_is_never_said_to_hold_still():
     assert transfer.curves[0].at_edge and transfer.curves[0].optimum.high is None
 
 
+def test_a_factor_has_no_limit_on_the_side_of_an_edge():
+    beyond = bowl([0.5, 0.6, 0.7])
+    inside = bowl([0.0036, 0.0041, 0.0044])
+    sweep_across({"both": {8: beyond, 32: beyond}, "one": {8: beyond, 32: inside}})
+    told = " ".join(rg_json("compare", "sw", "--across", KEY)["findings"])
+    assert "it is multiplied by 1." in told
+    assert "it is multiplied by 0.063 (at most " in told
+
+    (shift,) = transfer_of(inside, beyond).shifts
+    assert shift.factor.low > 1 and shift.factor.high is None
+
+
+def test_a_single_rate_is_not_called_the_edge_of_a_grid():
+    single = {0.004: [1.0, 1.1, 1.2]}
+    sweep_across({"a": {8: single, 32: single}})
+    printed = rg("compare", "sw", "--across", KEY).output
+    assert "the only rate tried" in printed and "grid's edge" not in printed
+
+
 def test_the_plot_of_best_rates_marks_one_at_the_edge():
     sweep_across({"a": {8: bowl([0.5, 0.6, 0.7]), 32: bowl([0.015, 0.016, 0.018])}})
     (axes,) = rgcore.figure("sw", "best-rate", across=KEY).axes

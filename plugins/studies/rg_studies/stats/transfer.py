@@ -185,6 +185,24 @@ class Shift:
         return cls(start, end, censored_t_test(differences))
 
     @property
+    def may_be_lower(self) -> bool:
+        """Whether a best rate beyond the edge of a grid could make the true factor lower."""
+        return self.start.may_be_higher or self.end.may_be_lower
+
+    @property
+    def may_be_higher(self) -> bool:
+        """Whether a best rate beyond the edge of a grid could make the true factor higher."""
+        return self.start.may_be_lower or self.end.may_be_higher
+
+    @property
+    def factor(self) -> Interval:
+        """The ratio of the two best rates. A limit that lies past a grid's edge is unknown."""
+        ratio = self.log_ratio.exp()
+        low = None if self.may_be_lower else ratio.low
+        high = None if self.may_be_higher else ratio.high
+        return Interval(ratio.mean, low, high, ratio.n)
+
+    @property
     def is_small(self) -> bool:
         """Whether the whole interval lies within the tolerance, and both optima are well placed."""
         for curve in (self.start, self.end):
@@ -209,8 +227,8 @@ class Shift:
         if not self.has_cost:
             return False
         if test.mean > 0:
-            return not (self.start.may_be_higher or self.end.may_be_lower)
-        return not (self.start.may_be_lower or self.end.may_be_higher)
+            return not self.may_be_lower
+        return not self.may_be_higher
 
 
 @attrs.frozen(eq=False)

@@ -8,7 +8,7 @@ from rg_reports.api import NOTHING, Claim, Section
 from rgcore.base.console import Row
 
 from ...stats.intervals import t_interval
-from ...stats.transfer import Drift, Transfer
+from ...stats.transfer import Drift, RateCurve, Transfer
 from ..by_seed.report import report_arms
 from ..output import Output, shortened
 from ..phrases import interval_text, some
@@ -109,7 +109,7 @@ def _family_rows(transfer: Transfer, key: str) -> Iterator[Row]:
         best = None if curve.best_rate is None else curve.settings[curve.best_rate]
         loss = t_interval(list(best.losses.values()) if best else [])
         shift = shifts.get(curve)
-        factor = shift.log_ratio.exp() if shift else t_interval([])
+        factor = shift.factor if shift else t_interval([])
         yield {
             "family": transfer.family,
             "value": curve.value,
@@ -129,16 +129,25 @@ def _family_rows(transfer: Transfer, key: str) -> Iterator[Row]:
 def _screen_table(across: Across) -> list[Row]:
     rows: list[Row] = []
     for transfer in across.transfers:
-        factors = {shift.end: shift.log_ratio.exp() for shift in transfer.shifts}
+        factors = {shift.end: shift.factor for shift in transfer.shifts}
         for curve in transfer.curves:
-            gap = sentences.gap_in(curve, transfer)
             row = {
                 "family": transfer.family,
                 across.key: curve.value,
                 "best rate": curve.best_rate,
                 "fitted": interval_text(curve.optimum),
                 "factor": interval_text(factors.get(curve)),
-                "note": gap or ("at the grid's edge" if curve.at_edge else None),
+                "note": _note(curve, transfer),
             }
             rows.append(row)
     return rows
+
+
+def _note(curve: RateCurve, transfer: Transfer) -> str | None:
+    """Why a row's best rate may not be the true one."""
+    gap = sentences.gap_in(curve, transfer)
+    if gap:
+        return gap
+    if len(curve.settings) == 1:
+        return "the only rate tried"
+    return "at the grid's edge" if curve.at_edge else None

@@ -15,9 +15,12 @@ def headline(transfer: Transfer, name: str) -> str:
     """The verdict and the best rates. `name` is the key's last part, such as "width"."""
     tuned = [curve for curve in transfer.curves if curve.best_rate is not None]
     if not tuned:
-        return f"{transfer.family} has no best rate at any {name}."
+        return f"{transfer.family} has no best rate at any value of {name}."
     if all(len(curve.settings) == 1 for curve in tuned):
-        return f"{transfer.family} has only one rate at each {name}, so it has no best rate."
+        return (
+            f"{transfer.family} was tried at only one learning rate for each value of {name}, so "
+            "its best rate is unknown."
+        )
 
     rates = some(f"{curve.best_rate:g} at {name}={curve.value:g}" for curve in tuned)
     if transfer.drift == Drift.STILL:
@@ -60,13 +63,17 @@ def _doubt(transfer: Transfer, name: str) -> str:
 
 
 def _shift_text(shift: Shift, name: str) -> str:
-    ratio = shift.log_ratio.exp()
+    ratio = shift.factor
     span = f"from {name}={shift.start.value:g} to {name}={shift.end.value:g}"
     if not ratio.n:
         return f"{span}, the rates share no seed"
     text = f"{span} it is multiplied by {_rounded(ratio.mean)}"
-    if ratio.low is None:
+    if ratio.low is None and ratio.high is None:
         return text
+    if ratio.low is None:
+        return f"{text} (at most {_rounded(ratio.high)}, with 95% confidence)"
+    if ratio.high is None:
+        return f"{text} (at least {_rounded(ratio.low)}, with 95% confidence)"
     return f"{text} (95% confidence interval {_rounded(ratio.low)} to {_rounded(ratio.high)})"
 
 
