@@ -49,6 +49,11 @@ def _routing(experiment: Experiment) -> list[dict[str, Any]]:
                 "weight_decay": group.get("weight_decay"),
             }
 
+    # An intervention sets its rates step by step, so "lr" is the rate before its change.
+    for chosen, intervention in experiment.chosen_interventions():
+        for name in getattr(intervention, "needs_rates", ()):
+            columns_by_id[id(experiment.parameters[name])]["lr_set_by"] = chosen.label
+
     rows = []
     for name, parameter in experiment.model.module.named_parameters():
         shape = "x".join(map(str, parameter.shape))

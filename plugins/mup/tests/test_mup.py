@@ -1,7 +1,9 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from support import rg_json
 from torch.nn.functional import cross_entropy
 
 import rgcore
@@ -52,6 +54,20 @@ def train(out, model, base=None, optimizer="adamw", steps=2, **options):
 def first_rates(run):
     rows = [row for row in run.rows("health") if row["step"] == 1 and row.get("lr")]
     return {row["type"]: row["lr"] for row in rows}
+
+
+def test_rg_check_says_which_rates_are_scaled():
+    Path("spec.toml").write_text("""
+        data = { use = "python-stdlib", tokenizer = "bytes", train_tokens = 5000, context = 8 }
+        model = { use = "gpt", blocks = 1, width = 32, heads = 4, tied = false }
+        interventions = [{ use = "mup", base = { width = 8, heads = 1 } }]
+        optimizer = "adamw"
+        train.steps = 2
+    """)
+    rows = rg_json("check", "spec.toml")["routing"]
+    setters = {row["parameter"]: row.get("lr_set_by") for row in rows}
+    assert setters["blocks.0.attn.q.weight"] == "mup"
+    assert {setters[row["parameter"]] for row in rows if "x" not in row["shape"]} == {None}
 
 
 def test_initial_scales_follow_the_fan_in():
