@@ -45,6 +45,7 @@ class JobHealth:
     val_loss: float | None = None  # the latest, if there is a new one
     grad_norm: float | None = None  # of all matrices at this step, after any clipping
     max_grad_norm: float | None = None  # the largest that the job has logged, as a rule unclipped
+    logged_step: int | None = None  # the step of the latest logged loss or gradient norm
     is_skipped: bool = False  # this step's gradient overflowed, and the job did not apply it
     non_finite_step: int | None = None  # the first step at which a NaN or an infinity was seen
     non_finite_layer: str | None = None  # the first layer that had it, if that is known
@@ -79,7 +80,7 @@ class Symptom:
     where: str = ""  # the layer's name, or "" for the whole job
     since: int  # the last step at which it was still in order
     finding: str  # a clause with the layer, its figure and the usual value, and no full stop
-    advice: str  # a clause that says what is usually done about it, such as "lower the rate"
+    advice: str  # a clause that says what is usually done about it, such as "clip gradients"
     severity: float = 0.0  # among one rule's symptoms, the alert names the most severe
 
 

@@ -246,6 +246,7 @@ class Instruments:
         norms = [float(value) for _, value in points.get("grad_norm", [])]
         norms = [norm for norm in norms if math.isfinite(norm)]
         non_finite = self._first_non_finite(step, losses, weights)
+        logged_steps = [at for name in ("loss", "grad_norm") for at, _ in points.get(name, [])]
 
         values = [loss for _, loss in losses]
         return JobHealth(
@@ -256,6 +257,7 @@ class Instruments:
             if gradients
             else None,
             max_grad_norm=_largest(norms),
+            logged_step=max(logged_steps, default=None),
             is_skipped=is_skipped,
             non_finite_step=non_finite.step if non_finite else None,
             non_finite_layer=non_finite.layer if non_finite else None,

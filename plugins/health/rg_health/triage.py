@@ -136,12 +136,12 @@ def _block_of(layer: str) -> str:
 
 
 def _alert(kind: str, step: int, symptom: Symptom, others: int) -> Alert:
-    finding = symptom.finding
+    sentences = [f"At step {step:,}, {symptom.finding}."]
     if others:
-        finding += f" (as in {others} other {'layer' if others == 1 else 'layers'})"
-    message = (
-        f"At step {step:,}, {finding}; the last good step was {symptom.since:,}, "
-        f"and the usual remedy is to {symptom.advice}."
-    )
+        layers = "1 other layer" if others == 1 else f"{others:,} other layers"
+        sentences.append(f"This also affects {layers}.")
+    sentences.append(f"The last good step was {symptom.since:,}.")
+    sentences.append(f"The usual remedy is to {symptom.advice}.")
+    message = " ".join(sentences)
     since = int(symptom.since)
     return Alert(step=step, since=since, kind=kind, where=symptom.where, message=message)

@@ -47,8 +47,8 @@ def test_a_lasting_fault_in_many_layers_gives_one_alert_until_it_has_passed():
     first, second = alerts_of(99, heat=Scripted([3, 4, 9, relapse], "h.0.up", "h.1.up", "h.2.up"))
     assert (first.step, first.since, first.kind, first.where) == (3, 2, "heat", "h.2.up")
     assert first.message == (
-        "At step 3, h.2.up is hot (as in 2 other layers); the last good step was 2, "
-        "and the usual remedy is to cool it."
+        "At step 3, h.2.up is hot. This also affects 2 other layers. The last good step was 2. "
+        "The usual remedy is to cool it."
     )
     assert second.step == relapse
 
@@ -112,6 +112,22 @@ def test_an_alert_reaches_the_job_the_terminal_the_folder_and_tensorboard(capsys
     assert [each.value for each in events.Scalars("health.norm/2.weight")] == pytest.approx(norms)
     (text,) = events.Tensors("alerts/not-training/text")
     assert text.tensor_proto.string_val[0].decode().strip() == alert.message
+
+
+@pytest.mark.parametrize(
+    ("figure", "kind"), [("loss", "loss-spike"), ("grad_norm", "gradient-spike")]
+)
+def test_a_figure_logged_after_its_reading_does_not_delay_the_last_good_step(figure, kind):
+    """The Trainer of transformers logs in this order."""
+    heard = []
+    with rgcore.Recorder(network(), "run", **CHEAP, on_alert=heard.append) as recorder:
+        for step in range(1, 121):
+            recorder.step()
+            if step % 10 == 0:
+                recorder.log(**{figure: 1.0 if step <= 100 else 50.0})
+
+    assert [(alert.kind, alert.step, alert.since) for alert in heard] == [(kind, 120, 100)]
+    assert replay(rgcore.open_run("run")) == heard
 
 
 def test_the_page_marks_an_alert_and_says_why_its_sample_has_no_update():

@@ -77,7 +77,7 @@ SICK = {
         220,
         "fallen to 0.01 nats",
     ),
-    "loss-spike": (with_job(max_loss=9.0), "", 210, "largest loss since the last reading is 9,"),
+    "loss-spike": (with_job(max_loss=9.0), "", 210, "largest loss has risen to 9,"),
     "gradient-spike": (with_job(max_grad_norm=300.0), "", 210, "reached 300,"),
     "validation-rising": (curve("val_loss", OVERFIT), "", 230, "to 2.4, against its best of 2.05"),
 }

@@ -105,7 +105,7 @@ def test_equal_unrelated_and_unlike_models_are_said_to_be_so(quick):
         return row["text"]
 
     assert "equal in every matrix" in only_finding(model())
-    assert "7 of their 7 shared matrices have next to nothing in" in only_finding(model(seed=1))
+    assert "uncorrelated in 7 of 7 shared matrices" in only_finding(model(seed=1))
     assert "no matrix in common" in only_finding({"other.weight": gaussian(20, 20)})
 
 

@@ -41,10 +41,9 @@ class Notices:
         missing = sorted(findings.analysed.missing)
         if missing:
             message = (
-                f"This sample has no {' or '.join(missing)}, because the recorder has not kept "
-                "the weights of the earlier step. That is usual at an alert, at the job's end "
-                "unless you pass last_step=, after skipped steps, and after a restart without "
-                "captures."
+                f"rg cannot compute the {' or '.join(missing)} spectrum here, because it has not "
+                "kept the earlier weights. This is normal at an alert, after skipped steps, and "
+                "after a restart without captures. To avoid it at the job's end, pass last_step=."
             )
             self.announce_once(step, "no-earlier-step", message)
 

@@ -86,7 +86,7 @@ def test_a_gap_that_is_not_detected_is_still_given():
     assert finding == "a0 shows no detectable difference in best validation loss from b0."
     assert gap == "The mean loss of a0 is 0.4 below that of b0."
     low, high = stats.ttest_1samp([-0.1, -0.7, -0.4], 0).confidence_interval()
-    assert f"from {-low:.3g} below that of b0 to {high:.3g} above it" in possible
+    assert f"b0, the 95% confidence interval runs from {-low:.3g} lower to {high:.3g}" in possible
 
     # With that many more seeds, the exact power of the test is about 80%.
     more = contest.results[0].more_seeds
@@ -100,7 +100,7 @@ def test_an_interval_that_excludes_zero_is_not_taken_for_a_win():
     contest = Contest([family("a", [1.0] * 5), family("b", [1.1, 1.2, 1.3, 1.4, 1.5])])
     _, _, possible, threshold, _ = sentences.standing(contest)
     low, high = stats.ttest_1samp([0.1, 0.2, 0.3, 0.4, 0.5], 0).confidence_interval()
-    assert f"from {low:.3g} to {high:.3g} below that of b0, but the test" in possible
+    assert f"from {low:.3g} to {high:.3g} lower, but the test" in possible
     assert "on 5 seeds needs p < 0.003" in threshold
 
 

@@ -13,7 +13,7 @@ LARGE_LOGIT = 100.0
 LOW_ENTROPY = 0.05  # as a share of the entropy of uniform attention
 CHANGE = 4.0  # since the first reading, as a factor
 READINGS = 2
-_ADVICE = "lower the rate or warm it up for longer, or normalise the queries and keys"
+_ADVICE = "lower the learning rate, lengthen the warm-up, or normalise the queries and keys"
 
 
 class GrowingLogits(Rule):

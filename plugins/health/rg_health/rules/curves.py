@@ -67,6 +67,15 @@ class _Curve:
         return np.array([point.value for point in self.points])
 
 
+def _logged_step(reading: Reading) -> int:
+    """The last step that the logged loss and gradient norm can vouch for.
+
+    The Trainer of transformers logs after a step's reading, so its figures come one reading late.
+    """
+    logged = reading.job.logged_step
+    return reading.step if logged is None else logged
+
+
 class LossSpike(Rule):
     """A training loss that has jumped or climbed far above its level."""
 
@@ -79,9 +88,10 @@ class LossSpike(Rule):
 
     def check(self, reading: Reading) -> list[Symptom]:
         job = reading.job
+        step = _logged_step(reading)
         symptoms = [
-            *self._follow(self._means, reading.step, job.loss, "mean loss"),
-            *self._follow(self._peaks, reading.step, job.max_loss, "largest loss"),
+            *self._follow(self._means, step, job.loss, "mean loss"),
+            *self._follow(self._peaks, step, job.max_loss, "largest loss"),
         ]
         return symptoms[:1]
 
@@ -92,11 +102,8 @@ class LossSpike(Rule):
         if loss > usual + margin:
             yield Symptom(
                 since=curve.last_step_below(usual + margin / 2),
-                finding=(
-                    f"the {what} since the last reading is {figure(loss)}, "
-                    f"against a usual {figure(usual)}"
-                ),
-                advice="check those batches, and go back with a lower rate if it stays high",
+                finding=f"the {what} has risen to {figure(loss)}, from about {figure(usual)}",
+                advice="look for a bad batch, or roll back and lower the learning rate",
             )
         curve.add(step, loss)
 
@@ -128,7 +135,7 @@ class GradientSpike(Rule):
         job = reading.job
         if job.is_skipped:
             return []
-        logged = list(self._follow(self._logged, reading.step, job.max_grad_norm))
+        logged = list(self._follow(self._logged, _logged_step(reading), job.max_grad_norm))
         measured = list(self._follow(self._measured, reading.step, job.grad_norm))
         return logged if job.max_grad_norm else measured
 
@@ -148,9 +155,9 @@ class GradientSpike(Rule):
                     since=curve.last_step_below(level + margin / 2),
                     finding=(
                         f"the gradient norm has reached {figure(norm)}, "
-                        f"against a usual {figure(math.exp(level))}"
+                        f"up from about {figure(math.exp(level))}"
                     ),
-                    advice="clip the gradients, or lower the rate",
+                    advice="clip the gradients, or lower the learning rate",
                 )
         curve.add(step, math.log(norm))
 

@@ -205,6 +205,6 @@ class DeadUnits(Rule):
                     f"{share:.0%} of the units of {name} get no gradient, "
                     f"against {usual.value:.0%} at step {usual.step:,}"
                 ),
-                advice="lower the rate, or use an activation that cannot die, such as GELU",
+                advice="lower the learning rate, or use an activation such as GELU that cannot die",
                 severity=rise,
             )

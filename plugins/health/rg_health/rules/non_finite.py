@@ -8,7 +8,7 @@ from .memory import figure
 
 SKIPPED_READINGS = 5
 LARGEST_NORM = 2.0**64  # its square overflows float32, which is where `rg run` gives up
-_ADVICE = "go back to a checkpoint from before then, and lower the rate or raise the precision"
+_ADVICE = "roll back, and then lower the learning rate or raise the precision"
 
 
 class NonFinite(Rule):

@@ -99,7 +99,7 @@ class Outgrown(Rule):
                     f"the spectral norm of {name} has grown to {figure(norms[name])}, "
                     f"against a median of {figure(standing.median)} in the other layers of its type"
                 ),
-                advice="lower that layer's rate, or give it weight decay",
+                advice="lower that layer's learning rate, or give it weight decay",
                 severity=standing.moved,
             )
 
@@ -156,6 +156,6 @@ class RankCollapse(Rule):
                 where=name,
                 since=self._onsets.last_good[name].step,
                 finding=f"the stable rank of {name} has fallen to {figure(rank)}, against {usual}",
-                advice="lower the rate, or warm it up for longer",
+                advice="lower the learning rate, or lengthen the warm-up",
                 severity=fall,
             )

@@ -79,14 +79,14 @@ def _about_equal(changes: Changes, n_equal: int) -> Claim:
 def _about_unrelated(changes: Changes, unrelated: Sequence[Move]) -> Claim:
     cosine = median(abs(move.cosine or 0) for move in unrelated)
     figures = (
-        f"{len(unrelated):,} of their {changes.n_matched:,} {_shared(changes)} matrices have next "
-        f"to nothing in common (median cosine {cosine:.3f})"
+        f"The weights are uncorrelated in {len(unrelated):,} of {changes.n_matched:,} "
+        f"{_shared(changes)} matrices (median cosine {cosine:.3f})"
     )
     n_related = len(changes.moves) - len(unrelated)
     if not n_related:
-        text = f"{_both(changes)} differ as separately made models do: {figures}."
+        text = f"{_both(changes)} appear to be unrelated. {figures}."
     else:  # as when blocks were reordered or removed, or most of a model was initialised anew
-        text = f"{_both(changes)} are mostly unlike: {figures}. They are alike in {n_related:,}."
+        text = f"{_both(changes)} are mostly unlike. {figures}. They are alike in {n_related:,}."
     return Claim(NOTHING, "", text)
 
 
@@ -139,8 +139,8 @@ def _kind_of_change(moves: Sequence[Move]) -> str:
     noise_rank = median_low(move.noise_rank for move in ranked)
     figure = "rank" if len(ranked) == 1 else "median rank"
     text = (
-        f"The change has a {figure} of {rank:,}, against {noise_rank:,} for random noise (counting "
-        "the directions that hold 90% of it)."
+        f"The change has a {figure} of {rank:,}, against {noise_rank:,} for random noise. This "
+        "rank counts the directions that hold 90% of the change."
     )
     if all(move.intruders == 0 for move in ranked):
         text += " No intruder direction has appeared."

@@ -100,15 +100,15 @@ def _open_question(undetected: Sequence[Result]) -> list[str]:
 
     rival = nearest.versus_arm
     if low < 0 < high:
-        possible = f"from {-low:.3g} below that of {rival} to {high:.3g} above it"
+        possible = f"from {-low:.3g} lower to {high:.3g} higher"
     else:
         least, most = sorted([abs(low), abs(high)])
-        side = "below" if low < 0 else "above"
+        side = "lower" if low < 0 else "higher"
         possible = (
-            f"from {least:.3g} to {most:.3g} {side} that of {rival}, but the test for a winner is "
-            "stricter than this interval"
+            f"from {least:.3g} to {most:.3g} {side}, but the test for a winner is stricter than "
+            "this interval"
         )
-    sentences = [f"The 95% confidence interval puts it {possible}."]
+    sentences = [f"Against {rival}, the 95% confidence interval runs {possible}."]
 
     p_holm = nearest.verdict.p_holm
     if p_holm is not None and p_holm < LEVEL:
