@@ -29,3 +29,13 @@ def test_a_detectable_gap_in_tail_excess_is_told_only_if_it_is_notable(gap, is_t
     findings = " ".join(pd.read_csv("sw/comparison/findings.csv").text)
     assert ("a end with lighter tails than those of b" in findings) == is_told
     assert ("tails" in findings) == is_told
+
+
+def test_the_widest_gap_in_tail_excess_is_told_rather_than_the_surest():
+    make_sweep({name: {0.1: around(loss, loss)} for loss, name in enumerate("abc", 1)})
+    set_tail_excess("a", around(0.0, 4, spread=1e-6))
+    set_tail_excess("b", around(0.1, 5, spread=1e-6))
+    set_tail_excess("c", around(0.9, 6, spread=1e-3))
+    rg("compare", "sw")
+    findings = pd.read_csv("sw/comparison/findings.csv").set_index("kind")
+    assert findings.loc["spectra", "where"] == "a, c"

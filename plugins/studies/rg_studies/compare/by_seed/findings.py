@@ -148,7 +148,7 @@ def _spectral_claim(comparison: Comparison, panels: Panels, level: float) -> Cla
         if each.test.p is not None and {each.arm, each.versus} <= entered:
             (leading if key == WEIGHT_TAILS else others).append(each)
 
-    contrast = _clearest(leading, level / 2) or _clearest(others, level / 2)
+    contrast = _widest(_detected(leading, level / 2)) or _clearest(_detected(others, level / 2))
     if contrast is None or contrast.figure is None:
         return None
 
@@ -184,25 +184,27 @@ def _spectral_text(comparison: Comparison, contrast: Contrast, key: FigureKey) -
     )
 
 
-def _clearest(contrasts: Sequence[Contrast], level: float) -> Contrast | None:
+def _detected(contrasts: Sequence[Contrast], level: float) -> list[Contrast]:
     """The finding picks one contrast from all, so its correction must be over them all."""
     corrected = holm([contrast.test.p or 0.0 for contrast in contrasts])
-    passed = [each for each, p in zip(contrasts, corrected, strict=True) if p < level]
-    notable = [each for each in passed if _is_notable(each)]
+    return [each for each, p in zip(contrasts, corrected, strict=True) if p < level]
+
+
+def _widest(tails: Sequence[Contrast]) -> Contrast | None:
+    """Paired seeds can detect a gap in tail excess that is far too small to be worth telling."""
+    notable = [each for each in tails if abs(each.test.mean) >= NOTABLE]
+    return max(notable, key=lambda each: abs(each.test.mean), default=None)
+
+
+def _clearest(contrasts: Sequence[Contrast]) -> Contrast | None:
+    """Unlike figures have no common scale, so their p-values rank them."""
 
     def rank(contrast: Contrast) -> tuple[bool, float]:
         # The weights' own spectrum says what was learnt, and the others how.
         is_of_weights = contrast.figure is not None and contrast.figure.spectrum == WEIGHTS
         return not is_of_weights, contrast.test.p or 0.0
 
-    return min(notable, key=rank, default=None)
-
-
-def _is_notable(contrast: Contrast) -> bool:
-    """Paired seeds can detect a gap in tail excess that is far too small to call a heavier tail."""
-    if contrast.figure is None or contrast.figure.figure != TAIL_EXCESS.name:
-        return True
-    return abs(contrast.test.mean) >= NOTABLE
+    return min(contrasts, key=rank, default=None)
 
 
 def caveats(comparison: Comparison) -> list[str]:
