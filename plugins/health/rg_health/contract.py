@@ -49,6 +49,7 @@ class JobHealth:
     is_skipped: bool = False  # this step's gradient overflowed, and the job did not apply it
     non_finite_step: int | None = None  # the first step at which a NaN or an infinity was seen
     non_finite_layer: str | None = None  # the first layer that had it, if that is known
+    finite_loss_step: int | None = None  # the last step before it that logged a finite loss
 
 
 @attrs.frozen(kw_only=True)

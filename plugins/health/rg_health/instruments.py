@@ -246,6 +246,7 @@ class Instruments:
         norms = [float(value) for _, value in points.get("grad_norm", [])]
         norms = [norm for norm in norms if math.isfinite(norm)]
         non_finite = self._first_non_finite(step, losses, weights)
+        finite_steps = [at for at, _ in losses if non_finite and at < non_finite.step]
         logged_steps = [at for name in ("loss", "grad_norm") for at, _ in points.get(name, [])]
 
         values = [loss for _, loss in losses]
@@ -261,6 +262,7 @@ class Instruments:
             is_skipped=is_skipped,
             non_finite_step=non_finite.step if non_finite else None,
             non_finite_layer=non_finite.layer if non_finite else None,
+            finite_loss_step=max(finite_steps, default=None),
         )
 
     def _first_non_finite(

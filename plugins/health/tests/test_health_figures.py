@@ -233,6 +233,19 @@ def test_the_first_layer_with_a_nan_is_caught_between_readings(fault, layer):
     assert job["non_finite_layer"] == layer
 
 
+@pytest.mark.parametrize(("logged_every", "last_good_step"), [(1, 4), (4, 3), (8, 1)])
+def test_only_a_logged_finite_loss_vouches_for_a_step(logged_every, last_good_step):
+    model = Network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for step in range(1, 11):
+            loss_of(model).backward()
+            optimizer.step()
+            logged = {"loss": 1.0 if step < 6 else math.nan} if step % logged_every == 0 else {}
+            recorder.step(**logged)
+    assert list(rgcore.open_run("run").alerts.since) == [last_good_step]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("given", ["compiled", "original", "compiled later", "function"])
 def test_a_compiled_model_is_not_compiled_again(given, capsys):

@@ -52,11 +52,11 @@ class NonFinite(Rule):
         else:
             finding = "a NaN or an infinity has appeared in the model"
         if self._last_loss is not None:
-            finding += f", after a loss of {figure(self._last_loss)}"
+            finding += f", after a mean loss of {figure(self._last_loss)} at the last reading"
         since = reading.step if self._last_good_step is None else self._last_good_step
-        if job.non_finite_step is not None and job.loss is not None and not is_stuck:
-            # Every step's loss was seen. The last finite one came from the update before it.
-            since = min(max(since, job.non_finite_step - 2), reading.step)
+        if job.finite_loss_step is not None and not is_stuck:
+            # A step's loss vouches for the update before it, and not for its own.
+            since = max(since, job.finite_loss_step - 1)
         yield Symptom(where=where, since=since, finding=finding, advice=_ADVICE)
 
     def _too_large(self, step: int, matrices: list[LayerHealth]) -> Symptom:
