@@ -240,6 +240,6 @@ class Replay:
                 self.tables.setdefault("retraction", []).append(row)
         worst = max(errors, key=errors.get)
         if errors[worst] > self.sct["latch"] and "events" not in self.tables:
-            figure = f"{worst} has an orthogonality error of {errors[worst]:.3g},"
+            figure = f"{worst} has an orthogonality error of {errors[worst]:.4g},"
             event = {"step": step, "event": "latch", "message": lambda cell: figure in cell}
             self.tables["events"] = [event]

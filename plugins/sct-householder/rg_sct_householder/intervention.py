@@ -124,7 +124,7 @@ class KeepOrthonormal(Intervention):
             effect = "was not on" if self._config.quantize == "none" else "is off from now on"
             step.announce(
                 "latch",
-                f"The latch has fired: {worst} has an orthogonality error of {errors[worst]:.3g}, "
+                f"The latch has fired: {worst} has an orthogonality error of {errors[worst]:.4g}, "
                 f"above {limit:g}. Quantisation {effect}.",
             )
             self._set_latch(step.number)
