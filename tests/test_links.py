@@ -143,6 +143,7 @@ def test_a_figure_follows_the_users_links_and_not_the_runs(run):
     for out in ("run/figure.svg", "run/figures/figure.svg"):
         assert "is a link" in refusal("figure", run, "--out", out)
     assert Path("paper/figure.svg").read_text() == "mine"
+    Path("paper/figure.svg").unlink()
     Path("mine").symlink_to("paper")
     rg("figure", run, "--out", "mine/figure.svg")
     assert "<svg" in Path("paper/figure.svg").read_text()
