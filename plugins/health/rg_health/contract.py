@@ -43,6 +43,7 @@ class JobHealth:
     loss: float | None = None  # the mean of the training losses
     max_loss: float | None = None  # the largest of them; NaN if any was
     val_loss: float | None = None  # the latest, if there is a new one
+    val_step: int | None = None  # the step at which that was logged
     grad_norm: float | None = None  # of all matrices at this step, after any clipping
     max_grad_norm: float | None = None  # the largest that the job has logged, as a rule unclipped
     logged_step: int | None = None  # the step of the latest logged loss or gradient norm

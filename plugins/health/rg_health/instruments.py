@@ -241,7 +241,8 @@ class Instruments:
         points = self._metrics
         self._metrics = {}
         losses = [(at, float(value)) for at, value in points.get("loss", [])]
-        val_losses = [float(value) for _, value in points.get("val_loss", [])]
+        val_losses = [(at, float(value)) for at, value in points.get("val_loss", [])]
+        val_step, val_loss = val_losses[-1] if val_losses else (None, None)
         # A GradScaler lets a gradient overflow now and then, on purpose.
         norms = [float(value) for _, value in points.get("grad_norm", [])]
         norms = [norm for norm in norms if math.isfinite(norm)]
@@ -253,7 +254,8 @@ class Instruments:
         return JobHealth(
             loss=sum(values) / len(values) if values else None,
             max_loss=_largest(values),
-            val_loss=val_losses[-1] if val_losses else None,
+            val_loss=val_loss,
+            val_step=val_step,
             grad_norm=math.hypot(*(each.norm for each in gradients.values()))
             if gradients
             else None,

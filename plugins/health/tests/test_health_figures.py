@@ -233,6 +233,21 @@ def test_the_first_layer_with_a_nan_is_caught_between_readings(fault, layer):
     assert job["non_finite_layer"] == layer
 
 
+def test_a_rising_validation_loss_names_the_step_of_its_best_value():
+    model = Network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    with rgcore.Recorder(model, "run", **CHEAP) as recorder:
+        for step in range(1, 301):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+            recorder.step()
+            if step % 10 == 0:  # after that step's reading
+                recorder.log(val_loss=1 + abs(step - 150) / 100)
+    alerts = rgcore.open_run("run").alerts.set_index("kind")
+    assert alerts.since["validation-rising"] == 150
+
+
 @pytest.mark.parametrize(("logged_every", "last_good_step"), [(1, 4), (4, 3), (8, 1)])
 def test_only_a_logged_finite_loss_vouches_for_a_step(logged_every, last_good_step):
     model = Network()

@@ -109,6 +109,18 @@ def test_equal_unrelated_and_unlike_models_are_said_to_be_so(quick):
     assert "no matrix in common" in only_finding({"other.weight": gaussian(20, 20)})
 
 
+def test_tails_are_said_to_change_only_between_related_models():
+    def kinds(start):
+        tail = (
+            gaussian(256, 256, seed=1) * torch.arange(1, 257) ** -0.7 @ gaussian(256, 256, seed=2)
+        )
+        later = {"w.weight": gaussian(256, 256) + tail / tail.std()}
+        return set(rgcore.inspect({"w.weight": start}, later, quick=True).table("findings").kind)
+
+    assert "steps" in kinds(gaussian(256, 256))
+    assert "steps" not in kinds(gaussian(256, 256, seed=3))
+
+
 def test_a_layer_that_was_made_anew_is_not_what_moved_most():
     base = model()
     run = inspect(base, fine_tune(base) | {EMBEDDING: model(seed=1)[EMBEDDING]})

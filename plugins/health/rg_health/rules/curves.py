@@ -176,12 +176,13 @@ class RisingValidation(Rule):
         loss = reading.job.val_loss
         if loss is None:
             return
+        step = reading.step if reading.job.val_step is None else reading.job.val_step
         curve = self._curve
         has_risen = bool(curve.points) and loss > curve.points[-1].value
         self._rises = self._rises + 1 if has_risen else 0
-        curve.add(reading.step, loss)
+        curve.add(step, loss)
         if loss < self._best.value:
-            self._best = Point(reading.step, loss)
+            self._best = Point(step, loss)
         if len(curve.points) < FEWEST_POINTS:
             return
 

@@ -28,7 +28,8 @@ def findings_of(evidence: Evidence) -> list[Claim]:
     changes = [
         training.about_loss(evidence),
         curvature.about_edge(evidence),
-        tails.about_steps(evidence),
+        # One model's tails do not "become" those of an unrelated model.
+        None if change.are_unrelated(evidence.changes) else tails.about_steps(evidence),
     ]
     moves = change.about_change(evidence.changes)
     if len(evidence.changes.steps) == 2:

@@ -30,7 +30,7 @@ def about_change(changes: Changes) -> list[Claim]:
 
     moved = changes.moved
     unrelated = [move for move in moved if move.is_unrelated]
-    if 2 * len(unrelated) > len(changes.moves):
+    if are_unrelated(changes):
         return [_about_unrelated(changes, unrelated)]
 
     related = [move for move in moved if not move.is_unrelated]
@@ -42,6 +42,11 @@ def about_change(changes: Changes) -> list[Claim]:
         claims.append(_about_equal(changes, len(changes.moves) - len(unrelated)))
     claims.append(_about_other_matrices(changes, unrelated))
     return [claim for claim in claims if claim is not None]
+
+
+def are_unrelated(changes: Changes) -> bool:
+    """Whether most matrices of the last checkpoint bear no likeness to those of the one before."""
+    return 2 * sum(move.is_unrelated for move in changes.moved) > len(changes.moves)
 
 
 def _apart_from_rounding(moves: list[Move]) -> tuple[list[Move], list[Move]]:

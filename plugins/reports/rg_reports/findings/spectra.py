@@ -43,6 +43,7 @@ def about_nulls(summary: Sequence[Row]) -> Claim | None:
             f"There is more than noise in the {spectra} of {matrices}. The farthest from its null "
             f"is the {subject(farthest)}, at a distance of {distance}."
         )
+    text += " The distance is the mean absolute log ratio between the two spectra."
     return Claim("nulls", farthest["matrix"], text, _distance_panel(tested))
 
 
