@@ -41,7 +41,7 @@ _Callback: Any = type("Callback", _bases(), {})
 class LightningCallback(BaseCallback, _Callback):  # type: ignore[misc]
     """Records a Lightning job, with its steps, its loss, what it logs, and its restarts.
 
-    Keywords are those of `Recorder`.
+    Its first argument is the run folder. It takes the same keywords as `Recorder`.
     """
 
     def __init__(self, out: str | os.PathLike[str], **options: Any) -> None:

@@ -26,7 +26,7 @@ _NO_METRIC = re.compile(r"^step$|(runtime|per_second|preparation_time|compilatio
 class TrainerCallback(BaseCallback, _callbacks.TrainerCallback):  # type: ignore[misc]
     """Records a job of transformers' `Trainer`, with its steps, its logs and its restarts.
 
-    Keywords are those of `Recorder`.
+    Its first argument is the run folder. It takes the same keywords as `Recorder`.
     """
 
     _load_hook: RemovableHandle | None = None
