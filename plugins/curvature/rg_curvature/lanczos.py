@@ -268,7 +268,10 @@ class Lanczos:
         return self._ritz()
 
     def _ritz(self) -> _Ritz:
-        values, vectors = np.linalg.eigh(self._projection)
+        # In torch, since numpy's idle threads would spin on the cores that the next product needs.
+        pairs = torch.linalg.eigh(torch.from_numpy(self._projection))
+        values = pairs.eigenvalues.numpy()
+        vectors = pairs.eigenvectors.numpy()
         self._scale = max(self._scale, abs(values).max())
         return _Ritz(values[::-1], vectors[:, ::-1], abs(self._coupling @ vectors)[::-1])
 
