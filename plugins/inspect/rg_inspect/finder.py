@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rgcore import Checkpoint
+from rgcore import Checkpoint, open_run
 from rgcore.base.console import note
 from rgcore.base.errors import InputError, describe
 from rgcore.seams.runs import is_run
@@ -82,7 +82,7 @@ class Finder:
     def _folder(self, folder: Path) -> list[Checkpoint]:
         """The one model that a folder is, or the series in it and in its numbered subfolders."""
         if is_run(folder):  # whose weight files are no series
-            return self.open(str(folder / "final.safetensors"))
+            return self._final_weights(folder)
         subfolders = [child for child in _children(folder) if child.is_dir()]
         numbered = [child for child in subfolders if _has_number(child)]
         reader = self._claimant(folder)
@@ -118,6 +118,12 @@ class Finder:
         if not series:
             raise InputError(f"{folder} holds no checkpoint ({self._known_formats()}).")
         return _by_step(folder, _one_series(folder, series))
+
+    def _final_weights(self, run_folder: Path) -> list[Checkpoint]:
+        # The last finite weights of a run that diverged can look healthy by themselves.
+        if open_run(run_folder).status == "diverged":
+            note(f"The run in {run_folder} diverged. Use rg report to see what went wrong.")
+        return self.open(str(run_folder / "final.safetensors"))
 
     def _holds_weights(self, folder: Path) -> bool:
         try:

@@ -7,7 +7,7 @@ import plain_spectra as plain
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import gaussian, refusal, rg, rg_json
+from support import gaussian, refusal, rg, rg_json, train_toy
 from torch import nn
 
 import rgcore
@@ -154,3 +154,11 @@ def test_analyze_does_not_replace_an_inspection_with_an_empty_one():
     message = refusal("analyze", "run", "--set", "analysis.spectra=[update-esd]")
     assert "The earlier results stand" in message
     assert Path("run/fits.csv").read_text() == fits
+
+
+def test_the_finite_weights_of_a_diverged_run_do_not_pass_for_healthy():
+    train_toy("sound")
+    wild = train_toy("wild", {"optimizer": {"use": "sgd", "lr": 1e12}})
+    assert wild.status == "diverged"
+    assert "The run in wild diverged." in rg("inspect", "wild", "--quick").stderr
+    assert "diverged" not in rg("inspect", "sound", "--quick").output

@@ -90,7 +90,7 @@ def test_gaps_are_marked_and_bad_keys_are_refused():
     rows = rg_json("compare", "sw", "--across", KEY)["transfer"]
     assert [(row["lr"], row["gap"]) for row in rows] == [
         (0.016, ""),
-        (0.016, "no run has ended at the rate 0.001"),
+        (0.016, "there is no result at the rate 0.001"),
         (None, "every rate diverged"),
     ]
     assert rows[0]["reading"] == "not settled"

@@ -7,7 +7,7 @@ from ...stats.transfer import STILL_WITHIN, Drift, RateCurve, Shift, Transfer
 from ..phrases import some
 
 ALL_DIVERGED = "every rate diverged"
-NO_RUNS = "no run has ended"
+NO_RESULT = "there is no result"  # the run was never planned, or has not ended
 NO_SOUND_RATE = "every rate lost a run"
 
 
@@ -131,7 +131,7 @@ def carried_cost(shift: Shift) -> float | None:
 def gap_in(curve: RateCurve, transfer: Transfer) -> str:
     """Why a curve has no best rate, or which of the family's rates it lacks. Empty if neither."""
     if not curve.settings:
-        return NO_RUNS
+        return NO_RESULT
     if all(setting.diverged for setting in curve.settings.values()):
         return ALL_DIVERGED
     if curve.best_rate is None:
@@ -141,7 +141,7 @@ def gap_in(curve: RateCurve, transfer: Transfer) -> str:
         return f"a run failed at the rate {some(f'{rate:g}' for rate in failed)}"
     missing = [rate for rate in rates_of(transfer) if rate not in curve.settings]
     if missing:
-        return f"{NO_RUNS} at the rate {some(f'{rate:g}' for rate in missing)}"
+        return f"{NO_RESULT} at the rate {some(f'{rate:g}' for rate in missing)}"
     return ""
 
 
