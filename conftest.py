@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -6,6 +7,12 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
 sys.path.append(str(Path(__file__).parent / "tools"))
+
+
+def pytest_collection_finish():
+    # The libraries and the collected tests are millions of objects. Frozen, they are passed over
+    # by the garbage collector, and by each Recorder as it looks for its job's optimizer.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -60,7 +60,7 @@ def test_a_new_optimizer_refuses_a_floor_above_its_peak():
 
 def test_the_plugin_reference_names_every_hook():
     page = (ROOT / "docs/reference/plugins.md").read_text()
-    hooks = host_hooks() | set(HOOK_OF_KIND.values())
+    hooks = set(host_hooks()) | set(HOOK_OF_KIND.values())
     assert [hook for hook in hooks if f"`{hook}" not in page] == []
 
 

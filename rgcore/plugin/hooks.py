@@ -4,7 +4,8 @@ Their arguments, such as a `Run`, come from parts of the host that stand above t
 registry does not import them: each group of hooks enters itself here as rgcore is imported.
 """
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -24,9 +25,11 @@ def hook_group(group: type[T]) -> type[T]:
     return group
 
 
-def host_hooks() -> set[str]:
-    """The names of all hooks, apart from those of the kinds that plugins declare."""
-    names: set[str] = set()
+def host_hooks() -> dict[str, Callable[..., Any]]:
+    """The specification of each hook, apart from those of the kinds that plugins declare."""
+    hooks = {}
     for group in HOOK_GROUPS:
-        names.update(name for name in vars(group) if name.startswith("rg_"))
-    return names
+        for name, specification in vars(group).items():
+            if name.startswith("rg_"):
+                hooks[name] = specification
+    return hooks

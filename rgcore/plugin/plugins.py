@@ -8,7 +8,7 @@ import click
 import pluggy
 
 from ..base.errors import RgError, describe
-from .hooks import API_ADDITIONS, API_VERSION, HOOK_GROUPS
+from .hooks import API_ADDITIONS, API_VERSION, host_hooks
 from .kinds import Kind
 from .no_options import as_config
 
@@ -41,11 +41,15 @@ class Plugin:
 
         # Each plugin has a manager to itself, so that a failure is known to be that plugin's.
         manager = pluggy.PluginManager("rgcore")
-        for group in HOOK_GROUPS:
-            manager.add_hookspecs(group)
         manager.register(module)
         callers = manager.get_hookcallers(module) or []
         self.hooks = {caller.name: caller for caller in callers}
+
+        # pluggy checks each hook against its specification. Reading all of them for every plugin
+        # would be most of the time that it takes to find the plugins.
+        wanted = {name: spec for name, spec in host_hooks().items() if name in self.hooks}
+        if wanted:
+            manager.add_hookspecs(type("Specifications", (), wanted))
 
     def ask(self, hook: str) -> dict[str, Any]:
         """Its answer to a hook that takes nothing and returns a dict."""
