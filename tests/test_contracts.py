@@ -40,6 +40,7 @@ def test_passes_its_suite(kind, name):
     check(kind, {"use": name} | small)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [x for x in FIRST_PARTY if x[0] not in TESTED_APART])
 def test_runs_from_a_spec(spec, kind, name):
     everything = ["weight-esd", "update-esd", "gradient-esd", "log-flow"]

@@ -54,6 +54,7 @@ def state():
     )
 
 
+@pytest.mark.slow
 def test_the_callers_state_has_no_say_and_is_left_as_found():
     weights = [{"w": gaussian(40, 60, seed=seed)} for seed in (0, 1)]
     model = torch.nn.Linear(60, 40)

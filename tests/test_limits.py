@@ -90,6 +90,7 @@ def test_sizing_a_model_first_leaves_its_weights_the_same(spec, monkeypatch):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_large_matrix_is_refused_under_ulimit():
     side = 32_768
     entry = {"dtype": "F16", "shape": [side, side], "data_offsets": [0, 2 * side**2]}
@@ -102,6 +103,7 @@ def test_a_large_matrix_is_refused_under_ulimit():
     assert done.returncode == 2 and "ulimit -v leaves" in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_a_selection_avoids_a_matrix_that_does_not_fit(cgroup):
     cgroup(GIB // 8)
     tensors = {"big": torch.zeros(4000, 4000, dtype=torch.bfloat16), "small": gaussian(20, 30)}

@@ -268,7 +268,9 @@ def in_this_process(tasks, jobs):
     yield set(), set()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
+)
 def test_no_sequence_of_commands_changes_a_users_file(spec, seed, monkeypatch):
     monkeypatch.setattr("rg_studies.sweep.sweep.run_locally", in_this_process)
     save_file({"w": gaussian(12, 20)}, "w.safetensors")

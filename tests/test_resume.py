@@ -121,6 +121,7 @@ def test_of_eight_launches_one_runs(spec):
     assert rgcore.open_run("run").captured_steps == list(range(21))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allowed", [2, 9, 25, 40, 61])
 def test_a_full_disk_is_named_and_the_run_resumes(spec, monkeypatch, allowed):
     rg("run", spec, "--out", "whole")

@@ -60,6 +60,7 @@ def test_refitting_needs_no_weights(spec):
     assert Path("run/fits.csv").read_text() == Path("direct/fits.csv").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_reported_and_never_analysed(run, kind):
     before = {file: file.read_bytes() for file in Path("run").glob("[!.]*.*")}

@@ -120,6 +120,7 @@ def test_the_stored_spec_has_every_default_and_runs_as_it_is(spec):
     assert rgcore.run(first.path / "spec.toml", "second").fits.equals(first.fits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

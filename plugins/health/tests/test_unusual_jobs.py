@@ -11,6 +11,8 @@ import rgcore
 
 CHEAP = {"capture": "none", "nulls": [], "spectra": ["weight-esd"], "every": 1000, "watch": 2}
 
+pytestmark = pytest.mark.slow
+
 
 def network():
     torch.manual_seed(0)

@@ -10,6 +10,8 @@ from rgcore.writing import source_analysis
 
 MATRICES = 12
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def files():

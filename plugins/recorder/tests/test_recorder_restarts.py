@@ -26,6 +26,8 @@ import rgcore
 from rgcore.base.journal import Journal
 from rgcore.sources.source import Measurement
 
+pytestmark = pytest.mark.slow
+
 
 def record(model, first, last, killed=False, rate=0.5, **options):
     with contextlib.suppress(Killed), light_recorder(model, **options) as recorder:
@@ -87,7 +89,6 @@ def test_a_job_that_takes_no_step_changes_nothing(options):
 
 @pytest.mark.parametrize("step", [8, 6, 12])  # a sampled step, another, and one beyond the end
 @pytest.mark.parametrize("is_stated", [True, False])
-@pytest.mark.slow
 def test_an_unrelated_model_is_not_spliced_on(step, is_stated):
     record(network(), 1, 10, killed=True)
     run = record(network(seed=1), step + 1, 13, start=step if is_stated else None)
@@ -170,7 +171,6 @@ def test_a_copy_that_the_user_has_touched_stays():
     assert_holds(*aside(), 10)
 
 
-@pytest.mark.slow
 def test_a_count_that_starts_again_keeps_every_epoch(monkeypatch):
     monkeypatch.setattr("rg_recorder.set_aside.MAX_FALSE_STARTS", 1)
     model = network()
@@ -205,7 +205,6 @@ def test_a_step_that_is_counted_twice_is_said_once_and_not_copied():
         (lambda: trained(9), False, 3, True),  # and which is surely not the last, 10
     ],
 )
-@pytest.mark.slow
 def test_a_job_that_gives_no_step(model, killed, last, is_doubted):
     record(network(), 1, 10, killed)
     model = model()
@@ -272,7 +271,6 @@ def test_a_file_system_without_hard_links(monkeypatch):
         "rg_recorder.retention.Retention.list_copies",
     ],
 )
-@pytest.mark.slow
 def test_a_kill_or_a_full_disk_while_setting_aside_loses_nothing(place, monkeypatch):
     def fail(*_):
         if not Path("killed").exists():

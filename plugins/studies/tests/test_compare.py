@@ -31,7 +31,7 @@ optimizer = "sgd"
 """
 ARMS = ("muon,lr=0.01", "muon,lr=0.02", "sgd")
 QUICK = sets("capture=none", "analysis.spectra=[weight-esd]")
-pytestmark = pytest.mark.xdist_group("compare")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compare")]
 
 
 @pytest.fixture(scope="module")
