@@ -1,12 +1,14 @@
+import json
 import math
 from pathlib import Path
 
 import pytest
 import torch
-from support import rg_json
+from click.testing import CliRunner
 from torch.nn.functional import cross_entropy
 
 import rgcore
+from rgcore.cli import rg
 
 TOKENS = rgcore.DataInfo("tokens", 8, 32)
 FEATURES = rgcore.DataInfo("features", 64, 10)
@@ -64,7 +66,8 @@ def test_rg_check_says_which_rates_are_scaled():
         optimizer = "adamw"
         train.steps = 2
     """)
-    rows = rg_json("check", "spec.toml")["routing"]
+    checked = CliRunner().invoke(rg, ["check", "spec.toml", "--json"])
+    rows = json.loads(checked.stdout)["routing"]
     setters = {row["parameter"]: row.get("lr_set_by") for row in rows}
     assert setters["blocks.0.attn.q.weight"] == "mup"
     assert {setters[row["parameter"]] for row in rows if "x" not in row["shape"]} == {None}
