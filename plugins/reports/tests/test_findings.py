@@ -44,6 +44,16 @@ def test_noise_has_one_row_that_says_nothing_was_found():
     assert run.table("unusual").empty and "ratio" in run.table("unusual")
 
 
+def test_a_finding_beside_a_verdict_of_no_difference_names_its_own_test():
+    sigma = torch.linalg.svdvals(gaussian(128, 784, seed=2))
+    tilted = sigma * (1 + 0.03 * torch.linspace(1, -1, 128))  # too gently to move the exponent
+    run = rgcore.inspect({"w": with_singular_values(tilted, 784, 2).float()})
+    (row,) = run.rows("summary")
+    (finding,) = run.rows("findings")
+    assert (row["verdict"], row["spectrum_verdict"]) == ("same-as-null", "differs-from-null")
+    assert "The evidence is this spectrum's shape or scale." in finding["text"]
+
+
 def test_an_unusual_matrix_is_named_beside_the_median():
     model = noise()
     model["blocks.4.attn.v.weight"] *= 5

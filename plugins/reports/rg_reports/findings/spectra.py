@@ -44,6 +44,11 @@ def about_nulls(summary: Sequence[Row]) -> Claim | None:
             f"is the {subject(farthest)}, at a distance of {distance}."
         )
     text += " The distance is the mean absolute log ratio between the two spectra."
+    if farthest["verdict"] != DIFFERS:  # the table beside this sentence would seem to deny it
+        text += (
+            " The evidence is this spectrum's shape or scale. Its verdict tests only the tail's"
+            " exponent."
+        )
     return Claim("nulls", farthest["matrix"], text, _distance_panel(tested))
 
 
